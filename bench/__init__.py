@@ -1,0 +1,1 @@
+"""Benchmarks: our operators beside the baselines, each with its error."""

@@ -1,0 +1,54 @@
+"""What the primitives of every backend take and return."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Preparation(NamedTuple):
+    """How one side's rows are prepared and weighted."""
+
+    center: bool
+    eps: float | None  # rows are divided by max(norm, eps); None leaves their lengths alone
+    weight: float  # the side's covariance is weight * X^T X
+
+
+class Batch(NamedTuple):
+    """A prepared batch X, held as its raw values and a few statistics so that it is never copied.
+
+    Row i of X is `(values[i] - mean) / max(norms[i], eps)`. Products use the *unit rows*
+    `X / sqrt(trace)`, whose Frobenius norm is 1 (or 0), so no scale of input overflows them.
+    """
+
+    values: Tensor  # (..., n, d), float32 or float64
+    mean: Tensor  # (..., d), wide; zero without centring
+    norms: Tensor  # (..., n), wide: the lengths of the centred rows
+    trace: Tensor  # (...), wide: |X|_F^2
+    how: Preparation
+
+
+class Factor(NamedTuple):
+    """A pivoted Cholesky factor, A = R^T R, with the columns of R in their original order.
+
+    Row i of R is zero in the columns `pivots[:i]`. Past the rank, rows are zero and pivots are -1.
+    """
+
+    r: Tensor  # (..., d, d), wide
+    pivots: Tensor  # (..., d), int32
+
+
+class Cutoff(NamedTuple):
+    """Column j can be a pivot while its remaining diagonal exceeds `own * A[j, j] + largest * max(diag A)`."""
+
+    own: float
+    largest: float
+
+
+# Coefficients (a, b, c) per step: each singular value s in (0, 1] becomes a s + b s^3 + c s^5.
+Schedule = tuple[tuple[float, float, float], ...]
+
+
+def wide_dtype(device: torch.device) -> torch.dtype:
+    """The dtype of statistics and factors: float64 wherever the device has it."""
+    return torch.float32 if device.type == "mps" else torch.float64

@@ -1,0 +1,161 @@
+"""The primitives in plain torch, for any device. The other backends override those they speed up.
+
+Tensors share their leading dimensions and are contiguous, or the `.mT` of a contiguous tensor where a
+docstring allows it. Results are new contiguous tensors. No primitive writes an argument, waits for the
+device, or lets a NaN cross from one batch entry to another.
+"""
+
+import torch
+from torch import Tensor
+
+from .cholesky import pivoted_cholesky, pivoted_solve
+from .operands import Batch, Cutoff, Factor, Preparation, Schedule, wide_dtype
+from .scaling import frobenius, reciprocal_or_zero, safe_norm
+
+
+class Backend:
+    name = "torch"
+    # On a CPU, matrices of at least this size go to an eigendecomposition; None means never.
+    spectral_from: int | None = 32
+
+    def decline(self, device: torch.device) -> str | None:
+        """Why this backend cannot take tensors on `device`, or None if it can."""
+        return None
+
+    def describe(self) -> str:
+        """A few words for `python -m bures_ops`."""
+        return "plain torch, any device"
+
+    def matmul(self, a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
+        """A B as `dtype`, to at least that precision. Either may be an `.mT`, and of either float dtype."""
+        # float64 products are the only ones that neither autocast nor the TF32 switches can reach.
+        wide = wide_dtype(a.device)
+        if wide == torch.float64:
+            return (a.to(wide) @ b.to(wide)).to(dtype)
+        with torch.autocast(a.device.type, enabled=False):
+            return a @ b
+
+    def prepare(self, x: Tensor, y: Tensor, how_x: Preparation, how_y: Preparation) -> tuple[Batch, Batch]:
+        """The statistics of both batches. Equal rows centre to exactly zero."""
+        return _prepare(x, how_x), _prepare(y, how_y)
+
+    def unit_rows(self, x: Batch) -> Tensor:
+        """X / |X|_F in the wide dtype."""
+        scales = _row_scales(x) * reciprocal_or_zero(x.trace.sqrt())[..., None]
+        return _centred(x.values, x.mean, x.how) * scales[..., None]
+
+    def cross(self, x: Batch, y: Batch) -> Tensor:
+        """X Y^T of the unit rows, in the dtype of the values."""
+        return self.matmul(self.unit_rows(x), self.unit_rows(y).mT, x.values.dtype)
+
+    def factor(self, x: Batch, y: Batch, cutoff: Cutoff) -> tuple[Factor, Factor]:
+        """Factors of X^T X and Y^T Y of the unit rows, accumulated in float64. Values are float32."""
+        rows_x, rows_y = self.unit_rows(x), self.unit_rows(y)
+        covariances = torch.stack([self.matmul(z.mT, z, z.dtype) for z in (rows_x, rows_y)])
+        r, pivots = self.cholesky(covariances, cutoff)
+        return Factor(r[0].clone(), pivots[0].clone()), Factor(r[1].clone(), pivots[1].clone())
+
+    def cholesky(self, a: Tensor, cutoff: Cutoff) -> Factor:
+        """The factor of a wide symmetric matrix."""
+        return pivoted_cholesky(a, cutoff)
+
+    def checked_cholesky(self, a: Tensor, cutoff: Cutoff, limit: float) -> Factor:
+        """The factor of (A + A^T) / 2; its R is all NaN unless |A - R^T R|_F <= limit |A|_F."""
+        a = a.to(wide_dtype(a.device))
+        r, pivots = self.cholesky(torch.lerp(a, a.mT, 0.5).contiguous(), cutoff)
+        fits = frobenius(a - self.matmul(r.mT, r, a.dtype)) <= limit * frobenius(a)
+        return Factor(torch.where(fits, r, torch.nan), pivots)
+
+    def solve(self, factor: Factor, b: Tensor) -> Tensor:
+        """The wide W that is zero outside the pivot rows and has R W = B in the rows up to the rank."""
+        return pivoted_solve(factor, b)
+
+    def polar(self, m: Tensor, schedule: Schedule) -> Tensor:
+        """The polar factor U V^T of M = U S V^T by Newton-Schulz, for M of any scale. Zero gives zero."""
+        wide = wide_dtype(m.device)
+        is_tall = m.shape[-2] >= m.shape[-1]
+        x = (m if is_tall else m.mT).to(wide)
+        x = x * reciprocal_or_zero(frobenius(x))
+        for step, (a, b, c) in enumerate(schedule):
+            g = self.matmul(x.mT, x, wide)
+            if step == 0:  # |G|_F bounds the squared top singular value more tightly than |X|_F^2
+                shrink = reciprocal_or_zero(frobenius(g))
+                x, g = x * shrink.sqrt(), g * shrink
+            x = a * x + self.matmul(x, b * g + c * self.matmul(g, g, wide), wide)
+        return (x if is_tall else x.mT).to(m.dtype).contiguous()
+
+    def sylvester(self, s: Tensor, g: Tensor, schedule: Schedule) -> Tensor:
+        """Z with S Z + Z S = G, for positive definite S, symmetric G and a cubic schedule.
+
+        The sign of [[S, G], [0, -S]] is [[I, 2 Z], [0, -I]], and Newton-Schulz keeps that block form.
+        """
+        dtype = s.dtype
+        shrink = reciprocal_or_zero(frobenius(s))
+        x, e = s * shrink, g
+        for a, b, _ in schedule:
+            xe = self.matmul(x, e, dtype)
+            half = self.matmul(x, (xe - 0.5 * xe.mT).contiguous(), dtype)  # X X E - X E X / 2
+            cube = self.matmul(x, self.matmul(x, x, dtype), dtype)
+            x, e = a * x + (0.5 * b) * (cube + cube.mT), a * e + b * (half + half.mT)
+        return (e * (0.5 * shrink)).contiguous()
+
+    def combine(self, x: Batch, y: Batch, p: Tensor, m: Tensor) -> Tensor:
+        """The distance a^2 + b^2 - 2 a b <P, M>, at least 0, where a and b are sqrt(weight * trace)."""
+        a, b = _size(x), _size(y)
+        overlap = (p.to(a.dtype) * m).sum((-2, -1))
+        return (a * a + b * b - 2 * a * b * overlap).clamp_min(0).to(x.values.dtype)
+
+    def pull_back(self, own: Batch, other: Batch, h: Tensor, upstream: Tensor) -> Tensor:
+        """`upstream` times the distance's gradient for `own.values`, given H = d<P, M> / d(own unit rows).
+
+        A row that centres to exactly zero passes no gradient through its own normalisation.
+        """
+        unit = self.unit_rows(own)
+        gain = (2 * own.how.weight**0.5 * upstream.to(unit.dtype))[..., None, None]
+        g = gain * (_size(own)[..., None, None] * unit - _size(other)[..., None, None] * h)
+        if own.how.eps is not None:
+            rows = unit * own.trace.sqrt()[..., None, None]
+            radial = (rows * g).sum(-1, keepdim=True) * (own.norms > own.how.eps)[..., None]
+            g = (g - radial * rows) * _row_scales(own)[..., None]
+        if own.how.center:
+            g = g - g.mean(-2, keepdim=True)
+        return g.to(own.values.dtype).contiguous()
+
+    def kernel_gradient(self, own: Batch, other: Batch, p: Tensor, m: Tensor, upstream: Tensor) -> Tensor:
+        """`pull_back` of H = P (other's unit rows). P and M have a row per own row, and may be `.mT`s.
+
+        M lets a fused kernel know <H[i], own unit row i> = <P[i], M[i]> before it has formed H.
+        """
+        rows = self.unit_rows(other)
+        return self.pull_back(own, other, self.matmul(p, rows, rows.dtype), upstream)
+
+    def feature_gradient(self, own: Batch, other: Batch, transport: Tensor, upstream: Tensor) -> Tensor:
+        """`pull_back` of H = (own unit rows) T. T can be 1e8 times H, so the product needs float64."""
+        rows = self.unit_rows(own)
+        return self.pull_back(own, other, self.matmul(rows, transport, rows.dtype), upstream)
+
+
+def _prepare(values: Tensor, how: Preparation) -> Batch:
+    wide = values.to(wide_dtype(values.device))
+    first = wide[..., 0, :]
+    mean = first + (wide - first[..., None, :]).mean(-2) if how.center else torch.zeros_like(first)
+    norms = safe_norm(_centred(wide, mean, how), (-1,))[..., 0]
+    lengths = norms if how.eps is None else norms / norms.clamp_min(how.eps)
+    return Batch(values, mean.contiguous(), norms, lengths.square().sum(-1), how)
+
+
+def _centred(values: Tensor, mean: Tensor, how: Preparation) -> Tensor:
+    rows = values.to(mean.dtype) - mean[..., None, :]
+    if how.center and mean.dtype != torch.float64:  # what a float32 mean of a large offset leaves behind
+        rows = rows - rows.mean(-2, keepdim=True)
+    return rows
+
+
+def _row_scales(x: Batch) -> Tensor:
+    if x.how.eps is None:
+        return torch.ones_like(x.norms)
+    return torch.where(x.norms == 0, 0, x.norms.clamp_min(x.how.eps).reciprocal())
+
+
+def _size(x: Batch) -> Tensor:
+    return (x.how.weight * x.trace).sqrt()

@@ -1,0 +1,104 @@
+"""Typed, documented fronts of the operators in `torch.ops.bures`."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from . import ops  # noqa: F401  (registers the operators)
+
+BackendName = Literal["auto", "torch", "cpp", "triton", "cupy"]
+Covariance = Literal["sum", "mean", "unbiased"]
+Expression = Literal["auto", "feature", "kernel"]
+
+
+def distance(
+    phi_real: Tensor,
+    phi_fake: Tensor,
+    *,
+    center: bool = True,
+    normalize: bool = True,
+    covariance: Covariance = "sum",
+    eps: float = 1e-6,
+    expression: Expression = "auto",
+    backend: BackendName = "auto",
+) -> Tensor:
+    """The squared Bures distance between the covariances of two batches of features.
+
+    With the defaults this is the loss term of De Meulemeester et al., "The Bures Metric for Generative
+    Adversarial Networks". For the prepared batches X and Y, and |.|_* the sum of singular values:
+
+        sqrt(m / n) |X|_F^2 + sqrt(n / m) |Y|_F^2 - 2 |X Y^T|_*
+
+    Args:
+        phi_real: Shape (..., n, d).
+        phi_fake: Shape (..., m, d). Leading dimensions broadcast.
+        center: Subtract each batch's own column mean.
+        normalize: Then divide each row by max(its norm, eps).
+        covariance: "sum" is the formula above. "mean" compares X^T X / n with Y^T Y / m, and "unbiased"
+            divides by n - 1 and m - 1.
+        eps: The least divisor of a row.
+        expression: "feature" works on d x d matrices, "kernel" on n x m; "auto" takes the cheaper.
+        backend: "auto" takes the fastest that works on the device.
+
+    Returns:
+        Shape (...); float64 for float64 input, else float32.
+    """
+    result: Tensor = torch.ops.bures.distance.default(
+        phi_real,
+        phi_fake,
+        center=center,
+        normalize=normalize,
+        covariance=covariance,
+        eps=eps,
+        expression=expression,
+        backend=backend,
+    )
+    return result
+
+
+def covariance_distance(a: Tensor, b: Tensor, *, backend: BackendName = "auto") -> Tensor:
+    """The squared Bures distance Tr A + Tr B - 2 Tr (A^(1/2) B A^(1/2))^(1/2).
+
+    Args:
+        a: Symmetric positive semi-definite, shape (..., d, d).
+        b: Likewise. Leading dimensions broadcast, and each matrix is factored once.
+        backend: "auto" takes the fastest that works on the device.
+
+    Returns:
+        Shape (...); NaN where a matrix is not symmetric positive semi-definite.
+    """
+    result: Tensor = torch.ops.bures.covariance_distance.default(a, b, backend=backend)
+    return result
+
+
+def sqrtm(a: Tensor, *, backend: BackendName = "auto") -> Tensor:
+    """The symmetric positive semi-definite S with S S = A.
+
+    At a singular matrix the gradient is the finite one along matrices of the same rank.
+
+    Args:
+        a: Symmetric positive semi-definite, shape (..., d, d).
+        backend: "auto" takes the fastest that works on the device.
+
+    Returns:
+        Shape (..., d, d); NaN where a matrix is not symmetric positive semi-definite.
+    """
+    result: Tensor = torch.ops.bures.sqrtm.default(a, backend=backend)
+    return result
+
+
+def inv_sqrtm(a: Tensor, *, rtol: float | None = None, backend: BackendName = "auto") -> Tensor:
+    """The pseudo-inverse of `sqrtm(a)`.
+
+    Args:
+        a: Symmetric positive semi-definite, shape (..., d, d).
+        rtol: Eigenvalues of A up to this share of the largest count as zero. The default is the input's
+            rounding level: 4e-6 for float32, and max(d, 16) * 2e-16 for float64.
+        backend: "auto" takes the fastest that works on the device.
+
+    Returns:
+        Shape (..., d, d); NaN where a matrix is not symmetric positive semi-definite.
+    """
+    result: Tensor = torch.ops.bures.inv_sqrtm.default(a, rtol=rtol, backend=backend)
+    return result

@@ -1,0 +1,32 @@
+"""How a matrix input is factored: where its rank ends, and when it is not semi-definite at all."""
+
+import torch
+from torch import Tensor
+
+from ..backends.operands import Cutoff, Factor
+from ..backends.reference import Backend
+
+# A matrix this far, relative to its norm, from symmetric positive semi-definite gives NaN.
+INDEFINITE = 1e-4
+
+
+def noise_level(dtype: torch.dtype, d: int) -> float:
+    """Pivots below this share of their diagonal entry are the input's own rounding."""
+    return 4e-6 if dtype == torch.float32 else max(d, 16) * 2e-16
+
+
+def factor_matrix(backend: Backend, a: Tensor, level: float | None = None) -> Factor:
+    """A = R^T R up to the detected rank; R is NaN where A is not symmetric positive semi-definite."""
+    own = noise_level(a.dtype, a.shape[-1]) if level is None else level
+    # Pivots below this would give singular values of R that the polar schedule does not reach.
+    largest = 1e-12 if a.dtype == torch.float32 else 1e-20
+    return backend.checked_cholesky(a, Cutoff(own, largest), INDEFINITE)
+
+
+def takes_spectral_route(backend: Backend, a: Tensor) -> bool:
+    """Eigensolvers wait for a GPU and are slow on it, but win on a CPU at large sizes."""
+    return a.is_cpu and backend.spectral_from is not None and a.shape[-1] >= backend.spectral_from
+
+
+def symmetric_part(a: Tensor) -> Tensor:
+    return torch.add(a, a.mT, out=a.new_empty(a.shape)).mul_(0.5)
