@@ -2,17 +2,77 @@
 
 import platform
 import sys
+import tempfile
+from pathlib import Path
 
 from setuptools import Extension, find_packages, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import CCompilerError, ExecError, PlatformError
 
-# The same sources are built once per instruction set; bures_ops.backends.native picks at run time.
+# The same sources are built once per instruction set; bures_ops/backends/cpp.py picks at run time.
 INSTRUCTION_SETS: dict[str, list[str]] = {"portable": []}
-if platform.machine() in ("x86_64", "AMD64"):
+if platform.machine() == "x86_64":
     INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma"]
     INSTRUCTION_SETS["avx512"] = ["-mavx512f", "-mavx512dq", "-mavx512vl", "-mfma"]
 
+# Python's own flags may include -fwrapv, which hinders the loop optimiser.
+FLAGS = [
+    "-std=c++17",
+    "-O3",
+    "-g0",
+    "-fno-wrapv",
+    "-ffp-contract=fast",
+    "-fno-math-errno",
+    "-fvisibility=hidden",
+]
+BUILD_ERRORS = (CCompilerError, ExecError, PlatformError, OSError)
+
+
+def kernels(name: str, flags: list[str]) -> Extension:
+    return Extension(
+        f"bures_ops._cpu_{name}",
+        ["csrc/cpu/module.cpp"],
+        depends=sorted(path.as_posix() for path in Path("csrc/cpu").glob("*.h")),
+        define_macros=[("Py_LIMITED_API", "0x030A0000"), ("BURES_MODULE_INIT", f"PyInit__cpu_{name}")],
+        extra_compile_args=FLAGS + flags,
+        py_limited_api=True,
+        optional=True,
+    )
+
+
+class BuildKernels(build_ext):
+    def build_extensions(self) -> None:
+        # On macOS a second OpenMP runtime beside torch's own aborts the process.
+        threads = ["-fopenmp"] if sys.platform == "linux" and self.compiles_openmp() else []
+        self.parallel = None  # the builds share one object file
+        for extension in self.extensions:
+            extension.extra_compile_args += threads
+            extension.extra_link_args += threads
+            try:
+                self.build_extension(extension)
+            except BUILD_ERRORS as error:
+                self.warn(f"{extension.name} was not built ({error}); the torch backend works without it")
+
+    def compiles_openmp(self) -> bool:
+        with tempfile.TemporaryDirectory() as folder:
+            probe = Path(folder, "probe.cpp")
+            probe.write_text("#include <omp.h>\n")
+            try:
+                self.compiler.compile([str(probe)], output_dir=folder, extra_postargs=["-fopenmp"])
+            except BUILD_ERRORS:
+                return False
+        return True
+
+
 setup(
-    packages=[*find_packages(include=["bures_ops*", "gan*"]), "bures_ops.kernels"],
-    package_dir={"bures_ops.kernels": "kernels"},
-    package_data={"bures_ops": ["py.typed"]},
+    packages=[
+        *find_packages(include=["bures_ops*", "gan*"]),
+        "bures_ops.kernels",
+        "bures_ops.cuda",
+    ],
+    package_dir={"bures_ops.kernels": "kernels", "bures_ops.cuda": "csrc/cuda"},
+    package_data={"bures_ops": ["py.typed"], "bures_ops.cuda": ["*.cu", "*.cuh"]},
+    ext_modules=[kernels(name, flags) for name, flags in INSTRUCTION_SETS.items()],
+    cmdclass={"build_ext": BuildKernels},
+    options={"bdist_wheel": {"py_limited_api": "cp310"}},
 )

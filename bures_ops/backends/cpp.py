@@ -1,6 +1,155 @@
+"""The C++ kernels of csrc/cpu, on torch's threads."""
+
+import functools
+import importlib
+import os
+import struct
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .operands import Batch, Cutoff, Factor, Preparation, Schedule
 from .reference import Backend
+
+F64 = torch.float64
+
+
+def instruction_sets() -> list[str]:
+    """The builds that this processor can run, widest first."""
+    return [*importlib.import_module("bures_ops._cpu_portable").instruction_sets(), "portable"]
 
 
 class CppBackend(Backend):
-    def decline(self, device):
-        return "not written yet"
+    name = "cpp"
+    spectral_from = 192
+
+    def __init__(self) -> None:
+        self.instruction_set = os.environ.get("BURES_CPU_ISA", "")
+        self.native: Any = None
+        self.problem = ""
+        try:
+            usable = instruction_sets()
+        except ImportError as error:
+            self.problem = f"the C++ kernels are missing; reinstall with a C++17 compiler at hand ({error})"
+            return
+        if self.instruction_set and self.instruction_set not in usable:
+            raise ValueError(f"BURES_CPU_ISA must be one of {usable} here, got {self.instruction_set!r}")
+        for name in [self.instruction_set] if self.instruction_set else usable:
+            try:
+                self.native, self.instruction_set = importlib.import_module(f"bures_ops._cpu_{name}"), name
+                return
+            except ImportError as error:  # an old compiler may lack the widest
+                self.problem = f"the {name} kernels were not built ({error})"
+
+    def decline(self, device: torch.device) -> str | None:
+        if self.native is None:
+            return self.problem
+        return None if device.type == "cpu" else f"it needs CPU tensors, and these are on {device}"
+
+    def describe(self) -> str:
+        return f"C++ kernels, {self.instruction_set}"
+
+    def matmul(self, a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
+        out = a.new_empty((*a.shape[:-1], b.shape[-1]), dtype=dtype)
+        self.native.matmul(*_call(out), _tensor(a), _tensor(b), _tensor(out))
+        return out
+
+    def prepare(self, x: Tensor, y: Tensor, how_x: Preparation, how_y: Preparation) -> tuple[Batch, Batch]:
+        batches = _new_batch(x, how_x), _new_batch(y, how_y)
+        self.native.prepare(*_call(x), _batch(batches[0]), _batch(batches[1]))
+        return batches
+
+    def cross(self, x: Batch, y: Batch) -> Tensor:
+        out = x.values.new_empty((*x.norms.shape, y.values.shape[-2]))
+        self.native.cross(*_call(out), _batch(x), _batch(y), _tensor(out))
+        return out
+
+    def factor(self, x: Batch, y: Batch, cutoff: Cutoff) -> tuple[Factor, Factor]:
+        factors = _new_factor(x.values), _new_factor(y.values)
+        self.native.factor(*_call(x.values), _batch(x), _batch(y), cutoff, *map(_factor, factors))
+        return factors
+
+    def checked_cholesky(self, a: Tensor, cutoff: Cutoff, limit: float) -> Factor:
+        out = _new_factor(a)
+        self.native.checked_cholesky(*_call(a), _tensor(a), cutoff, limit, _factor(out))
+        return out
+
+    def solve(self, factor: Factor, b: Tensor) -> Tensor:
+        out = b.new_empty(b.shape, dtype=F64)
+        self.native.solve(*_call(b), _factor(factor), _tensor(b), out.data_ptr())
+        return out
+
+    def polar(self, m: Tensor, schedule: Schedule) -> Tensor:
+        out = m.new_empty(m.shape)
+        self.native.polar(*_call(m), _tensor(m), _packed(schedule), _tensor(out))
+        return out
+
+    def sylvester(self, s: Tensor, g: Tensor, schedule: Schedule) -> Tensor:
+        out = s.new_empty(s.shape)
+        self.native.sylvester(*_call(s), _tensor(s), _tensor(g), _packed(schedule), _tensor(out))
+        return out
+
+    def combine(self, x: Batch, y: Batch, p: Tensor, m: Tensor) -> Tensor:
+        out = p.new_empty(x.trace.shape)
+        self.native.combine(*_call(p), _batch(x), _batch(y), _tensor(p), m.data_ptr(), out.data_ptr())
+        return out
+
+    def kernel_gradient(self, own: Batch, other: Batch, p: Tensor, m: Tensor, upstream: Tensor) -> Tensor:
+        out = p.new_empty(own.values.shape)
+        self.native.kernel_gradient(
+            *_call(p), _batch(own), _batch(other), _tensor(p), _tensor(m), upstream.data_ptr(), _tensor(out)
+        )
+        return out
+
+    def feature_gradient(self, own: Batch, other: Batch, transport: Tensor, upstream: Tensor) -> Tensor:
+        out = own.values.new_empty(own.values.shape)
+        self.native.feature_gradient(
+            *_call(out), _batch(own), _batch(other), _tensor(transport), upstream.data_ptr(), out.data_ptr()
+        )
+        return out
+
+
+def _new_batch(values: Tensor, how: Preparation) -> Batch:
+    *leading, n, d = values.shape
+    new = values.new_empty
+    return Batch(
+        values, new((*leading, d), dtype=F64), new((*leading, n), dtype=F64), new(leading, dtype=F64), how
+    )
+
+
+def _new_factor(like: Tensor) -> Factor:
+    *leading, _, d = like.shape
+    return Factor(
+        like.new_empty((*leading, d, d), dtype=F64), like.new_empty((*leading, d), dtype=torch.int32)
+    )
+
+
+# The arguments as csrc/cpu/module.cpp parses them.
+
+
+def _call(t: Tensor) -> tuple[int, int]:
+    return torch.get_num_threads(), t.shape[:-2].numel()
+
+
+def _tensor(t: Tensor) -> tuple[int, bool, bool, int, int]:
+    shape = t.shape
+    if t.is_contiguous():
+        return t.data_ptr(), t.dtype is F64, False, shape[-2], shape[-1]
+    if not t.mT.is_contiguous():
+        raise RuntimeError(f"a primitive was handed strides {t.stride()} for shape {tuple(shape)}")
+    return t.data_ptr(), t.dtype is F64, True, shape[-1], shape[-2]
+
+
+def _batch(x: Batch) -> tuple[Any, ...]:
+    values, mean, norms, trace, (center, eps, weight) = x
+    return _tensor(values), mean.data_ptr(), norms.data_ptr(), trace.data_ptr(), center, eps or 0.0, weight
+
+
+def _factor(factor: Factor) -> tuple[int, int, int]:
+    return factor.r.data_ptr(), factor.pivots.data_ptr(), factor.r.shape[-1]
+
+
+@functools.cache
+def _packed(schedule: Schedule) -> bytes:
+    return b"".join(struct.pack("3d", *step) for step in schedule)

@@ -88,6 +88,7 @@ class Backend:
         """Z with S Z + Z S = G, for positive definite S, symmetric G and a cubic schedule.
 
         The sign of [[S, G], [0, -S]] is [[I, 2 Z], [0, -I]], and Newton-Schulz keeps that block form.
+        Each step ends exactly symmetric: a skew part would grow by the factor `a` per step.
         """
         dtype = s.dtype
         shrink = reciprocal_or_zero(frobenius(s))
@@ -96,7 +97,8 @@ class Backend:
             xe = self.matmul(x, e, dtype)
             half = self.matmul(x, (xe - 0.5 * xe.mT).contiguous(), dtype)  # X X E - X E X / 2
             cube = self.matmul(x, self.matmul(x, x, dtype), dtype)
-            x, e = a * x + (0.5 * b) * (cube + cube.mT), a * e + b * (half + half.mT)
+            x, e = torch.add(0.5 * a * x, cube, alpha=0.5 * b), torch.add(0.5 * a * e, half, alpha=b)
+            x, e = x + x.mT, e + e.mT
         return (e * (0.5 * shrink)).contiguous()
 
     def combine(self, x: Batch, y: Batch, p: Tensor, m: Tensor) -> Tensor:

@@ -1,0 +1,78 @@
+"""The benchmarks' inputs: real discriminator features where BURES_TEST_DATA has them, else look-alikes."""
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+class Case(NamedTuple):
+    rows: int
+    features: int
+    problems: int = 1
+
+    def __str__(self) -> str:
+        shape = f"{self.rows}x{self.features}"
+        return shape if self.problems == 1 else f"{self.problems} of {shape}"
+
+
+PAPER_SHAPES = (Case(256, 128), Case(64, 200), Case(64, 2048), Case(256, 4096), Case(256, 18432))
+TINY_PROBLEMS = Case(32, 16, problems=2048)
+
+
+def _features_folder() -> Path | None:
+    folder = os.environ.get("BURES_TEST_DATA")
+    return Path(folder, "features") if folder else None
+
+
+def source() -> str:
+    return "synthetic features" if _features_folder() is None else "real discriminator features"
+
+
+def features(case: Case, device: torch.device | str = "cpu") -> tuple[Tensor, Tensor]:
+    """A float32 real and fake batch: Grid's features up to 128 wide, and CIFAR-10's above."""
+    generator = torch.Generator().manual_seed(0)
+    pair = _stored_pair("grid" if case.features <= 128 else "cifar10", generator)
+    rows, width = pair.shape[1:]
+    if case.features > width:  # one more layer, with random weights
+        layer = torch.randn(width, case.features - width, generator=generator) / width**0.5
+        pair = torch.cat([pair, torch.nn.functional.leaky_relu(pair @ layer, 0.3)], -1)
+    elif case.features < width:
+        pair = pair[..., torch.randperm(width, generator=generator)[: case.features]]
+    if case.rows > rows:  # points between two stored rows, bent so that they add rank
+        first, second = pair[:, torch.randint(rows, (2, case.rows - rows), generator=generator)].unbind(1)
+        share = torch.rand(case.rows - rows, 1, generator=generator)
+        pair = torch.cat([pair, torch.lerp(first, second, share) + 0.1 * first * second], 1)
+    if case.problems > 1:
+        pair = pair[
+            :, torch.rand(case.problems, pair.shape[1], generator=generator).argsort(-1)[:, : case.rows]
+        ]
+    real, fake = pair[..., : case.rows, :]
+    return real.contiguous().to(device), fake.contiguous().to(device)
+
+
+def _stored_pair(name: str, generator: torch.Generator) -> Tensor:
+    folder = _features_folder()
+    if folder is not None:
+        with np.load(folder / f"{name}.npz") as archive:
+            return torch.from_numpy(np.stack([archive["real"], archive["fake"]])).float()
+    # A random network on a few latent dimensions has the same quickly falling spectrum.
+    latent, width = (2, 128) if name == "grid" else (32, 4096)
+    pair = torch.randn(2, 256, latent, generator=generator)
+    pair[1] *= 0.8
+    for size in (128, width):
+        pair = torch.tanh(
+            pair @ torch.randn(pair.shape[-1], size, generator=generator) / pair.shape[-1] ** 0.5
+        )
+    return pair
+
+
+def covariances(d: int, count: int = 1, condition: float = 1e4, seed: int = 0) -> Tensor:
+    """float64 matrices of shape (count, d, d) with random axes and a geometric spectrum."""
+    generator = torch.Generator().manual_seed(seed)
+    axes = torch.linalg.qr(torch.randn(count, d, d, generator=generator, dtype=torch.float64)).Q
+    a = axes * condition ** -torch.linspace(0, 1, d, dtype=torch.float64) @ axes.mT
+    return (a + a.mT) / 2

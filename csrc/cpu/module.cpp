@@ -1,0 +1,265 @@
+// The Python entry points. They take addresses and sizes, so the build needs no torch; bures_ops/backends/cpp.py
+// is their only caller. Each begins with the number of threads and of batch entries.
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include "gradient.h"
+#include "solve.h"
+#include "sylvester.h"
+
+namespace {
+
+using namespace bures;
+
+// Converters for "O&".
+
+int to_address(PyObject* object, void* out) {
+  *static_cast<void**>(out) = PyLong_AsVoidPtr(object);
+  return !PyErr_Occurred();
+}
+
+int to_tensor(PyObject* object, void* out) {
+  void* data;
+  int is_double, is_transposed;
+  long long rows, columns;
+  if (!PyArg_ParseTuple(object, "O&ppLL", to_address, &data, &is_double, &is_transposed, &rows, &columns)) return 0;
+  *static_cast<Tensor*>(out) = {data, is_double != 0, is_transposed != 0, rows, columns};
+  return 1;
+}
+
+int to_batch(PyObject* object, void* out) {
+  Batch& x = *static_cast<Batch*>(out);
+  int center;
+  if (!PyArg_ParseTuple(object, "O&O&O&O&pdd", to_tensor, &x.values, to_address, &x.mean, to_address, &x.norms,
+                        to_address, &x.trace, &center, &x.eps, &x.weight))
+    return 0;
+  x.center = center;
+  return 1;
+}
+
+int to_factor(PyObject* object, void* out) {
+  Factor& factor = *static_cast<Factor*>(out);
+  long long d;
+  if (!PyArg_ParseTuple(object, "O&O&L", to_address, &factor.r, to_address, &factor.pivots, &d)) return 0;
+  factor.d = d;
+  return 1;
+}
+
+int to_schedule(PyObject* object, void* out) {
+  const char* bytes = PyBytes_AsString(object);
+  if (!bytes) return 0;
+  const Index length = PyBytes_Size(object) / (3 * sizeof(double));
+  *static_cast<Schedule*>(out) = {reinterpret_cast<const double(*)[3]>(bytes), length};
+  return 1;
+}
+
+struct Call {
+  int threads;
+  long long entries;
+
+  // `work` is one entry's float32 operations, or what it costs in them.
+  template <class Kernel>
+  PyObject* run(double work, double phases, Kernel kernel) const {
+    bool finished;
+    Py_BEGIN_ALLOW_THREADS
+    finished = run_entries(entries, threads, work, phases, kernel);
+    Py_END_ALLOW_THREADS
+    if (!finished) return PyErr_Format(PyExc_MemoryError, "bures_ops could not allocate its working memory");
+    Py_RETURN_NONE;
+  }
+};
+
+// A pass over memory, in operations per element.
+constexpr double kPass = 30;
+
+double elements(const Tensor& t) { return double(t.rows) * t.columns; }
+
+template <class Pointer>
+using Pointee = std::remove_pointer_t<Pointer>;
+
+PyObject* py_matmul(PyObject*, PyObject* args) {
+  Call call;
+  Tensor a, b, out;
+  if (!PyArg_ParseTuple(args, "iLO&O&O&", &call.threads, &call.entries, to_tensor, &a, to_tensor, &b, to_tensor, &out))
+    return nullptr;
+  return call.run(2 * elements(out) * (a.width() + kPass), 2, [&](const Team& team, Index i) {
+    multiply_into(team, {a.entry(i)}, {b.entry(i)}, out.entry(i));
+  });
+}
+
+PyObject* py_prepare(PyObject*, PyObject* args) {
+  Call call;
+  Batch sides[2];
+  if (!PyArg_ParseTuple(args, "iLO&O&", &call.threads, &call.entries, to_batch, sides, to_batch, sides + 1))
+    return nullptr;
+  call.entries *= 2;
+  return call.run(kPass * (elements(sides[0].values) + elements(sides[1].values)), 3,
+                  [&](const Team& team, Index i) { prepare(team, sides[i % 2].entry(i / 2)); });
+}
+
+PyObject* py_cross(PyObject*, PyObject* args) {
+  Call call;
+  Batch x, y;
+  Tensor out;
+  if (!PyArg_ParseTuple(args, "iLO&O&O&", &call.threads, &call.entries, to_batch, &x, to_batch, &y, to_tensor, &out))
+    return nullptr;
+  const double work = 2 * elements(out) * x.values.columns + kPass * (elements(x.values) + elements(y.values));
+  return call.run(work, 2, [&](const Team& team, Index i) {
+    Scratch scratch(team);
+    const Source left = unit_rows(team, scratch, x.entry(i)), right = unit_rows(team, scratch, y.entry(i));
+    multiply_into(team, left, right.flipped(), out.entry(i));
+  });
+}
+
+PyObject* py_factor(PyObject*, PyObject* args) {
+  Call call;
+  Batch sides[2];
+  Factor out[2];
+  Cutoff cutoff;
+  if (!PyArg_ParseTuple(args, "iLO&O&(dd)O&O&", &call.threads, &call.entries, to_batch, sides, to_batch, sides + 1,
+                        &cutoff.own, &cutoff.largest, to_factor, out, to_factor, out + 1))
+    return nullptr;
+  call.entries *= 2;
+  const double d = out[0].d, work = (elements(sides[0].values) + elements(sides[1].values) + 3 * d * d) * (d + kPass);
+  return call.run(work, 2 + d / 32, [&](const Team& team, Index i) {
+    factor_batch(team, sides[i % 2].entry(i / 2), cutoff, out[i % 2].entry(i / 2));
+  });
+}
+
+PyObject* py_checked_cholesky(PyObject*, PyObject* args) {
+  Call call;
+  Tensor a;
+  Cutoff cutoff;
+  double limit;
+  Factor out;
+  if (!PyArg_ParseTuple(args, "iLO&(dd)dO&", &call.threads, &call.entries, to_tensor, &a, &cutoff.own, &cutoff.largest,
+                        &limit, to_factor, &out))
+    return nullptr;
+  return call.run(3 * elements(a) * (out.d + kPass), 2 + out.d / 32, [&](const Team& team, Index i) {
+    checked_cholesky(team, a.entry(i), cutoff, limit, out.entry(i));
+  });
+}
+
+PyObject* py_solve(PyObject*, PyObject* args) {
+  Call call;
+  Factor factor;
+  Tensor b;
+  double* out;
+  if (!PyArg_ParseTuple(args, "iLO&O&O&", &call.threads, &call.entries, to_factor, &factor, to_tensor, &b, to_address,
+                        &out))
+    return nullptr;
+  return call.run(3 * elements(b) * (factor.d + kPass), 2, [&](const Team& team, Index i) {
+    solve(team, factor.entry(i), b.entry(i), out + i * factor.d * b.columns);
+  });
+}
+
+PyObject* py_polar(PyObject*, PyObject* args) {
+  Call call;
+  Tensor m, out;
+  Schedule schedule;
+  if (!PyArg_ParseTuple(args, "iLO&O&O&", &call.threads, &call.entries, to_tensor, &m, to_schedule, &schedule,
+                        to_tensor, &out))
+    return nullptr;
+  const double work = (m.is_double ? 8 : 4) * elements(m) * std::min(m.rows, m.columns) * schedule.length;
+  return call.run(work, 3 * schedule.length, [&](const Team& team, Index i) {
+    m.visit([&](auto* data) { polar<Pointee<decltype(data)>>(team, m.entry(i), out.entry(i), schedule); });
+  });
+}
+
+PyObject* py_sylvester(PyObject*, PyObject* args) {
+  Call call;
+  Tensor s, g, out;
+  Schedule schedule;
+  if (!PyArg_ParseTuple(args, "iLO&O&O&O&", &call.threads, &call.entries, to_tensor, &s, to_tensor, &g, to_schedule,
+                        &schedule, to_tensor, &out))
+    return nullptr;
+  const double work = (s.is_double ? 12 : 6) * elements(s) * s.rows * schedule.length;
+  return call.run(work, 5 * schedule.length, [&](const Team& team, Index i) {
+    s.visit([&](auto* data) {
+      sylvester<Pointee<decltype(data)>>(team, s.entry(i), g.entry(i), out.entry(i), schedule);
+    });
+  });
+}
+
+PyObject* py_combine(PyObject*, PyObject* args) {
+  Call call;
+  Batch x, y;
+  Tensor p;
+  void *m, *out;
+  if (!PyArg_ParseTuple(args, "iLO&O&O&O&O&", &call.threads, &call.entries, to_batch, &x, to_batch, &y, to_tensor, &p,
+                        to_address, &m, to_address, &out))
+    return nullptr;
+  const Index count = p.rows * p.columns;
+  return call.run(kPass * count, count, [&](const Team& team, Index i) {
+    if (team.leads())
+      p.visit([&](auto* data) {
+        using T = Pointee<decltype(data)>;
+        static_cast<T*>(out)[i] = combine(x.entry(i), y.entry(i), data + i * count, static_cast<T*>(m) + i * count, count);
+      });
+  });
+}
+
+PyObject* py_kernel_gradient(PyObject*, PyObject* args) {
+  Call call;
+  Batch own, other;
+  Tensor p, m, out;
+  void* upstream;
+  if (!PyArg_ParseTuple(args, "iLO&O&O&O&O&O&", &call.threads, &call.entries, to_batch, &own, to_batch, &other,
+                        to_tensor, &p, to_tensor, &m, to_address, &upstream, to_tensor, &out))
+    return nullptr;
+  return call.run(2 * elements(out) * (other.values.rows + kPass), 2, [&](const Team& team, Index i) {
+    out.entry(i).visit([&](auto* data) {
+      const double gain = static_cast<decltype(data)>(upstream)[i];
+      kernel_gradient(team, own.entry(i), other.entry(i), p.entry(i), m.entry(i), gain, data);
+    });
+  });
+}
+
+PyObject* py_feature_gradient(PyObject*, PyObject* args) {
+  Call call;
+  Batch own, other;
+  Tensor transport;
+  float *upstream, *out;
+  if (!PyArg_ParseTuple(args, "iLO&O&O&O&O&", &call.threads, &call.entries, to_batch, &own, to_batch, &other, to_tensor,
+                        &transport, to_address, &upstream, to_address, &out))
+    return nullptr;
+  const Index count = own.values.rows * own.values.columns;
+  return call.run(4.0 * count * (transport.rows + kPass), 3, [&](const Team& team, Index i) {
+    feature_gradient(team, own.entry(i), other.entry(i), transport.entry(i), upstream[i], out + i * count);
+  });
+}
+
+// The wider builds that this processor can run, widest first. Only the portable build is asked.
+PyObject* py_instruction_sets(PyObject*, PyObject*) {
+#if defined(__x86_64__)
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
+      return Py_BuildValue("ss", "avx512", "avx2");
+    return Py_BuildValue("(s)", "avx2");
+  }
+#endif
+  return PyTuple_New(0);
+}
+
+PyMethodDef methods[] = {
+    {"matmul", py_matmul, METH_VARARGS, nullptr},
+    {"prepare", py_prepare, METH_VARARGS, nullptr},
+    {"cross", py_cross, METH_VARARGS, nullptr},
+    {"factor", py_factor, METH_VARARGS, nullptr},
+    {"checked_cholesky", py_checked_cholesky, METH_VARARGS, nullptr},
+    {"solve", py_solve, METH_VARARGS, nullptr},
+    {"polar", py_polar, METH_VARARGS, nullptr},
+    {"sylvester", py_sylvester, METH_VARARGS, nullptr},
+    {"combine", py_combine, METH_VARARGS, nullptr},
+    {"kernel_gradient", py_kernel_gradient, METH_VARARGS, nullptr},
+    {"feature_gradient", py_feature_gradient, METH_VARARGS, nullptr},
+    {"instruction_sets", py_instruction_sets, METH_NOARGS, nullptr},
+    {},
+};
+
+PyModuleDef definition = {PyModuleDef_HEAD_INIT, "bures_ops._cpu", nullptr, 0, methods, nullptr, nullptr, nullptr, nullptr};
+
+}  // namespace
+
+// setup.py names this PyInit__cpu_avx512 and so on.
+PyMODINIT_FUNC BURES_MODULE_INIT() { return PyModuleDef_Init(&definition); }

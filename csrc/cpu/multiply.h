@@ -1,0 +1,79 @@
+// A product of two Sources of any size, packed a block at a time so that neither is ever copied whole.
+#pragma once
+#include "pack.h"
+#include "product.h"
+
+namespace bures {
+
+// Sides of a block of the result, and the depth packed at once: three such pieces fit in L2.
+constexpr Index kResultBlock = 288, kPackDepth = 128;
+// A float32 sum runs no longer than this before it is added in float64: rounding can be biased.
+constexpr Index kLongestSum = 32 * kPackDepth;
+
+// A B in `scratch`, whole on return. With Shape::kLower, B is A^T.
+template <class T>
+Matrix<T> multiply(const Team& team, Scratch& scratch, const Source& a, const Source& b, Shape shape = Shape::kFull) {
+  const Index n = a.height(), m = b.width(), depth = a.width();
+  const bool lower = shape == Shape::kLower;
+  const Index down = ceil_div(n, kResultBlock), across = ceil_div(m, kResultBlock);
+  const Index blocks = lower ? down * (down + 1) / 2 : down * across;
+  Index splits = sizeof(T) == 4 ? ceil_div(depth, kLongestSum) : 1;
+  if (blocks < 2 * team.size) splits = std::min(round_up(splits, team.size), ceil_div(depth, 16));
+
+  const Index rows = round_up(n, kPad<T>);
+  const Matrix<T> parts = scratch.matrix<T>(splits * rows, m);
+  team.guarded([&] {
+    const Team alone = team.alone();
+    Scratch own(alone);
+    const Index height = std::min(n, kResultBlock), chunk = std::min(depth, kPackDepth);
+    const Matrix<T> left = a.is_transposed ? own.matrix<T>(chunk, height) : own.matrix<T>(height, chunk);
+    const Matrix<T> right = own.matrix<T>(chunk, std::min(m, kResultBlock));
+    Index task = 0;
+    for (Index split = 0; split < splits; split++)
+      for (Index row = 0; row < down; row++)
+        for (Index column = 0; column < (lower ? row + 1 : across); column++) {
+          if (task++ % team.size != team.rank) continue;
+          const Range is = part_of(n, row, down, kPad<T>), js = part_of(m, column, across, kPad<T>);
+          const Range ks = part_of(depth, split, splits, 16);
+          const Matrix<T> c = parts.block(split * rows + is.begin, js.begin, round_up(is.size(), kPad<T>),
+                                          round_up(js.size(), kPad<T>));
+          const bool diagonal = lower && row == column;
+          for (Index k = ks.begin; k < ks.end; k += chunk) {
+            const Range piece{k, std::min(k + chunk, ks.end)};
+            const Index padded = round_up(piece.size(), kPad<T>);
+            pack(b, piece, js, right.block(0, 0, padded, c.columns));
+            Left<T> factor = transposed(right);
+            if (!diagonal && a.is_transposed) {
+              pack_stored(a, piece, is, left.block(0, 0, padded, c.rows));
+              factor = transposed(left);
+            } else if (!diagonal) {
+              pack_stored(a, is, piece, left.block(0, 0, c.rows, padded));
+              factor = plain(left);
+            }
+            product(alone, factor, right.block(0, 0, piece.size(), c.columns), c, {1, T(k > ks.begin), c.data},
+                    diagonal ? Shape::kLower : Shape::kFull);
+          }
+        }
+  });
+  team.barrier();
+  if (splits > 1) {
+    for (Index top = team.rank * kPad<T>; top < rows; top += team.size * kPad<T>)
+      for (Index i = top; i < top + kPad<T>; i++)
+        for (Index j = 0; j < (lower ? top + kPad<T> : parts.columns); j += kWide) {
+          Wide sum = {};
+          for (Index split = 0; split < splits; split++) sum += load_wide(parts[split * rows + i] + j);
+          store_wide(parts[i] + j, sum);
+        }
+    team.barrier();
+  }
+  return parts.block(0, 0, rows, parts.columns);
+}
+
+inline void multiply_into(const Team& team, const Source& a, const Source& b, const Tensor& out) {
+  out.visit([&](auto* data) {
+    Scratch scratch(team);
+    unpack(team, multiply<std::remove_pointer_t<decltype(data)>>(team, scratch, a, b), out);
+  });
+}
+
+}  // namespace bures

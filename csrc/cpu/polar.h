@@ -1,0 +1,99 @@
+// The Newton-Schulz iteration for the polar factor. X is kept tall, so that G = X^T X needs no transposed copy.
+// A quintic step on p x k costs 3 p k^2 + k^3 operations: G and its square are symmetric.
+#pragma once
+#include "batch.h"
+#include "multiply.h"
+
+namespace bures {
+
+struct Schedule {
+  const double (*steps)[3];
+  Index length;
+};
+
+// How much of M the iteration needs. Factors put their rank first, and whatever is dropped has a norm that
+// the schedule would not have lifted.
+struct Extent {
+  Index rows, columns;
+  double norm;
+};
+
+template <class T>
+Extent extent_of(const T* m, Index rows, Index columns, Schedule schedule) {
+  const double norm = safe_norm(m, rows * columns), shrink = reciprocal_or_zero(norm);
+  double gain = 2;
+  for (Index step = 0; step < schedule.length; step++) gain *= schedule.steps[step][0];
+  auto needed = [&](Index count, Index stride, Index length, Index inner_stride) {
+    for (double dropped = 0; count > 1; count--) {
+      for (Index j = 0; j < length; j++) {
+        const double lifted = m[(count - 1) * stride + j * inner_stride] * shrink * gain;
+        if (!((dropped += lifted * lifted) <= 1)) return count;
+      }
+    }
+    return count;
+  };
+  const Index kept_rows = needed(rows, columns, columns, 1);
+  return {kept_rows, needed(columns, 1, kept_rows, columns), norm};
+}
+
+template <class T>
+void gram(const Team& team, Matrix<T> x, Index depth, Matrix<T> g) {
+  if (depth <= kLongestSum) {
+    product(team, transposed(x), x.block(0, 0, depth, x.columns), g, {}, Shape::kSymmetric);
+    return team.barrier();
+  }
+  Scratch scratch(team);
+  const Matrix<T> lower = multiply<T>(team, scratch, source_of(x).flipped(), source_of(x), Shape::kLower);
+  for (Index top = team.rank * kPad<T>; top < g.rows; top += team.size * kPad<T>) {
+    for (Index i = top; i < top + kPad<T>; i++) std::copy_n(lower[i], top + kPad<T>, g[i]);
+    mirror_strip(g, top);
+  }
+}
+
+template <class T>
+double frobenius(Matrix<T> a) {
+  double sum = 0;
+  for (Index i = 0; i < a.rows; i++) sum += dot(a[i], a[i], a.columns);
+  return std::sqrt(sum);
+}
+
+// Iterates on the p x k top left of x, which has norm 1, and returns whichever of x and spare holds the result.
+template <class T>
+Matrix<T> iterate(const Team& team, Matrix<T> x, Matrix<T> spare, Index p, Index k, Schedule schedule) {
+  [[maybe_unused]] const FlushSubnormals flush;
+  Scratch scratch(team);
+  const Matrix<T> g = scratch.matrix<T>(k, k), h = scratch.matrix<T>(k, k);
+  for (Index step = 0; step < schedule.length; step++) {
+    gram(team, x, p, g);
+    // |G|_F bounds the squared top singular value more tightly than |X|_F^2.
+    const double shrink = step == 0 ? 1 / frobenius(g) : 1, root = std::sqrt(shrink);
+    const auto [a, b, c] = schedule.steps[step];
+    product(team, transposed(g), g.block(0, 0, k, g.columns), h, {T(c * shrink * shrink), T(b * shrink), g.data},
+            Shape::kSymmetric);
+    team.barrier();
+    product(team, plain(x), h.block(0, 0, k, h.columns), spare, {T(root), T(a * root), x.data});
+    team.barrier();
+    std::swap(x, spare);
+  }
+  return x;
+}
+
+template <class T>
+void polar(const Team& team, const Tensor& m, const Tensor& out, Schedule schedule) {
+  const Extent extent = extent_of(static_cast<const T*>(m.data), m.rows, m.columns, schedule);
+  Source unit{m};
+  unit.scale = reciprocal_or_zero(extent.norm);
+  if (!(unit.scale > 0)) return fill(team, out, extent.norm * 0);
+  const bool is_tall = extent.rows >= extent.columns;
+  const Index p = std::max(extent.rows, extent.columns), k = std::min(extent.rows, extent.columns);
+  Scratch scratch(team);
+  Matrix<T> x = scratch.matrix<T>(p, k);
+  pack(team, is_tall ? unit : unit.flipped(), p, k, x);
+  x = iterate(team, x, scratch.matrix<T>(p, k), p, k, schedule);
+  if (is_tall) return unpack(team, x, out);
+  const Matrix<T> wide = scratch.matrix<T>(k, p);
+  transpose(team, x, wide);
+  unpack(team, wide, out);
+}
+
+}  // namespace bures

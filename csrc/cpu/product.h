@@ -1,0 +1,114 @@
+// The one matrix product, on padded scratch matrices: C = alpha A B + beta D.
+// A register tile is kTileRows x 3 vectors. A is broadcast, so it may have any strides; B's rows are loaded whole.
+#pragma once
+#include "scratch.h"
+
+namespace bures {
+
+template <class T>
+struct Left {
+  const T* data;
+  Index row_stride, depth_stride;
+  Left at(Index row, Index depth) const {
+    return {data + row * row_stride + depth * depth_stride, row_stride, depth_stride};
+  }
+};
+template <class T>
+Left<T> plain(Matrix<T> a) {
+  return {a.data, a.stride, 1};
+}
+template <class T>
+Left<T> transposed(Matrix<T> a) {
+  return {a.data, 1, a.stride};
+}
+
+// D has C's stride and may be C. It is not read where beta is zero.
+template <class T>
+struct Blend {
+  T alpha = 1, beta = 0;
+  const T* d = nullptr;
+};
+
+enum class Shape {
+  kFull,
+  kLower,      // only the blocks of kPad x kPad on and below the diagonal
+  kSymmetric,  // those, then mirrored
+};
+
+constexpr int kTileVectors = 3;
+// A block of A this deep and this high stays in L2 while panels of B pass through L1.
+constexpr Index kBlockDepth = 256, kBlockRows = 256;
+
+template <class T, int Vectors>
+void tiles(Index rows, Index depth, Left<T> a, const T* b, Index b_stride, T* c, Index c_stride, Blend<T> blend) {
+  for (Index top = 0; top < rows; top += kTileRows) {
+    Vec<T> sums[kTileRows][Vectors] = {};
+    const T* column = a.data + top * a.row_stride;
+    const T* row = b;
+    for (Index k = 0; k < depth; k++, column += a.depth_stride, row += b_stride) {
+      Vec<T> right[Vectors];
+#pragma GCC unroll 3
+      for (int v = 0; v < Vectors; v++) right[v] = load(row + v * kLanes<T>);
+#pragma GCC unroll 8
+      for (int i = 0; i < kTileRows; i++) {
+        const T left = column[i * a.row_stride];
+#pragma GCC unroll 3
+        for (int v = 0; v < Vectors; v++) sums[i][v] += left * right[v];
+      }
+    }
+    const bool adds = blend.beta != 0;
+#pragma GCC unroll 8
+    for (int i = 0; i < kTileRows; i++)
+#pragma GCC unroll 3
+      for (int v = 0; v < Vectors; v++) {
+        const Index at = (top + i) * c_stride + v * kLanes<T>;
+        store(c + at, adds ? blend.alpha * sums[i][v] + blend.beta * load(blend.d + at) : blend.alpha * sums[i][v]);
+      }
+  }
+}
+
+template <class T>
+void mirror_strip(Matrix<T> c, Index top) {
+  constexpr Index lanes = kLanes<T>;
+  for (Index i = top; i < top + kPad<T>; i += lanes)
+    for (Index j = 0; j < top; j += lanes) transpose_block(c[i] + j, c.stride, c[j] + i, c.stride);
+}
+
+// The depth is b.rows. Members take strips of C's rows. There is no barrier: C is whole after the caller's next one.
+template <class T>
+void product(const Team& team, Left<T> a, Matrix<T> b, Matrix<T> c, Blend<T> blend = {}, Shape shape = Shape::kFull) {
+  constexpr Index lanes = kLanes<T>, strip = kPad<T>;
+  const bool full = shape == Shape::kFull;
+  const Range rows = full ? team.share(c.rows, strip) : Range{0, c.rows};
+  // A triangle's strips are dealt back and forth from the longest, which evens the load.
+  auto is_mine = [&](Index top) {
+    if (full || team.size == 1) return true;
+    const Index turn = (c.rows - top - 1) / strip % (2 * team.size);
+    return turn == team.rank || turn == 2 * team.size - 1 - team.rank;
+  };
+  const Index step = b.rows <= kBlockDepth ? b.rows : ceil_div(b.rows, ceil_div(b.rows, kBlockDepth));
+  const Index height = full ? kBlockRows : kBlockRows * team.size;
+  for (Index k = 0; k < b.rows; k += step, blend = {blend.alpha, 1, c.data}) {
+    const Index depth = std::min(step, b.rows - k);
+    for (Index first = rows.begin; first < rows.end; first += height) {
+      const Index last = std::min(first + height, rows.end);
+      for (Index j = 0, width; j < (full ? c.columns : last); j += width) {
+        // Four vectors go as two and two: a tile of one is bound by its loads.
+        width = c.columns - j == 4 * lanes ? 2 * lanes : std::min(kTileVectors * lanes, c.columns - j);
+        const Index run = full ? last - first : strip;
+        for (Index i = full ? first : std::max(first, j / strip * strip); i < last; i += run) {
+          if (!is_mine(i)) continue;
+          const Index vectors = (full ? width : std::min(width, i + strip - j)) / lanes;
+          const auto kernel = vectors == 3 ? tiles<T, 3> : vectors == 2 ? tiles<T, 2> : tiles<T, 1>;
+          const T* d = blend.d ? blend.d + i * c.stride + j : nullptr;
+          kernel(run, depth, a.at(i, k), b[k] + j, b.stride, c[i] + j, c.stride, {blend.alpha, blend.beta, d});
+        }
+      }
+    }
+  }
+  if (shape == Shape::kSymmetric)
+    for (Index top = strip; top < c.rows; top += strip)
+      if (is_mine(top)) mirror_strip(c, top);
+}
+
+}  // namespace bures

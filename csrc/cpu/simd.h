@@ -1,0 +1,155 @@
+// Vectors of the width this build targets, through the GCC and Clang vector extensions.
+#pragma once
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+#include <utility>
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#endif
+
+namespace bures {
+
+using Index = int64_t;
+
+#if defined(__AVX512F__)
+constexpr int kVectorBytes = 64;
+#elif defined(__AVX2__)
+constexpr int kVectorBytes = 32;
+#else
+constexpr int kVectorBytes = 16;
+#endif
+
+template <class T, int N>
+struct VectorOf {
+  typedef T type __attribute__((vector_size(N * sizeof(T))));
+};
+template <class T>
+constexpr Index kLanes = kVectorBytes / sizeof(T);
+template <class T>
+using Vec = typename VectorOf<T, kLanes<T>>::type;
+
+// Centring and scaling happen in float64, a Wide at a time.
+using Wide = Vec<double>;
+using HalfVec = VectorOf<float, kLanes<double>>::type;
+constexpr Index kWide = kLanes<double>;
+
+#define BURES_INLINE inline __attribute__((always_inline))
+
+constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
+
+template <class T>
+BURES_INLINE Vec<T> load(const T* p) {
+  Vec<T> v;
+  std::memcpy(&v, p, sizeof v);
+  return v;
+}
+
+template <class T>
+BURES_INLINE void store(T* p, Vec<T> v) {
+  std::memcpy(p, &v, sizeof v);
+}
+
+BURES_INLINE Wide load_wide(const double* p) { return load(p); }
+BURES_INLINE Wide load_wide(const float* p) {
+  // GCC 12 splits the generic conversion in halves.
+#if defined(__AVX512F__)
+  return _mm512_maskz_cvtps_pd(0xff, _mm256_loadu_ps(p));
+#elif defined(__AVX2__)
+  return _mm256_cvtps_pd(_mm_loadu_ps(p));
+#else
+  return Wide{p[0], p[1]};
+#endif
+}
+
+BURES_INLINE void store_wide(double* p, Wide v) { store(p, v); }
+BURES_INLINE void store_wide(float* p, Wide v) {
+  const HalfVec narrow = __builtin_convertvector(v, HalfVec);
+  std::memcpy(p, &narrow, sizeof narrow);
+}
+
+// The first `count` values, then zeros.
+template <class T>
+BURES_INLINE Wide load_wide(const T* p, Index count) {
+  if (count == kWide) return load_wide(p);
+  Wide v = {};
+  for (Index lane = 0; lane < count; lane++) v[lane] = p[lane];
+  return v;
+}
+
+template <class T>
+BURES_INLINE void store_wide(T* p, Wide v, Index count) {
+  if (count == kWide) return store_wide(p, v);
+  for (Index lane = 0; lane < count; lane++) p[lane] = static_cast<T>(v[lane]);
+}
+
+// Calls body(j, count) over [0, size); count is the constant kWide in all but the last call.
+template <class Body>
+BURES_INLINE void for_wides(Index size, Body body) {
+  Index j = 0;
+  for (; j + kWide <= size; j += kWide) body(j, std::integral_constant<Index, kWide>{});
+  if (j < size) body(j, size - j);
+}
+
+BURES_INLINE double sum_lanes(Wide v) {
+  double lanes[kWide];
+  store(lanes, v);
+  for (Index half = kWide / 2; half > 0; half /= 2)
+    for (Index lane = 0; lane < half; lane++) lanes[lane] += lanes[lane + half];
+  return lanes[0];
+}
+
+// The sum of term(j, count) over [0, size), in four chains so that the additions overlap.
+template <class Term>
+BURES_INLINE double sum_wides(Index size, Term term) {
+  Wide chains[4] = {};
+  Index j = 0;
+  for (; j + 4 * kWide <= size; j += 4 * kWide)
+    for (int c = 0; c < 4; c++) chains[c] += term(j + c * kWide, std::integral_constant<Index, kWide>{});
+  for_wides(size - j, [&](Index rest, auto count) { chains[0] += term(j + rest, count); });
+  return sum_lanes((chains[0] + chains[1]) + (chains[2] + chains[3]));
+}
+
+template <class A, class B>
+BURES_INLINE double dot(const A* a, const B* b, Index size) {
+  return sum_wides(size, [&](Index j, auto count) { return load_wide(a + j, count) * load_wide(b + j, count); });
+}
+
+// The lanes of one half of a and b, alternating.
+template <class T, int Half, size_t... Lane>
+BURES_INLINE Vec<T> interleave(Vec<T> a, Vec<T> b, std::index_sequence<Lane...>) {
+  constexpr int n = kLanes<T>;
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, (Lane / 2 + Lane % 2 * n + Half * n / 2)...);
+#else
+  using Mask = decltype(a < b);
+  return __builtin_shuffle(a, b, Mask{(Lane / 2 + Lane % 2 * n + Half * n / 2)...});
+#endif
+}
+
+// Transposes a block of kLanes x kLanes in registers. The blocks may be the same one.
+template <class T>
+BURES_INLINE void transpose_block(const T* from, Index from_stride, T* to, Index to_stride) {
+  constexpr int n = kLanes<T>;
+  constexpr auto lanes = std::make_index_sequence<n>{};
+  Vec<T> rows[n], next[n];
+#pragma GCC unroll 16
+  for (int i = 0; i < n; i++) rows[i] = load(from + i * from_stride);
+#pragma GCC unroll 4
+  for (int round = 1; round < n; round *= 2) {
+#pragma GCC unroll 8
+    for (int i = 0; i < n / 2; i++) {
+      next[2 * i] = interleave<T, 0>(rows[i], rows[i + n / 2], lanes);
+      next[2 * i + 1] = interleave<T, 1>(rows[i], rows[i + n / 2], lanes);
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < n; i++) rows[i] = next[i];
+  }
+#pragma GCC unroll 16
+  for (int i = 0; i < n; i++) store(to + i * to_stride, rows[i]);
+}
+
+}  // namespace bures

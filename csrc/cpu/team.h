@@ -1,0 +1,109 @@
+// Threads. A kernel is written for a Team, all of whose members run it together; one thread is a team too.
+// Work is dealt by rank and never by timing, so a thread count fixes the order of every sum.
+#pragma once
+#include <atomic>
+#include <new>
+
+#include "simd.h"
+
+#if defined(_OPENMP)
+#include <omp.h>
+#endif
+#if defined(__x86_64__)
+#include <xmmintrin.h>
+#endif
+
+namespace bures {
+
+struct Range {
+  Index begin, end;
+  Index size() const { return end - begin; }
+};
+
+// Part `index` of [0, count) cut in `parts`, at multiples of `unit`.
+inline Range part_of(Index count, Index index, Index parts, Index unit = 1) {
+  if (parts == 1) return {0, count};
+  const Index units = ceil_div(count, unit);
+  return {std::min(count, units * index / parts * unit), std::min(count, units * (index + 1) / parts * unit)};
+}
+
+struct Team {
+  struct Common {
+    void* slot = nullptr;
+    std::atomic<bool> out_of_memory{false};
+  };
+  int rank, size;
+  Common* common;
+
+  bool leads() const { return rank == 0; }
+  Range share(Index count, Index unit = 1) const { return part_of(count, rank, size, unit); }
+  Team alone() const { return {0, 1, common}; }
+
+  void barrier() const {
+    if (size > 1) {
+#pragma omp barrier
+    }
+  }
+
+  void* from_leader(void* value) const {
+    if (size == 1) return value;
+    if (leads()) common->slot = value;
+    barrier();
+    value = common->slot;
+    barrier();
+    return value;
+  }
+
+  // A failure must not unwind past a barrier at which the other members will wait.
+  template <class Body>
+  void guarded(Body body) const {
+    try {
+      body();
+    } catch (const std::bad_alloc&) {
+      common->out_of_memory = true;
+    }
+  }
+};
+
+// Subnormal operands stall some processors a hundredfold. Wherever this is used, data has norm about 1.
+class FlushSubnormals {
+#if defined(__x86_64__)
+  const unsigned saved_ = _mm_getcsr();
+
+ public:
+  FlushSubnormals() { _mm_setcsr(saved_ | 0x8040); }
+  ~FlushSubnormals() { _mm_setcsr(saved_); }
+#endif
+};
+
+// Below these operation counts, starting a thread and sharing one entry between threads cost more than they save.
+constexpr double kWorkPerThread = 4e5, kWorkPerTeamMember = 1e6;
+
+// Runs kernel(team, entry) for every entry: a thread each where entries are many or small, else all together.
+// `phases` is how many barriers one entry's `work` is spread over. Returns false if memory ran out.
+template <class Kernel>
+bool run_entries(Index entries, int threads, double work, double phases, Kernel kernel) {
+  Team::Common common;
+  auto threads_for = [&](double share) { return static_cast<int>(std::clamp(share, 1.0, double(threads))); };
+  const int apart = std::min<Index>(entries, threads_for(entries * work / kWorkPerThread));
+  const int together = threads_for(work / phases / kWorkPerTeamMember);
+  const bool cooperate = together > 1 && 1.25 * entries / together < ceil_div(entries, apart);
+  auto member = [&](const Team& team) {
+    const Range mine = cooperate ? Range{0, entries} : team.share(entries);
+    team.guarded([&] {
+      for (Index entry = mine.begin; entry < mine.end; entry++) kernel(cooperate ? team : team.alone(), entry);
+    });
+  };
+#if defined(_OPENMP)
+  // One thread never enters OpenMP, whose pool does not survive a fork.
+  if (const int size = cooperate ? together : apart; size > 1) {
+#pragma omp parallel num_threads(size)
+    member({omp_get_thread_num(), omp_get_num_threads(), &common});
+    return !common.out_of_memory;
+  }
+#endif
+  member({0, 1, &common});
+  return !common.out_of_memory;
+}
+
+}  // namespace bures
