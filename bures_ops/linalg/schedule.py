@@ -37,13 +37,15 @@ def sylvester_schedule(dtype: torch.dtype) -> Schedule:
 
 @functools.cache
 def minimax_schedule(lower: float, tolerance: float, degree: int) -> Schedule:
-    """Steps of degree 3 or 5 that bring all of [lower, 1] within `tolerance` of 1."""
+    """Steps of at most `degree`, 3 or 5, that bring all of [lower, 1] within `tolerance` of 1."""
     fit = _best_cubic if degree == 3 else _best_quintic
     steps = []
     upper = 1.0
     while max(1 - lower, upper - 1) > tolerance:
         upper += MARGIN * (upper - lower)
-        step = fit(max(lower, WIDEST_FIT * upper), upper)
+        # A cubic squares the error and saves a product, so it takes the last step wherever it can.
+        last = (upper - lower) ** 2 / 4 <= tolerance
+        step = (_best_cubic if last else fit)(max(lower, WIDEST_FIT * upper), upper)
         images = [_evaluate(step, s) for s in (lower, upper, *_turning_points(step)) if lower <= s <= upper]
         lower, upper = min(images), max(images)
         steps.append(step)
