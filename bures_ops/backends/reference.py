@@ -5,6 +5,9 @@ docstring allows it. Results are new contiguous tensors. No primitive writes an 
 device, or lets a NaN cross from one batch entry to another.
 """
 
+from collections.abc import Sequence
+from itertools import compress
+
 import torch
 from torch import Tensor
 
@@ -135,6 +138,30 @@ class Backend:
         """`pull_back` of H = (own unit rows) T. T can be 1e8 times H, so the product needs float64."""
         rows = self.unit_rows(own)
         return self.pull_back(own, other, self.matmul(rows, transport, rows.dtype), upstream)
+
+    def kernel_gradients(
+        self, x: Batch, y: Batch, p: Tensor, m: Tensor, upstream: Tensor, needs: Sequence[bool]
+    ) -> list[Tensor]:
+        """`kernel_gradient` of each side that `needs` asks for. A GPU takes both in the same launches."""
+        sides = ((x, y, p, m), (y, x, p.mT, m.mT))
+        return [self.kernel_gradient(*side, upstream) for side in compress(sides, needs)]
+
+    def feature_gradients(
+        self,
+        x: Batch,
+        y: Batch,
+        p: Tensor,
+        factors: Sequence[Factor],
+        upstream: Tensor,
+        needs: Sequence[bool],
+    ) -> list[Tensor]:
+        """Likewise `feature_gradient`, with T = Rx^+ P Ry for x and Ry^+ P^T Rx for y."""
+        sides = ((x, y, p, factors), (y, x, p.mT, factors[::-1]))
+        gradients = []
+        for own, other, turn, (factor, partner) in compress(sides, needs):
+            transport = self.solve(factor, self.matmul(turn, partner.r, p.dtype))
+            gradients.append(self.feature_gradient(own, other, transport, upstream))
+        return gradients
 
 
 def _prepare(values: Tensor, how: Preparation) -> Batch:

@@ -10,6 +10,7 @@ orthonormal Q, which leaves the singular values alone: M = Rx Ry^T, and d|M|_*/d
 
 import math
 from collections.abc import Sequence
+from itertools import compress
 from typing import NamedTuple
 
 import torch
@@ -72,13 +73,13 @@ def backward(
     mean_x, norms_x, trace_x, mean_y, norms_y, trace_y, p, *kept = saved
     how_x, how_y = _preparations(real, fake, options)
     x, y = Batch(real, mean_x, norms_x, trace_x, how_x), Batch(fake, mean_y, norms_y, trace_y, how_y)
-    gradients = []
-    if needs[0]:
-        gradients.append(_gradient(backend, x, y, p, kept, upstream))
-    if needs[1]:
-        swapped = [kept[0].mT] if options.expression == "kernel" else kept[2:] + kept[:2]
-        gradients.append(_gradient(backend, y, x, p.mT, swapped, upstream))
-    return gradients
+    if options.expression == "kernel":
+        return backend.kernel_gradients(x, y, p, kept[0], upstream, needs)
+    if not factors_by_qr(real):
+        return backend.feature_gradients(x, y, p, (Factor(*kept[:2]), Factor(*kept[2:])), upstream, needs)
+    rx, qx, ry, qy = kept
+    sides = ((x, y, qx, p, ry), (y, x, qy, p.mT, rx))
+    return [_gradient_by_qr(backend, upstream, *side) for side in compress(sides, needs)]
 
 
 def _preparations(real: Tensor, fake: Tensor, options: Options) -> tuple[Preparation, Preparation]:
@@ -104,13 +105,8 @@ def _factors(backend: Backend, x: Batch, y: Batch) -> list[Tensor]:
     return [*factor_x, *factor_y]
 
 
-def _gradient(
-    backend: Backend, own: Batch, other: Batch, p: Tensor, kept: Sequence[Tensor], upstream: Tensor
+def _gradient_by_qr(
+    backend: Backend, upstream: Tensor, own: Batch, other: Batch, q: Tensor, p: Tensor, other_r: Tensor
 ) -> Tensor:
-    if len(kept) == 1:
-        return backend.kernel_gradient(own, other, p, kept[0], upstream)
-    r, basis, other_r, _ = kept
-    r_gradient = backend.matmul(p, other_r, p.dtype)
-    if factors_by_qr(own.values):
-        return backend.pull_back(own, other, backend.matmul(basis, r_gradient, p.dtype), upstream)
-    return backend.feature_gradient(own, other, backend.solve(Factor(r, basis), r_gradient), upstream)
+    h = backend.matmul(q, backend.matmul(p, other_r, p.dtype), p.dtype)
+    return backend.pull_back(own, other, h, upstream)
