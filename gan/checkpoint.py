@@ -1,0 +1,47 @@
+"""The checkpoint file: tensors and plain values only, with a format version."""
+
+from __future__ import annotations
+
+import io
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from gan.config import Config
+from gan.errors import UserError
+from gan.files import replacing
+
+FORMAT_VERSION = 1
+
+
+def save(path: Path, config: Config, state: dict[str, Any]) -> None:
+    # Through memory, because torch reports a full disk as a RuntimeError that does not say so.
+    content = io.BytesIO()
+    torch.save({"format_version": FORMAT_VERSION, "config": asdict(config), **state}, content)
+    with replacing(path) as stream:
+        stream.write(content.getbuffer())
+
+
+def read_tensors(path: Path) -> Any:
+    """The content of a torch file, read without running any code from it."""
+    with path.open("rb") as stream:
+        try:
+            return torch.load(stream, map_location="cpu", weights_only=True)
+        except Exception as error:  # a damaged file fails in the zip reader or the unpickler, in many ways
+            raise UserError(f"{path} is damaged, or holds more than tensors and plain values.") from error
+
+
+def load(path: Path) -> tuple[Config, dict[str, Any]]:
+    if not path.is_file():
+        raise UserError(f"There is no run in {path.parent}: it has no {path.name}.")
+    state = read_tensors(path)
+    if not isinstance(state, dict) or not isinstance(state.get("format_version"), int):
+        raise UserError(f"{path} is not a checkpoint of gan.train.")
+    if state["format_version"] > FORMAT_VERSION:
+        raise UserError(
+            f"{path} has format version {state['format_version']}, and this release reads up to "
+            f"{FORMAT_VERSION}. Upgrade bures-ops."
+        )
+    return Config(**state["config"]), state

@@ -1,0 +1,47 @@
+"""python -m gan.evaluate"""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from gan import checkpoint, cli
+from gan.console import say
+from gan.errors import UserError
+from gan.presets import NAMED_DATA
+from gan.run_folder import RunFolder
+from gan.runtime import STANDARD_EXTRACTOR
+from gan.sampling import restore_generator
+from gan.scoring import Scorer, describe
+
+
+def evaluate(
+    run: cli.RunArgument,
+    samples: cli.Samples = None,
+    extractor: cli.ExtractorName = STANDARD_EXTRACTOR,
+    extractor_weights: cli.ExtractorWeights = None,
+    data: Annotated[
+        Path | None, Option(exists=True, help="Where your own training images are now, if they moved.")
+    ] = None,
+    data_root: cli.DataRoot = None,
+    device: cli.Device = "auto",
+) -> None:
+    """Score a run's latest checkpoint. The result goes to scores.json, and joins scores.jsonl."""
+    folder = RunFolder(run)
+    config, state = checkpoint.load(folder.checkpoint)
+    if data and config.data in NAMED_DATA:
+        raise UserError(f"--data is for runs on your own images, and this one is on {config.data}.")
+    config = replace(config, **cli.given(score_samples=samples, data=data and str(data.resolve())))
+    runtime = cli.make_runtime(device, data_root, extractor=extractor, extractor_weights=extractor_weights)
+    generator = restore_generator(config, state, runtime.device)
+    scores = Scorer(config, runtime).score(folder, state["step"], generator)
+    say(describe(scores))
+    if "errors" in scores:
+        raise UserError("\n".join(scores["errors"]))
+
+
+app = cli.command(evaluate)
+
+if __name__ == "__main__":
+    app()

@@ -1,0 +1,34 @@
+"""Layers with the initialisation and constants of the paper's TensorFlow models."""
+
+from __future__ import annotations
+
+from typing import TypeVar
+
+from torch import nn
+
+Layer = TypeVar("Layer", nn.Linear, nn.Conv2d, nn.ConvTranspose2d)
+
+
+def glorot(layer: Layer, gain: float = 1.0) -> Layer:
+    nn.init.xavier_uniform_(layer.weight, gain)
+    if layer.bias is not None:
+        nn.init.zeros_(layer.bias)
+    return layer
+
+
+def dense(inputs: int, outputs: int, bias: bool = True) -> nn.Linear:
+    return glorot(nn.Linear(inputs, outputs, bias=bias))
+
+
+def conv(inputs: int, outputs: int, kernel: int = 5, stride: int = 1, gain: float = 1.0) -> nn.Conv2d:
+    """Maps a side s to ceil(s / stride)."""
+    return glorot(nn.Conv2d(inputs, outputs, kernel, stride, padding=kernel // 2), gain)
+
+
+def batch_norm(width: int, spatial: bool = True) -> nn.Module:
+    return (nn.BatchNorm2d if spatial else nn.BatchNorm1d)(width, eps=1e-3, momentum=0.01)
+
+
+def halved(side: int, times: int) -> int:
+    """A side after `times` convolutions of stride 2."""
+    return -(-side // (1 << times))

@@ -1,0 +1,55 @@
+"""The files of one run, and the rules that keep them from being overwritten."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from gan import ranks
+from gan.errors import UserError
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.checkpoint = path / "checkpoint.pt"
+        self.config = path / "config.json"
+        self.log = path / "log.jsonl"
+        self.scores = path / "scores.json"
+        self.score_history = path / "scores.jsonl"
+        self.samples_picture = path / "samples.png"
+        self.progress_picture = path / "progress.png"
+        self.snapshots = path / "snapshots"
+        self.tensorboard = path / "tensorboard"
+
+    def require_unused(self) -> None:
+        if self.checkpoint.exists():
+            raise UserError(f"{self.path} already holds a run. Continue it with --resume, or change --out.")
+        if self.path.is_file():
+            raise UserError(f"--out {self.path} is a file, not a folder.")
+        for own in vars(self).values():
+            if own != self.path and own.exists():
+                raise UserError(f"{own} exists and would be overwritten. Change --out.")
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other processes from writing here. The system frees the lock if this one dies."""
+        lock = FileLock(self.path / ".lock")
+
+        def acquire() -> None:
+            self.path.mkdir(parents=True, exist_ok=True)
+            try:
+                lock.acquire(timeout=0)
+            except Timeout:
+                raise UserError(f"Another process is working in {self.path}.") from None
+            for leftover in self.path.glob(f".{self.checkpoint.name}.*.partial"):
+                leftover.unlink()
+
+        ranks.from_first(acquire)
+        try:
+            yield
+        finally:
+            lock.release()

@@ -1,0 +1,40 @@
+"""Choices about where and how a command runs, which are no part of the experiment."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+
+from gan.errors import UserError
+from gan.files import cache_folder
+
+STANDARD_EXTRACTOR = "inception-2015"
+
+
+@dataclass(frozen=True)
+class Runtime:
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    data_root: Path = field(default_factory=cache_folder)
+    compile: bool = False
+    save_every: int | None = None
+    score: bool = True
+    extractor: str = STANDARD_EXTRACTOR
+    extractor_weights: Path | None = None
+
+
+def choose_device(name: str) -> torch.device:
+    """`auto` is the GPU if there is one. Under torchrun each rank takes the GPU of its own number."""
+    kind, _, number = name.partition(":")
+    if name not in ("auto", "cpu", "cuda") and not (kind == "cuda" and number.isdecimal()):
+        raise UserError(f"--device must be auto, cpu, cuda or cuda:N, not '{name}'.")
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    index = int(number or os.environ.get("LOCAL_RANK", "0"))
+    if index >= torch.cuda.device_count():
+        raise UserError(f"There is no GPU number {index}: torch sees {torch.cuda.device_count()}.")
+    torch.cuda.set_device(index)
+    torch.backends.cudnn.benchmark = True
+    return torch.device("cuda", index)

@@ -1,0 +1,40 @@
+"""The time of a training step, measured as for the paper's Table 6."""
+
+from __future__ import annotations
+
+import time
+
+import torch
+
+from gan.config import Config
+from gan.data import load_source
+from gan.runtime import Runtime
+from gan.trainer import Trainer
+
+WARM_UP_STEPS = 5
+TIMED_STEPS = 50
+
+
+def hardware(runtime: Runtime) -> str:
+    """What a timing depends on, apart from the run's config."""
+    if runtime.device.type == "cuda":
+        name = torch.cuda.get_device_name(runtime.device)
+    else:
+        name = f"cpu x {torch.get_num_threads()}"
+    return f"{name}, compiled" if runtime.compile else name
+
+
+def milliseconds_per_step(config: Config, runtime: Runtime, steps: int) -> float:
+    trainer = Trainer(config, load_source(config, runtime), runtime.device)
+    if runtime.compile:
+        trainer.compile()
+
+    def clock_after(count: int) -> float:
+        for _ in range(count):
+            trainer.advance()
+        if runtime.device.type == "cuda":
+            torch.cuda.synchronize(runtime.device)
+        return time.perf_counter()
+
+    start = clock_after(WARM_UP_STEPS)
+    return (clock_after(steps) - start) * 1e3 / steps

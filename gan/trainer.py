@@ -1,0 +1,106 @@
+"""One training step of any method: walk its phases and move the networks that each names."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Adam
+
+from gan import ranks
+from gan.config import Config
+from gan.draws import Draws, Source, seed_for
+from gan.methods import method_for
+from gan.methods.base import Losses, Phase
+from gan.networks import architecture
+
+
+class Trainer:
+    def __init__(self, config: Config, source: Source, device: torch.device) -> None:
+        self.config = config
+        self.device = device
+        self.step = 0
+        self.draws = Draws(source, config, device)
+        method = method_for(config)
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed_for("weights", config.seed))
+            self.networks = method.build(architecture(config))
+        self.parameters: dict[str, list[Tensor]] = {}
+        self.optimizers: dict[str, Adam] = {}
+        for name, network in self.networks.items():
+            network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+            self.parameters[name] = list(network.parameters())
+            self.optimizers[name] = Adam(
+                self.parameters[name],
+                config.learning_rate,
+                (config.beta1, config.beta2),
+                eps=1e-7,
+                fused=True,
+            )
+        self.method = method(config, self.networks, self.optimizers)
+        self.phases = self.method.phases()
+
+    def compile(self, **options: Any) -> None:
+        """Compile the networks in place, which leaves the names in a checkpoint as they are."""
+        # G's and D's losses both run backward through one pass of D, so its buffers cannot be reused.
+        torch._functorch.config.donated_buffer = False
+        for name, network in self.networks.items():
+            if name not in self.method.differentiated_twice:
+                network.compile(**options)
+
+    def advance(self) -> Losses:
+        """Take one step and return its losses, still on the device. A repeated phase reports its last."""
+        self.draws.seek(self.step)
+        if self.config.linear_decay:
+            for optimizer in self.optimizers.values():
+                optimizer.param_groups[0]["lr"] = self.config.learning_rate * (
+                    1 - self.step / self.config.steps
+                )
+        losses: Losses = {}
+        for phase in self.phases:
+            losses |= self.run_phase(phase)
+        self.step += 1
+        return losses
+
+    def run_phase(self, phase: Phase) -> Losses:
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.config.amp, cache_enabled=False):
+            losses = phase.losses(self.draws)
+        moved: list[Tensor] = []
+        gradients: list[Tensor] = []
+        for position, (loss, names) in enumerate(phase.moves.items(), start=1):
+            parameters = [p for name in names for p in self.parameters[name]]
+            gradients += torch.autograd.grad(
+                losses[loss], parameters, retain_graph=position < len(phase.moves)
+            )
+            moved += parameters
+        for p, gradient in zip(moved, ranks.mean_of_each(gradients), strict=True):
+            # Fused Adam walks raw memory, so a gradient must be laid out as its parameter is.
+            p.grad = gradient if gradient.stride() == p.stride() else torch.empty_like(p).copy_(gradient)
+        for names in phase.moves.values():
+            for name in names:
+                self.optimizers[name].step()
+        return {name: loss.detach() for name, loss in losses.items()}
+
+    def is_finite(self) -> bool:
+        """Whether all weights, statistics and Adam moments are finite. This waits for the device."""
+        tensors = [t for network in self.networks.values() for t in network.state_dict().values()]
+        tensors += [
+            s["exp_avg_sq"] for optimizer in self.optimizers.values() for s in optimizer.state.values()
+        ]
+        return bool(torch.stack([t.isfinite().all() for t in tensors]).all())
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "step": self.step,
+            "networks": {name: network.state_dict() for name, network in self.networks.items()},
+            "optimizers": {name: adam.state_dict()["state"] for name, adam in self.optimizers.items()},
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.step = state["step"]
+        for name, network in self.networks.items():
+            network.load_state_dict(state["networks"][name])
+            # The hyperparameters come from the config, so the file does not depend on torch's version.
+            adam = self.optimizers[name]
+            adam.load_state_dict({**adam.state_dict(), "state": state["optimizers"][name]})
