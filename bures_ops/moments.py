@@ -122,12 +122,15 @@ class Moments:
     ) -> tuple[Tensor, Tensor]:
         """The mean and a `dtype` R with R^T R = covariance, on `device`. Kept until the statistics change."""
         key = (dtype, device)
-        if key not in self._factored:
-            with torch.inference_mode(False):  # a factor first made in evaluation must also serve training
-                wide = wide_dtype(device)
-                r = factor(self.covariance.to(wide).to(device), backend)
-                self._factored[key] = (self.mean.to(wide).to(device), r.to(dtype))
-        return self._factored[key]
+        if key in self._factored:
+            return self._factored[key]
+        with torch.inference_mode(False):  # a factor first made in evaluation must also serve training
+            wide = wide_dtype(device)
+            r = factor(self.covariance.to(wide).to(device), backend)
+            result = self.mean.to(wide).to(device), r.to(dtype)
+        if not torch.compiler.is_exporting():  # export's tensors hold no values
+            self._factored[key] = result
+        return result
 
     def _become(self, state: _State | None) -> "Moments":
         self._state, self._factored = state, {}

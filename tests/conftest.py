@@ -1,17 +1,87 @@
+import importlib
+import importlib.util
 import os
 from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
-settings.register_profile(
-    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
-)
-settings.load_profile("seeded")
+from bures_ops.backends import TABLE, load
+from bures_ops.backends.cpp import instruction_sets
+
+from .subject import Subject
+
+
+def _names(variable, default=()):
+    return [name for name in os.environ.get(variable, "").split(",") if name] or list(default)
+
+
+CHOSEN = _names("BURES_TEST_BACKENDS", TABLE)
+REQUIRED = _names("BURES_REQUIRE_BACKENDS")
+
+# "cpp-avx2" forces an instruction set and "cpp-spectral" the eigendecomposition; all others force the iteration.
+EVERYWHERE = ["torch", "cpp", "cpp-avx2", "cpp-portable", "triton", "cupy"]
+if torch.cuda.is_available():
+    EVERYWHERE.append("torch-cuda")
+
+
+def _params(variants):
+    # Without a card, cupy is the interpreted triton backend again, apart from a few emulated kernels.
+    slow = [] if torch.cuda.is_available() else [pytest.mark.slow]
+    chosen = [variant for variant in variants if variant.partition("-")[0] in CHOSEN]
+    return [pytest.param(variant, marks=slow if variant == "cupy" else []) for variant in chosen]
+
+
+def _subject(variant, monkeypatch):
+    name, _, option = variant.partition("-")
+    on_gpu = torch.cuda.is_available() and (name in ("triton", "cupy") or option == "cuda")
+    device = torch.device("cuda" if on_gpu else "cpu")
+    backend = load(name)
+    reason = backend.decline(device)
+    if reason is not None:
+        (pytest.fail if name in REQUIRED else pytest.skip)(f"{name}: {reason}")
+    monkeypatch.setattr(backend, "spectral_from", 1 if option == "spectral" else None)
+    if option in ("avx2", "portable"):
+        if option not in instruction_sets():
+            pytest.skip(f"this processor has no {option}")
+        monkeypatch.setattr(backend, "native", importlib.import_module(f"bures_ops._cpu_{option}"))
+    return Subject(name, device)
+
+
+@pytest.fixture(params=_params(EVERYWHERE))
+def backend(request, monkeypatch):
+    return _subject(request.param, monkeypatch)
+
+
+@pytest.fixture(params=_params([*EVERYWHERE, "cpp-spectral", "torch-spectral"]))
+def matrix_backend(request, monkeypatch):
+    """For matrix inputs, which have a second route on a CPU."""
+    return _subject(request.param, monkeypatch)
+
+
+@pytest.fixture(params=_params(["cpp", "cpp-avx2", "cpp-portable"]))
+def cpp(request, monkeypatch):
+    return _subject(request.param, monkeypatch)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _stand_ins_for_a_gpu():
+    if torch.cuda.is_available() or importlib.util.find_spec("triton") is None:
+        return
+    for module in ("interpreter", "emulation"):
+        if Path(__file__).with_name("gpu").joinpath(f"{module}.py").exists():
+            importlib.import_module(f"tests.gpu.{module}").install()
+
+
+@pytest.fixture
+def threads():
+    """Sets torch's thread count until the test ends."""
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
 
 
 @pytest.fixture(scope="session")

@@ -32,7 +32,7 @@ def forward(backend: Backend, a: Tensor, inverse: bool, rtol: float | None) -> l
     if takes_spectral_route(backend, a):
         return spectral.root(backend, a, inverse, rtol)
     dtype = a.dtype if rtol >= level else wide_dtype(a.device)
-    r = factor_matrix(backend, a, min(level, rtol)).r.to(dtype)
+    r = factor_matrix(backend, a.to(dtype), min(level, rtol)).r.to(dtype)
     p = _polar(backend, r)
     root = symmetric_part(backend.matmul(p.mT, r, dtype))
     if inverse:

@@ -3,6 +3,7 @@
 #pragma once
 #include <atomic>
 #include <new>
+#include <thread>
 
 #include "simd.h"
 
@@ -27,10 +28,13 @@ inline Range part_of(Index count, Index index, Index parts, Index unit = 1) {
   return {std::min(count, units * index / parts * unit), std::min(count, units * (index + 1) / parts * unit)};
 }
 
+constexpr Index kSpinsBeforeYield = 2000;
+
 struct Team {
   struct Common {
     void* slot = nullptr;
     std::atomic<bool> out_of_memory{false};
+    alignas(64) std::atomic<Index> arrivals{0};
   };
   int rank, size;
   Common* common;
@@ -39,9 +43,16 @@ struct Team {
   Range share(Index count, Index unit = 1) const { return part_of(count, rank, size, unit); }
   Team alone() const { return {0, 1, common}; }
 
+  // OpenMP's barrier makes a system call each time, and on a busy machine spins through the time slice that
+  // the late member needs.
   void barrier() const {
-    if (size > 1) {
-#pragma omp barrier
+    if (size == 1) return;
+    const Index everyone = round_up(common->arrivals.fetch_add(1, std::memory_order_acq_rel) + 1, size);
+    for (Index spins = 0; common->arrivals.load(std::memory_order_acquire) < everyone; spins++) {
+      if (spins > kSpinsBeforeYield) std::this_thread::yield();
+#if defined(__x86_64__)
+      _mm_pause();
+#endif
     }
   }
 

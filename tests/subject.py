@@ -1,0 +1,58 @@
+"""A backend under test, called with CPU tensors wherever it runs."""
+
+import functools
+import os
+from dataclasses import dataclass
+
+import pytest
+import torch
+from hypothesis import HealthCheck, given, settings
+
+import bures_ops
+
+# Multiplies the number of Hypothesis examples, for a deeper search.
+DEPTH = float(os.environ.get("BURES_TEST_DEPTH", "1"))
+
+
+@dataclass(frozen=True)
+class Subject:
+    name: str
+    device: torch.device
+
+    @property
+    def interpreted(self):
+        return self.name in ("triton", "cupy") and self.device.type == "cpu"
+
+    def skip_if_interpreted(self):
+        if self.interpreted:
+            pytest.skip("too many kernel calls for the interpreter")
+
+    def call(self, function, *inputs, **options):
+        moved = [t.to(self.device) if isinstance(t, torch.Tensor) else t for t in inputs]
+        return function(*moved, backend=self.name, **options).cpu()
+
+    distance = functools.partialmethod(call, bures_ops.distance)
+    frechet_distance = functools.partialmethod(call, bures_ops.frechet_distance)
+    covariance_distance = functools.partialmethod(call, bures_ops.covariance_distance)
+    sqrtm = functools.partialmethod(call, bures_ops.sqrtm)
+    inv_sqrtm = functools.partialmethod(call, bures_ops.inv_sqrtm)
+
+    def for_all(self, *strategies):
+        """Decorates a property and checks it at once, on seeded examples."""
+        examples = 6 if self.interpreted else 40 if self.name == "cpp" else 20
+        seeded = settings(
+            max_examples=max(1, round(examples * DEPTH)),
+            derandomize=True,
+            database=None,
+            deadline=None,
+            suppress_health_check=list(HealthCheck),
+        )
+        return lambda check: seeded(given(*strategies)(check))()
+
+
+def gradients(function, *inputs, upstream=None, **options):
+    """The result, then its gradient for each input."""
+    leaves = [t.detach().requires_grad_() for t in inputs]
+    result = function(*leaves, **options)
+    upstream = torch.ones_like(result) if upstream is None else upstream.to(result.dtype)
+    return result.detach(), *torch.autograd.grad(result, leaves, upstream)

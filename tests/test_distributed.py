@@ -1,0 +1,101 @@
+"""Two gloo ranks on loopback."""
+
+import datetime
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from bures_ops import BuresLoss, Moments
+
+from .cases import UNBIASED, gaussian
+
+SPLITS = (128, 200, 256)
+REAL, FAKE = gaussian(0, 256, 32), gaussian(1, 256, 32)
+
+
+class Generator(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.eye(32, dtype=torch.float64))
+
+    def forward(self, z):
+        return z @ self.weight
+
+
+def step(model, loss, real, z):
+    value = loss(real, model(z))
+    value.backward()
+    return value.detach(), next(model.parameters()).grad
+
+
+def message_of(call):
+    try:
+        call()
+    except ValueError as error:
+        return str(error)
+    return "no error"
+
+
+def one_rank(rank, folder):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo" if os.uname().sysname == "Linux" else "lo0"
+    torch.set_num_threads(1)
+    dist.init_process_group(
+        "gloo", f"file://{folder}/store", rank=rank, world_size=2, timeout=datetime.timedelta(seconds=120)
+    )
+    seen = {}
+    if rank == 0:  # a collective here would wait for rank 1 for ever
+        seen["silent"] = BuresLoss()(REAL, FAKE)
+    for split in SPLITS:
+        real, z = (t.tensor_split([split])[rank] for t in (REAL, FAKE))
+        seen[split] = step(
+            DistributedDataParallel(Generator()), BuresLoss(distributed=True, **UNBIASED), real, z
+        )
+        moments = Moments().update(real + 1e6).all_reduce()
+        seen["moments", split] = moments.count, moments.mean, moments.covariance
+    own_group = [dist.new_group([member]) for member in range(2)][rank]
+    seen["own group"] = step(
+        Generator(), BuresLoss(distributed=True, process_group=own_group), REAL, FAKE[rank:]
+    )
+    seen["widths"] = [
+        message_of(lambda: BuresLoss(distributed=True)(REAL[:, rank:], FAKE[:, rank:])),
+        message_of(Moments().update(REAL[:, rank:]).all_reduce),
+    ]
+    torch.save(seen, f"{folder}/{rank}.pt")
+    dist.destroy_process_group()
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    torch.multiprocessing.spawn(one_rank, (folder,), nprocs=2)
+    return [torch.load(folder / f"{rank}.pt") for rank in range(2)]
+
+
+@pytest.mark.parametrize("split", SPLITS)
+def test_loss_and_parameter_gradients_equal_one_processes(ranks, split):
+    expected = step(Generator(), BuresLoss(**UNBIASED), REAL, FAKE)
+    assert expected[0].item() == pytest.approx(2.08, abs=0.005)
+    for seen in ranks:
+        torch.testing.assert_close(seen[split], expected, rtol=1e-10, atol=1e-10)
+
+
+@pytest.mark.parametrize("split", SPLITS)
+def test_moments_reduce_to_the_same_bits_on_every_rank(ranks, split):
+    first, second = (seen["moments", split] for seen in ranks)
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    torch.testing.assert_close(first, (256, REAL.mean(0) + 1e6, REAL.mT.cov()), rtol=1e-12, atol=1e-9)
+
+
+def test_nothing_communicates_unless_asked_or_outside_its_group(ranks):
+    torch.testing.assert_close(ranks[0]["silent"], BuresLoss()(REAL, FAKE))
+    for rank, seen in enumerate(ranks):
+        torch.testing.assert_close(seen["own group"], step(Generator(), BuresLoss(), REAL, FAKE[rank:]))
+
+
+def test_ranks_that_disagree_all_get_an_error(ranks):
+    for seen in ranks:
+        assert "phi_real may differ between ranks only in its number of rows" in seen["widths"][0]
+        assert "differ in their number of features: [31, 32]" in seen["widths"][1]

@@ -1,0 +1,118 @@
+import numpy as np
+import pytest
+import scipy.linalg
+import torch
+from pytorch_fid.fid_score import calculate_frechet_distance
+from torchmetrics.image.fid import _compute_fid
+
+import bures_ops
+from bench import oracle
+from bures_ops import Moments
+from bures_ops.backends import load
+
+from . import cases
+from .cases import F32, F64, UNBIASED, gaussian
+from .subject import gradients
+
+
+def expected_distance(x, y):
+    return cases.oracle_distance(x, y, **UNBIASED) + (x.double().mean(-2) - y.double().mean(-2)).square().sum(
+        -1
+    )
+
+
+def test_agrees_with_torchmetrics_and_pytorch_fid_on_real_features(matrix_backend, data_dir, monkeypatch):
+    x, y = (t[:, ::64] for t in cases.real_features(data_dir, "cifar10", F64))
+    statistics = [x.mean(0), x.mT.cov(), y.mean(0), y.mT.cov()]
+    assert torch.linalg.matrix_rank(statistics[1]) == torch.linalg.matrix_rank(statistics[3]) == 64
+    # pytorch-fid passes `disp`, which newer SciPy has dropped.
+    sqrtm = scipy.linalg.sqrtm
+    monkeypatch.setattr("pytorch_fid.fid_score.linalg.sqrtm", lambda a, disp: (sqrtm(a), None))
+    peers = [_compute_fid(*statistics).item(), calculate_frechet_distance(*(t.numpy() for t in statistics))]
+    moments = [Moments().update(t.to(matrix_backend.device)) for t in (x, y)]
+    for pair in [(x, y), moments, (moments[0], y), (x, moments[1])]:
+        assert [matrix_backend.frechet_distance(*pair).item()] * 2 == pytest.approx(peers, rel=1e-6)
+
+
+@pytest.mark.parametrize("dtype", [F32, F64])
+@pytest.mark.parametrize(("n", "m", "d"), [(40, 30, 6), (40, 5, 20), (4, 30, 9)])
+@pytest.mark.parametrize("fixed", [False, True])
+def test_value_and_gradient_from_features_or_moments(backend, dtype, n, m, d, fixed):
+    x, y = gaussian(0, n, d, dtype=dtype) + 1000, 2 * gaussian(1, 2, m, d, dtype=dtype) + 1001
+    first = Moments().update(x) if fixed else x
+    value, gradient = gradients(lambda y: backend.frechet_distance(first, y), y)
+    expected, _, expected_gradient = gradients(expected_distance, x.double(), y.double())
+    assert value.dtype == dtype
+    assert ((value - expected).abs() <= cases.VALUE_BOUND[dtype] * oracle.terms(x, y, **UNBIASED)[0]).all()
+    cases.assert_gradient(gradient, expected_gradient, 0)
+
+
+def test_fixed_statistics_are_factored_once_until_they_change(monkeypatch):
+    calls = []
+    for name in ("cpp", "torch"):
+        original = load(name).checked_cholesky
+        monkeypatch.setattr(load(name), "checked_cholesky", lambda *a, f=original: calls.append(1) or f(*a))
+    x, y = gaussian(0, 30, 5), gaussian(1, 9, 5)
+    fixed = Moments().update(x[:20])
+    for _ in range(3):
+        bures_ops.frechet_distance(fixed, y)
+    assert len(calls) == 1
+    torch.testing.assert_close(bures_ops.frechet_distance(fixed.update(x[20:]), y), expected_distance(x, y))
+
+
+@pytest.mark.parametrize("dtype", [F32, F64])
+def test_statistics_gathered_in_inference_mode_serve_training(dtype):
+    x, y = gaussian(0, 30, 5, dtype=dtype), gaussian(1, 9, 5, dtype=dtype)
+    with torch.inference_mode():
+        fixed = Moments().update(x)
+        bures_ops.frechet_distance(fixed, y)
+    found = gradients(lambda y: bures_ops.frechet_distance(fixed, y), y)[1]
+    cases.assert_gradient(found, gradients(expected_distance, x, y)[2], 0)
+
+
+@pytest.mark.parametrize("transform", ["compile", "grad", "vmap"])
+def test_the_first_use_of_moments_may_be_inside_a_transform(transform):
+    x, y = gaussian(0, 30, 5), gaussian(1, 9, 5)
+    fixed = Moments().update(x)
+
+    def loss(y):
+        return bures_ops.frechet_distance(fixed, y)
+
+    run = {
+        "compile": lambda: gradients(torch.compile(loss, fullgraph=True, backend="aot_eager"), y)[1],
+        "grad": lambda: torch.func.grad(loss)(y),
+        "vmap": lambda: torch.vmap(torch.func.grad(loss))(y[None])[0],
+    }[transform]
+    for found in (run(), run(), gradients(loss, y)[1]):
+        torch.testing.assert_close(found, gradients(expected_distance, x, y)[2])
+
+
+def test_exporting_a_loss_leaves_its_moments_usable():
+    x, y = gaussian(0, 30, 5), gaussian(1, 9, 5)
+    fixed = Moments().update(x)
+
+    class Loss(torch.nn.Module):
+        def forward(self, y):
+            return bures_ops.frechet_distance(fixed, y)
+
+    for loss in (torch.export.export(Loss(), (y,)).module(), Loss()):
+        torch.testing.assert_close(loss(y), expected_distance(x, y))
+
+
+def test_a_file_whose_sigma_is_no_covariance_gives_nan(tmp_path):
+    np.savez(tmp_path / "bad.npz", mu=np.zeros(3), sigma=-np.eye(3))
+    bad, rows = Moments.load(tmp_path / "bad.npz"), gaussian(0, 9, 3)
+    assert bures_ops.frechet_distance(bad, rows).isnan()
+    assert bures_ops.frechet_distance(bad, Moments().update(rows)).isnan()
+
+
+def test_names_what_is_wrong_with_moments():
+    rows = gaussian(0, 9, 3)
+    with pytest.raises(ValueError, match="empty"):
+        bures_ops.frechet_distance(Moments(), rows)
+    with pytest.raises(ValueError, match="at least two"):
+        bures_ops.frechet_distance(Moments().update(rows[:1]), rows)
+    with pytest.raises(ValueError, match="same number of features"):
+        bures_ops.frechet_distance(Moments().update(rows), rows[:, :2])
+    with pytest.raises(TypeError, match="y must be a tensor or Moments"):
+        bures_ops.frechet_distance(Moments().update(rows), rows.numpy())
