@@ -43,7 +43,7 @@ def _subject(variant, monkeypatch):
     reason = backend.decline(device)
     if reason is not None:
         (pytest.fail if name in REQUIRED else pytest.skip)(f"{name}: {reason}")
-    monkeypatch.setattr(backend, "spectral_from", 1 if option == "spectral" else None)
+    monkeypatch.setattr(backend, "spectral_from", 0 if option == "spectral" else None)
     if option in ("avx2", "portable"):
         if option not in instruction_sets():
             pytest.skip(f"this processor has no {option}")

@@ -31,11 +31,15 @@ def load(name: str) -> Backend:
     return backend
 
 
+@functools.cache
+def _candidates(device: torch.device) -> list[Backend]:
+    return [load(name) for name, row in TABLE.items() if row.device_type in (device.type, None)]
+
+
 def select(name: str, device: torch.device) -> Backend:
     """The named backend, or for "auto" the first that accepts `device`."""
     if name == "auto":
-        candidates = (load(key) for key, row in TABLE.items() if row.device_type in (device.type, None))
-        return next(backend for backend in candidates if backend.decline(device) is None)
+        return next(backend for backend in _candidates(device) if backend.decline(device) is None)
     backend = load(name)
     reason = backend.decline(device)
     if reason is not None:

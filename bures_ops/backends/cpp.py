@@ -22,7 +22,7 @@ def instruction_sets() -> list[str]:
 
 class CppBackend(Backend):
     name = "cpp"
-    spectral_from = 192
+    spectral_from = 88
 
     def __init__(self) -> None:
         self.instruction_set = os.environ.get("BURES_CPU_ISA", "")

@@ -18,7 +18,7 @@ from .scaling import frobenius, reciprocal_or_zero, safe_norm
 
 class Backend:
     name = "torch"
-    # On a CPU, matrices of at least this size go to an eigendecomposition; None means never.
+    # The size from which a float32 root on a CPU is quicker by eigendecomposition; None means never.
     spectral_from: int | None = 32
 
     def decline(self, device: torch.device) -> str | None:

@@ -17,6 +17,9 @@ from . import spectral
 from .factor import factor_matrix, symmetric_part, takes_spectral_route
 from .schedule import polar_schedule
 
+# The distance needs one iteration where a root and its gradient need two, the second a long one.
+SPECTRAL_LATER = 8
+
 
 def forward(backend: Backend, a: Tensor, b: Tensor) -> list[Tensor]:
     """The distance, then both factors and `from_factors`' second result. Leading dimensions broadcast."""
@@ -28,7 +31,7 @@ def forward(backend: Backend, a: Tensor, b: Tensor) -> list[Tensor]:
 def from_factors(backend: Backend, ra: Tensor, rb: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """The distance and P. The spectral route needs no P for the value, and returns M in its place."""
     traces = ra.square().sum((-2, -1)) + rb.square().sum((-2, -1))
-    if takes_spectral_route(backend, ra):
+    if takes_spectral_route(backend, ra, dtype, SPECTRAL_LATER):
         m = _broadcast_matmul(backend, ra, rb, ra.dtype, transpose=True)
         share = 2e-8 if dtype == torch.float64 else 1e-6
         pairs = zip(m.reshape(-1, *m.shape[-2:]), traces.flatten().tolist(), strict=True)
@@ -45,7 +48,7 @@ def backward(
     backend: Backend, upstream: Tensor, saved: Sequence[Tensor], needs: Sequence[bool]
 ) -> list[Tensor]:
     ra, pivots_a, rb, pivots_b, p = saved
-    if takes_spectral_route(backend, ra):
+    if takes_spectral_route(backend, ra, p.dtype, SPECTRAL_LATER):
         p = backend.polar(p, polar_schedule(p.dtype, p.shape[-1]))
     sides = ((Factor(ra, pivots_a), rb, p), (Factor(rb, pivots_b), ra, p.mT))
     return [_gradient(backend, upstream, *side) for side, needed in zip(sides, needs, strict=True) if needed]

@@ -23,9 +23,15 @@ def factor_matrix(backend: Backend, a: Tensor, level: float | None = None) -> Fa
     return backend.checked_cholesky(a, Cutoff(own, largest), INDEFINITE)
 
 
-def takes_spectral_route(backend: Backend, a: Tensor) -> bool:
-    """Eigensolvers wait for a GPU and are slow on it, but win on a CPU at large sizes."""
-    return a.is_cpu and backend.spectral_from is not None and a.shape[-1] >= backend.spectral_from
+def takes_spectral_route(backend: Backend, a: Tensor, dtype: torch.dtype, later: float = 1) -> bool:
+    """Eigensolvers wait for a GPU and are slow on it, but win on a CPU at large sizes.
+
+    `later` scales the size at which they do, relative to a float32 `sqrtm`. The float64 iteration has more
+    steps at half the rate, so it loses sooner.
+    """
+    if not a.is_cpu or backend.spectral_from is None:
+        return False
+    return a.shape[-1] >= backend.spectral_from * later * (0.4 if dtype == torch.float64 else 1)
 
 
 def symmetric_part(a: Tensor) -> Tensor:

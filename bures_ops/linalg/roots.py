@@ -29,7 +29,7 @@ def forward(backend: Backend, a: Tensor, inverse: bool, rtol: float | None) -> l
     """The root, then a (d, d) and a (d,) tensor for `backward`: Pi and its diagonal, or the eigenpairs."""
     level = noise_level(a.dtype, a.shape[-1])
     rtol = level if rtol is None else max(rtol, SMALLEST_RTOL)
-    if takes_spectral_route(backend, a):
+    if _is_spectral(backend, a, inverse):
         return spectral.root(backend, a, inverse, rtol)
     dtype = a.dtype if rtol >= level else wide_dtype(a.device)
     r = factor_matrix(backend, a.to(dtype), min(level, rtol)).r.to(dtype)
@@ -47,10 +47,9 @@ def forward(backend: Backend, a: Tensor, inverse: bool, rtol: float | None) -> l
 
 def backward(backend: Backend, upstream: Tensor, saved: list[Tensor], inverse: bool) -> Tensor:
     root, projector, diagonal = saved
-    g = symmetric_part(upstream)
-    if takes_spectral_route(backend, root):
-        return spectral.root_gradient(backend, g, saved[1], saved[2], inverse)
-    dtype = root.dtype
+    if _is_spectral(backend, root, inverse):
+        return spectral.root_gradient(backend, upstream, saved[1], saved[2], inverse)
+    g, dtype = symmetric_part(upstream), root.dtype
     if inverse:
         # -1 / (si sj (si + sj)) = -(yi yj)^2 / (yi + yj) with y = 1 / s. Unit norm keeps y^4 in range.
         size = frobenius(root)
@@ -67,6 +66,10 @@ def backward(backend: Backend, upstream: Tensor, saved: list[Tensor], inverse: b
         across = backend.matmul(slope, g - backend.matmul(g, projector, dtype), dtype)
         z = _solve_on_range(backend, root, inside, projector) + across + across.mT
     return (z * size * size * size if inverse else z).contiguous()
+
+
+def _is_spectral(backend: Backend, a: Tensor, inverse: bool) -> bool:
+    return takes_spectral_route(backend, a, a.dtype, later=0.3 if inverse else 1)
 
 
 def _polar(backend: Backend, m: Tensor) -> Tensor:

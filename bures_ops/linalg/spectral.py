@@ -1,10 +1,10 @@
 """The CPU's route for large matrix inputs: a float64 eigendecomposition in place of the iteration."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..backends.reference import Backend
-from ..backends.scaling import reciprocal_or_zero
 from .factor import INDEFINITE, noise_level, symmetric_part
 
 # What the eigensolver itself may add to an eigenvalue, relative to the largest.
@@ -13,31 +13,35 @@ SOLVER_NOISE = 8 * torch.finfo(torch.float64).eps
 
 def root(backend: Backend, a: Tensor, inverse: bool, rtol: float) -> list[Tensor]:
     """The root of A, its eigenvectors, and the eigenvalues of the root, which are zero past the rank."""
-    peak = a.abs().amax((-2, -1), keepdim=True).double()
-    # The solver raises on NaN. Such an entry is solved as zero, and its `peak` turns the result to NaN.
-    unit = (a * reciprocal_or_zero(peak)).nan_to_num_(0, 0, 0)
-    symmetric = symmetric_part(unit)
-    values, vectors = torch.linalg.eigh(symmetric)
-    misfit = values.clamp_max(0).square().sum(-1) + torch.linalg.matrix_norm(unit - symmetric).square()
-    fits = (misfit <= INDEFINITE**2 * values.square().sum(-1))[..., None] & peak[..., 0].isfinite()
-    cut = rtol * values[..., -1:] if inverse else _noise_floor(values, noise_level(a.dtype, a.shape[-1]))
-    roots = values.sqrt() * peak[..., 0].sqrt()
-    spectrum = torch.where(values > cut, roots.reciprocal() if inverse else roots, 0)
-    spectrum, vectors = torch.where(fits, spectrum, torch.nan).to(a.dtype), vectors.to(a.dtype).contiguous()
-    result = backend.matmul(vectors * spectrum[..., None, :], vectors.mT, a.dtype)
+    # The bookkeeping is in NumPy: at d = 64, torch's cost per call would add a third to the solver's.
+    with np.errstate(all="ignore"):
+        matrix = a.numpy(force=True)
+        peak = np.abs(matrix).max((-2, -1), keepdims=True).astype(np.float64)
+        unit = matrix / peak
+        unit[~((peak > 0) & (peak < np.inf))[..., 0, 0]] = 0  # the solver would raise on NaN
+        symmetric = symmetric_part(torch.from_numpy(unit))
+        eigenvalues, vectors = torch.linalg.eigh(symmetric)
+        values, peak = eigenvalues.numpy(), peak[..., 0]
+        misfit = np.square(np.minimum(values, 0)).sum(-1) + np.square(unit - symmetric.numpy()).sum((-2, -1))
+        fits = (misfit <= INDEFINITE**2 * np.square(values).sum(-1))[..., None] & (peak < np.inf)
+        cut = rtol * values[..., -1:] if inverse else _noise_floor(values, noise_level(a.dtype, a.shape[-1]))
+        roots = np.sqrt(values) * np.sqrt(peak)
+        roots = np.where(fits, np.where(values > cut, 1 / roots if inverse else roots, 0), np.nan)
+        spectrum = torch.from_numpy(roots.astype(matrix.dtype, order="C"))
+    vectors = vectors.contiguous().to(a.dtype)
+    result = backend.matmul(vectors * spectrum.unsqueeze(-2), vectors.mT, a.dtype)
     return [symmetric_part(result), vectors, spectrum]
 
 
 def root_gradient(backend: Backend, g: Tensor, vectors: Tensor, spectrum: Tensor, inverse: bool) -> Tensor:
     """The table in `roots`, applied in the eigenbasis."""
-    si, sj = spectrum[..., :, None], spectrum[..., None, :]
-    slope = reciprocal_or_zero(si + sj)
+    si, sj = spectrum.unsqueeze(-1), spectrum.unsqueeze(-2)
+    slope = (si + sj).reciprocal_().nan_to_num_(nan=torch.nan, posinf=0)
     if inverse:
         slope = torch.where((si == 0) | (sj == 0), (si + sj) ** 3, -(si * sj) * slope * (si * sj))
-    rotated = backend.matmul(vectors.mT, backend.matmul(g, vectors, g.dtype), g.dtype)
-    return symmetric_part(
-        backend.matmul(vectors, backend.matmul(rotated * slope, vectors.mT, g.dtype), g.dtype)
-    )
+    dtype, turned = g.dtype, vectors.mT
+    rotated = backend.matmul(turned, backend.matmul(g, vectors, dtype), dtype).mul_(slope)
+    return symmetric_part(backend.matmul(vectors, backend.matmul(rotated, turned, dtype), dtype))
 
 
 def nuclear_norm(backend: Backend, m: Tensor, allowed_error: float) -> Tensor:
@@ -58,8 +62,10 @@ def nuclear_norm(backend: Backend, m: Tensor, allowed_error: float) -> Tensor:
     return peak * (total if peak * doubt <= allowed_error else torch.linalg.svdvals(m).sum())
 
 
-def _noise_floor(values: Tensor, level: float) -> Tensor:
+def _noise_floor(values: np.ndarray, level: float) -> np.ndarray:
     """Noise reaches about as far above zero as the lowest eigenvalue does below it."""
     largest = values[..., -1:]
-    seen = torch.minimum(-2 * values[..., :1], level * largest)
-    return torch.maximum(torch.maximum(seen, level * values.mean(-1, keepdim=True)), SOLVER_NOISE * largest)
+    seen = np.minimum(-2 * values[..., :1], level * largest)
+    typical = level / values.shape[-1] * values.sum(-1, keepdims=True)
+    floor: np.ndarray = np.maximum(np.maximum(seen, typical), SOLVER_NOISE * largest)
+    return floor

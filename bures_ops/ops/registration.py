@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
+
+from .eager import is_unobserved
 
 LIBRARY = torch.library.Library("bures", "DEF")
 
@@ -34,7 +35,7 @@ class Differentiable:
         backward: Kernel,
         saves_result: bool = False,
     ) -> None:
-        def run_forward(inputs: list[Tensor], *rest: Any) -> list[Tensor]:
+        def run_forward(inputs: Sequence[Tensor], *rest: Any) -> list[Tensor]:
             if any(t.numel() == 0 for t in inputs):
                 return [t.zero_() for t in fake(inputs, *rest)]
             return forward([t.contiguous() for t in inputs], *rest)
@@ -68,17 +69,30 @@ class Differentiable:
             raise NotImplementedError(f"bures_ops has no second derivative of {name}")
 
         def eager_backward(tensors: list[Tensor], *rest: Any) -> list[Tensor]:
-            if torch.is_grad_enabled() or forward_ad._current_level >= 0:
-                return backward_op(tensors, *rest)
-            with torch._C._AutoDispatchBelowAutograd():  # nothing will differentiate this call
-                return backward_op(tensors, *rest)
+            is_final = not torch.is_grad_enabled() and is_unobserved(tensors[:1])
+            return (run_backward if is_final else backward_op)(tensors, *rest)
 
-        eager_guard, transformed_guard = _functions(backward_op, lambda *_: None, refuse)
-        eager, _ = _functions(forward_op, remember, functools.partial(differentiate, eager_backward))
+        class Bures(torch.autograd.Function):
+            """Ordinary eager calls: no dispatch, and one output."""
+
+            @staticmethod
+            def forward(ctx: Any, options: tuple[Any, ...], *tensors: Tensor) -> Tensor:
+                outputs = run_forward(tensors, *options)
+                ctx.options = options
+                ctx.save_for_backward(*tensors, *outputs[first_saved:])
+                return outputs[0]
+
+            backward = staticmethod(functools.partial(differentiate, eager_backward))
+
+        def plain(tensors: list[Tensor], *options: Any) -> list[Tensor]:
+            return [Bures.apply(options, *tensors)] if is_unobserved(tensors) else forward_op(tensors, *options)
+
+        dispatched_guard, transformed_guard = _functions(backward_op, lambda *_: None, refuse)
+        dispatched, _ = _functions(forward_op, remember, functools.partial(differentiate, backward_op))
         _, transformed = _functions(forward_op, remember, functools.partial(differentiate, transformed_guard))
-        LIBRARY.impl(f"_{name}_forward", eager, "Autograd")
-        LIBRARY.impl(f"_{name}_backward", eager_guard, "Autograd")
-        self.plain: Kernel = forward_op
+        LIBRARY.impl(f"_{name}_forward", dispatched, "Autograd")
+        LIBRARY.impl(f"_{name}_backward", dispatched_guard, "Autograd")
+        self.plain: Kernel = plain
         self.transformed: Kernel = transformed
 
     def publish(self, schema: str, front: Callable[..., Tensor]) -> None:
@@ -126,7 +140,7 @@ def _functions(
 ) -> tuple[Kernel, Kernel]:
     """`op` under a derivative rule, twice: for the Autograd key, and in the slower form torch.func needs."""
 
-    class Bures(torch.autograd.Function):
+    class BuresDispatched(torch.autograd.Function):
         @staticmethod
         def forward(ctx: Any, options: _Options, *tensors: Tensor) -> tuple[Tensor, ...]:
             with torch._C._AutoDispatchBelowAutograd():
@@ -149,4 +163,4 @@ def _functions(
     def through(function: type[torch.autograd.Function]) -> Kernel:
         return lambda tensors, *options: list(function.apply(_Options(options), *tensors))
 
-    return through(Bures), through(BuresTransformed)
+    return through(BuresDispatched), through(BuresTransformed)

@@ -41,13 +41,11 @@ template <class Element>
 double peak_of(Index count, Element element) {
   Wide peak = {}, poison = {};
   for_wides(count, [&](Index j, auto n) {
-    const Wide v = element(j, n), magnitude = v < 0 ? -v : v;
-    peak = magnitude > peak ? magnitude : peak;
+    const Wide v = element(j, n);
+    peak = larger(larger(v, -v), peak);
     poison += v * 0;
   });
-  double largest = 0;
-  for (Index lane = 0; lane < kWide; lane++) largest = std::max<double>(largest, peak[lane]);
-  return largest + sum_lanes(poison);
+  return max_lanes(peak)[0] + sum_lanes(poison);
 }
 
 // The Euclidean norm of element(j, count) over [0, count), whose squares may leave float64's range.

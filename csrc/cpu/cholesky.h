@@ -16,76 +16,87 @@ struct Cutoff {
   double own, largest;
 };
 
+// One row of R at a time. Each waits for the last, so the steps keep to whole vectors and one pass.
 class Elimination {
  public:
-  // `a` is read on and below its diagonal.
-  Elimination(Scratch& scratch, Matrix<double> a, Index d)
-      : a_(a), d_(d), remaining_(scratch.array<double>(3 * a.columns)), floor_(remaining_ + a.columns),
+  // `a` is read in the blocks on and below its diagonal.
+  Elimination(Scratch& scratch, Matrix<double> a)
+      : a_(a), remaining_(scratch.array<double>(3 * a.columns)), floor_(remaining_ + a.columns),
         unused_(floor_ + a.columns) {}
 
-  void start(Cutoff cutoff) const {
+  void start(Cutoff cutoff) {
     double largest = 0;
-    for (Index j = 0; j < d_; j++) largest = std::max(largest, a_[j][j]);
+    for (Index j = 0; j < a_.columns; j++) largest = std::max(largest, a_[j][j]);
     for (Index j = 0; j < a_.columns; j++) {
-      remaining_[j] = j < d_ ? a_[j][j] : 0;
-      floor_[j] = cutoff.own * std::abs(remaining_[j]) + cutoff.largest * largest;
-      unused_[j] = j < d_;
+      remaining_[j] = a_[j][j];
+      floor_[j] = cutoff.own * std::abs(a_[j][j]) + cutoff.largest * largest;
+      unused_[j] = 1;
     }
+    Best best;
+    for (Index j = 0; j < a_.columns; j += kWide) best.offer(load(remaining_ + j), load(floor_ + j), columns_from(j));
+    best_ = best;
   }
 
   // Writes row `index` of the panel and returns its pivot column, or -1 at the end of the rank.
-  Index next_row(Matrix<double> panel, Index index) const {
-    const Index p = best_column();
-    if (p < 0) return p;
-    double* row = panel[index];
-    std::copy_n(a_[p], p, row);
-    for (Index j = p; j < a_.columns; j++) row[j] = a_[j][p];
+  Index next_row(Matrix<double> panel, Index index) {
+    const Wide square = max_lanes(best_.value);
+    if (!(square[0] > 0)) return -1;
+    const auto p = static_cast<Index>(max_lanes(best_.value == square ? best_.column : Wide{})[0]);
+    const double pivot = std::sqrt(square[0]);
+    Best best;
     Index j = 0;
-    for (; j + 4 * kWide <= a_.columns; j += 4 * kWide) subtract_known<4>(panel, index, p, j);
-    for (; j < a_.columns; j += kWide) subtract_known<1>(panel, index, p, j);
-    const double pivot = std::sqrt(remaining_[p]), inverse = 1 / pivot;
-    for (j = 0; j < a_.columns; j += kWide) {
-      Wide v = load(row + j) * inverse * load(unused_ + j);
-      v = v > pivot ? Wide{} + pivot : v;
-      v = v < -pivot ? Wide{} - pivot : v;
-      store(row + j, v);
-      store(remaining_ + j, load(remaining_ + j) - v * v);
-    }
-    row[p] = pivot;
-    unused_[p] = 0;
+    for (; j + 4 * kWide <= a_.columns; j += 4 * kWide) eliminate<4>(panel, index, p, pivot, j, best);
+    for (; j + 2 * kWide <= a_.columns; j += 2 * kWide) eliminate<2>(panel, index, p, pivot, j, best);
+    if (j < a_.columns) eliminate<1>(panel, index, p, pivot, j, best);
+    best_ = best;
     return p;
   }
 
  private:
-  Index best_column() const {
-    Wide best = {}, where = {}, column;
-    for (Index lane = 0; lane < kWide; lane++) column[lane] = lane;
-    for (Index j = 0; j < a_.columns; j += kWide, column += double(kWide)) {
-      const Wide v = load(remaining_ + j) * load(unused_ + j);
-      const Wide candidate = v > load(floor_ + j) ? v : Wide{};
-      where = candidate > best ? column : where;
-      best = candidate > best ? candidate : best;
+  // Each lane's candidate for the next pivot.
+  struct Best {
+    Wide value = {}, column = {};
+    BURES_INLINE void offer(Wide remaining, Wide floor, Wide columns) {
+      const Wide candidate = remaining > floor ? remaining : Wide{};
+      column = candidate > value ? columns : column;
+      value = larger(candidate, value);
     }
-    double value = 0, at = -1;
-    for (Index lane = 0; lane < kWide; lane++) {
-      at = best[lane] > value ? where[lane] : at;
-      value = std::max<double>(value, best[lane]);
-    }
-    return static_cast<Index>(at);
+  };
+
+  BURES_INLINE static Wide columns_from(Index j) {
+    constexpr double lanes[] = {0, 1, 2, 3, 4, 5, 6, 7};
+    return load(lanes) + double(j);
+  }
+
+  BURES_INLINE Wide entries(Index p, Index j) const {
+    if (j <= p) return load(a_[p] + j);
+    Wide column = {};
+#pragma GCC unroll 8
+    for (Index lane = 0; lane < kWide; lane++) column[lane] = a_[j + lane][p];
+    return column;
   }
 
   template <int Vectors>
-  BURES_INLINE static void subtract_known(Matrix<double> panel, Index index, Index p, Index j) {
-    Wide sums[Vectors] = {};
+  BURES_INLINE void eliminate(Matrix<double> panel, Index index, Index p, double pivot, Index first, Best& best) const {
+    Wide known[Vectors] = {};
     for (Index i = 0; i < index; i++)
-      for (int v = 0; v < Vectors; v++) sums[v] += panel[i][p] * load(panel[i] + j + v * kWide);
-    double* row = panel[index] + j;
-    for (int v = 0; v < Vectors; v++) store(row + v * kWide, load(row + v * kWide) - sums[v]);
+      for (int v = 0; v < Vectors; v++) known[v] += panel[i][p] * load(panel[i] + first + v * kWide);
+#pragma GCC unroll 4
+    for (int v = 0; v < Vectors; v++) {
+      const Index j = first + v * kWide;
+      const Wide columns = columns_from(j), limit = Wide{} + pivot;
+      const Wide unused = columns == double(p) ? Wide{} : load(unused_ + j);
+      const Wide free = (entries(p, j) - known[v]) * (unused * (1 / pivot));
+      const Wide row = columns == double(p) ? limit : larger(free < limit ? free : limit, -limit);
+      const Wide remaining = (load(remaining_ + j) - row * row) * unused;
+      store(panel[index] + j, row), store(unused_ + j, unused), store(remaining_ + j, remaining);
+      best.offer(remaining, load(floor_ + j), columns);
+    }
   }
 
   const Matrix<double> a_;
-  const Index d_;
   double *const remaining_, *const floor_, *const unused_;
+  Best best_;
 };
 
 // Writes `scale` times the factor of `a`. With `leave_residual`, `a` ends as A - R^T R below its diagonal.
@@ -93,7 +104,7 @@ inline void cholesky(const Team& team, Matrix<double> a, Cutoff cutoff, double s
   const Index d = out.d, height = std::min<Index>(d, d > 256 ? 64 : 32);
   Scratch scratch(team);
   const Matrix<double> panel = scratch.matrix<double>(height, d);
-  const Elimination elimination(scratch, a, d);
+  Elimination elimination(scratch, a);
   if (team.leads()) {
     elimination.start(cutoff);
     std::fill_n(out.pivots, d, -1);

@@ -57,6 +57,12 @@ struct Call {
   int threads;
   long long entries;
 
+  // A large result is fresh from the system, and its page faults can cost as much as computing it.
+  void expect(const Tensor& result) const {
+    prefer_huge_pages(result.data, entries * result.rows * result.columns * (result.is_double ? 8 : 4));
+  }
+  void expect(const Factor& result) const { expect(Tensor{result.r, true, false, result.d, result.d}); }
+
   // `work` is one entry's float32 operations, or what it costs in them.
   template <class Kernel>
   PyObject* run(double work, double phases, Kernel kernel) const {
@@ -82,6 +88,7 @@ PyObject* py_matmul(PyObject*, PyObject* args) {
   Tensor a, b, out;
   if (!PyArg_ParseTuple(args, "iLO&O&O&", &call.threads, &call.entries, to_tensor, &a, to_tensor, &b, to_tensor, &out))
     return nullptr;
+  call.expect(out);
   return call.run(2 * elements(out) * (a.width() + kPass), 2, [&](const Team& team, Index i) {
     multiply_into(team, {a.entry(i)}, {b.entry(i)}, out.entry(i));
   });
@@ -119,6 +126,7 @@ PyObject* py_factor(PyObject*, PyObject* args) {
   if (!PyArg_ParseTuple(args, "iLO&O&(dd)O&O&", &call.threads, &call.entries, to_batch, sides, to_batch, sides + 1,
                         &cutoff.own, &cutoff.largest, to_factor, out, to_factor, out + 1))
     return nullptr;
+  call.expect(out[0]), call.expect(out[1]);
   call.entries *= 2;
   const double d = out[0].d, work = (elements(sides[0].values) + elements(sides[1].values) + 3 * d * d) * (d + kPass);
   return call.run(work, 2 + d / 32, [&](const Team& team, Index i) {
@@ -135,6 +143,7 @@ PyObject* py_checked_cholesky(PyObject*, PyObject* args) {
   if (!PyArg_ParseTuple(args, "iLO&(dd)dO&", &call.threads, &call.entries, to_tensor, &a, &cutoff.own, &cutoff.largest,
                         &limit, to_factor, &out))
     return nullptr;
+  call.expect(out);
   return call.run(3 * elements(a) * (out.d + kPass), 2 + out.d / 32, [&](const Team& team, Index i) {
     checked_cholesky(team, a.entry(i), cutoff, limit, out.entry(i));
   });
@@ -148,6 +157,7 @@ PyObject* py_solve(PyObject*, PyObject* args) {
   if (!PyArg_ParseTuple(args, "iLO&O&O&", &call.threads, &call.entries, to_factor, &factor, to_tensor, &b, to_address,
                         &out))
     return nullptr;
+  call.expect(Tensor{out, true, false, b.rows, b.columns});
   return call.run(3 * elements(b) * (factor.d + kPass), 2, [&](const Team& team, Index i) {
     solve(team, factor.entry(i), b.entry(i), out + i * factor.d * b.columns);
   });
@@ -160,6 +170,7 @@ PyObject* py_polar(PyObject*, PyObject* args) {
   if (!PyArg_ParseTuple(args, "iLO&O&O&", &call.threads, &call.entries, to_tensor, &m, to_schedule, &schedule,
                         to_tensor, &out))
     return nullptr;
+  call.expect(out);
   const double work = (m.is_double ? 8 : 4) * elements(m) * std::min(m.rows, m.columns) * schedule.length;
   return call.run(work, 3 * schedule.length, [&](const Team& team, Index i) {
     m.visit([&](auto* data) { polar<Pointee<decltype(data)>>(team, m.entry(i), out.entry(i), schedule); });
@@ -173,6 +184,7 @@ PyObject* py_sylvester(PyObject*, PyObject* args) {
   if (!PyArg_ParseTuple(args, "iLO&O&O&O&", &call.threads, &call.entries, to_tensor, &s, to_tensor, &g, to_schedule,
                         &schedule, to_tensor, &out))
     return nullptr;
+  call.expect(out);
   const double work = (s.is_double ? 12 : 6) * elements(s) * s.rows * schedule.length;
   return call.run(work, 5 * schedule.length, [&](const Team& team, Index i) {
     s.visit([&](auto* data) {
@@ -207,6 +219,7 @@ PyObject* py_kernel_gradient(PyObject*, PyObject* args) {
   if (!PyArg_ParseTuple(args, "iLO&O&O&O&O&O&", &call.threads, &call.entries, to_batch, &own, to_batch, &other,
                         to_tensor, &p, to_tensor, &m, to_address, &upstream, to_tensor, &out))
     return nullptr;
+  call.expect(out);
   return call.run(2 * elements(out) * (other.values.rows + kPass), 2, [&](const Team& team, Index i) {
     out.entry(i).visit([&](auto* data) {
       const double gain = static_cast<decltype(data)>(upstream)[i];
@@ -223,6 +236,7 @@ PyObject* py_feature_gradient(PyObject*, PyObject* args) {
   if (!PyArg_ParseTuple(args, "iLO&O&O&O&O&", &call.threads, &call.entries, to_batch, &own, to_batch, &other, to_tensor,
                         &transport, to_address, &upstream, to_address, &out))
     return nullptr;
+  call.expect(Tensor{out, false, false, own.values.rows, own.values.columns});
   const Index count = own.values.rows * own.values.columns;
   return call.run(4.0 * count * (transport.rows + kPass), 3, [&](const Team& team, Index i) {
     feature_gradient(team, own.entry(i), other.entry(i), transport.entry(i), upstream[i], out + i * count);

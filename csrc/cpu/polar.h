@@ -57,6 +57,39 @@ double frobenius(Matrix<T> a) {
   return std::sqrt(sum);
 }
 
+// One step is X <- a X + root X (b G + c G^2).
+template <class T>
+struct Step {
+  T a, b, c, root;
+};
+
+// The first step also rescales X: |G|_F bounds the squared top singular value more tightly than |X|_F^2.
+template <class T>
+BURES_INLINE Step<T> step_of(Schedule schedule, Index step, Matrix<T> g) {
+  const auto [a, b, c] = schedule.steps[step];
+  if (step > 0) return {T(a), T(b), T(c), 1};
+  const double shrink = 1 / frobenius(g), root = std::sqrt(shrink);
+  return {T(a * root), T(b * shrink), T(c * shrink * shrink), T(root)};
+}
+
+// `iterate` for an X of one vector each way, in place.
+template <class T>
+void iterate_small(Matrix<T> x, Index p, Index k, Schedule schedule) {
+  [[maybe_unused]] const FlushSubnormals flush;
+  constexpr int n = kLanes<T>;
+  alignas(64) T g[n * n], h[n * n];
+  for (Index step = 0; step < schedule.length; step++) {
+    Small<T> gram{}, square{}, next{};
+    gram.template add_product<1, n>(x.data, x.data, p);
+    gram.blend_into(g, 1, 0, x.data);
+    const auto [a, b, c, root] = step_of(schedule, step, Matrix<T>{g, n, n, n});
+    square.template add_product<1, n>(g, g, k);
+    square.blend_into(h, c, b, g);
+    next.template add_product<n, 1>(x.data, h, k);
+    next.blend_into(x.data, root, a, x.data);
+  }
+}
+
 // Iterates on the p x k top left of x, which has norm 1, and returns whichever of x and spare holds the result.
 template <class T>
 Matrix<T> iterate(const Team& team, Matrix<T> x, Matrix<T> spare, Index p, Index k, Schedule schedule) {
@@ -65,13 +98,14 @@ Matrix<T> iterate(const Team& team, Matrix<T> x, Matrix<T> spare, Index p, Index
   const Matrix<T> g = scratch.matrix<T>(k, k), h = scratch.matrix<T>(k, k);
   for (Index step = 0; step < schedule.length; step++) {
     gram(team, x, p, g);
-    // |G|_F bounds the squared top singular value more tightly than |X|_F^2.
-    const double shrink = step == 0 ? 1 / frobenius(g) : 1, root = std::sqrt(shrink);
-    const auto [a, b, c] = schedule.steps[step];
-    product(team, transposed(g), g.block(0, 0, k, g.columns), h, {T(c * shrink * shrink), T(b * shrink), g.data},
-            Shape::kSymmetric);
-    team.barrier();
-    product(team, plain(x), h.block(0, 0, k, h.columns), spare, {T(root), T(a * root), x.data});
+    const auto [a, b, c, root] = step_of(schedule, step, g);
+    if (c == 0) {
+      product(team, plain(x), g.block(0, 0, k, g.columns), spare, {root * b, a, x.data});
+    } else {
+      product(team, transposed(g), g.block(0, 0, k, g.columns), h, {c, b, g.data}, Shape::kSymmetric);
+      team.barrier();
+      product(team, plain(x), h.block(0, 0, k, h.columns), spare, {root, a, x.data});
+    }
     team.barrier();
     std::swap(x, spare);
   }
@@ -89,7 +123,10 @@ void polar(const Team& team, const Tensor& m, const Tensor& out, Schedule schedu
   Scratch scratch(team);
   Matrix<T> x = scratch.matrix<T>(p, k);
   pack(team, is_tall ? unit : unit.flipped(), p, k, x);
-  x = iterate(team, x, scratch.matrix<T>(p, k), p, k, schedule);
+  if (Small<T>::holds(team, x))
+    iterate_small(x, p, k, schedule);
+  else
+    x = iterate(team, x, scratch.matrix<T>(p, k), p, k, schedule);
   if (is_tall) return unpack(team, x, out);
   const Matrix<T> wide = scratch.matrix<T>(k, p);
   transpose(team, x, wide);

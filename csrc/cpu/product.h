@@ -111,4 +111,29 @@ void product(const Team& team, Left<T> a, Matrix<T> b, Matrix<T> c, Blend<T> ble
       if (is_mine(top)) mirror_strip(c, top);
 }
 
+// With rows of one vector, a whole matrix fits the registers and the general product is mostly overhead.
+template <class T>
+struct Small {
+  static constexpr int n = kLanes<T>;
+  Vec<T> rows[n];
+
+  static bool holds(const Team& team, Matrix<T> m) { return team.size == 1 && m.stride == n && m.rows == n; }
+
+  // Adds A B, where A(i, k) is a[i * RowStride + k * DepthStride].
+  template <int RowStride, int DepthStride>
+  BURES_INLINE void add_product(const T* a, const T* b, Index depth) {
+    for (Index k = 0; k < depth; k++) {
+      const Vec<T> right = load(b + k * n);
+#pragma GCC unroll 16
+      for (int i = 0; i < n; i++) rows[i] += a[i * RowStride + k * DepthStride] * right;
+    }
+  }
+
+  // to = alpha (these rows) + beta d
+  BURES_INLINE void blend_into(T* to, T alpha, T beta, const T* d) const {
+#pragma GCC unroll 16
+    for (int i = 0; i < n; i++) store(to + i * n, alpha * rows[i] + beta * load(d + i * n));
+  }
+};
+
 }  // namespace bures

@@ -94,12 +94,35 @@ BURES_INLINE void for_wides(Index size, Body body) {
   if (j < size) body(j, size - j);
 }
 
+// Lanes picked from a followed by b.
+template <class V, int... Picks>
+BURES_INLINE V shuffle(V a, V b) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, Picks...);
+#else
+  return __builtin_shuffle(a, b, decltype(a < b){Picks...});
+#endif
+}
+
+template <int Distance, size_t... Lane>
+BURES_INLINE Wide swap_lanes(Wide v, std::index_sequence<Lane...>) {
+  return shuffle<Wide, (Lane ^ Distance)...>(v, v);
+}
+
+// Every lane becomes the fold of all lanes.
+template <int Distance = kWide / 2, class Fold>
+BURES_INLINE Wide fold_lanes(Wide v, Fold fold) {
+  v = fold(v, swap_lanes<Distance>(v, std::make_index_sequence<kWide>{}));
+  if constexpr (Distance > 1) return fold_lanes<Distance / 2>(v, fold);
+  return v;
+}
+
+BURES_INLINE Wide larger(Wide a, Wide b) { return a > b ? a : b; }
+BURES_INLINE Wide max_lanes(Wide v) {
+  return fold_lanes(v, [](Wide a, Wide b) { return larger(a, b); });
+}
 BURES_INLINE double sum_lanes(Wide v) {
-  double lanes[kWide];
-  store(lanes, v);
-  for (Index half = kWide / 2; half > 0; half /= 2)
-    for (Index lane = 0; lane < half; lane++) lanes[lane] += lanes[lane + half];
-  return lanes[0];
+  return fold_lanes(v, [](Wide a, Wide b) { return a + b; })[0];
 }
 
 // The sum of term(j, count) over [0, size), in four chains so that the additions overlap.
@@ -122,12 +145,7 @@ BURES_INLINE double dot(const A* a, const B* b, Index size) {
 template <class T, int Half, size_t... Lane>
 BURES_INLINE Vec<T> interleave(Vec<T> a, Vec<T> b, std::index_sequence<Lane...>) {
   constexpr int n = kLanes<T>;
-#if defined(__clang__)
-  return __builtin_shufflevector(a, b, (Lane / 2 + Lane % 2 * n + Half * n / 2)...);
-#else
-  using Mask = decltype(a < b);
-  return __builtin_shuffle(a, b, Mask{(Lane / 2 + Lane % 2 * n + Half * n / 2)...});
-#endif
+  return shuffle<Vec<T>, (Lane / 2 + Lane % 2 * n + Half * n / 2)...>(a, b);
 }
 
 // Transposes a block of kLanes x kLanes in registers. The blocks may be the same one.

@@ -18,6 +18,37 @@ void add_with_transpose(const Team& team, Matrix<T> a, T alpha, T beta, Matrix<T
     }
 }
 
+// C = alpha X B + beta D for a symmetric d x d X.
+template <class T>
+BURES_INLINE void times(const Team& team, Matrix<T> x, Matrix<T> b, Index d, Matrix<T> c, Blend<T> blend, Shape shape) {
+  if (!Small<T>::holds(team, x)) return product(team, transposed(x), b.block(0, 0, d, b.columns), c, blend, shape);
+  Small<T> sums{};
+  sums.template add_product<1, Small<T>::n>(x.data, b.data, d);
+  sums.blend_into(c.data, blend.alpha, blend.beta, blend.d ? blend.d : b.data);
+}
+
+template <class T>
+void sign_iteration(const Team& team, Matrix<T> x, Matrix<T> e, Index d, Schedule schedule) {
+  [[maybe_unused]] const FlushSubnormals flush;
+  Scratch scratch(team);
+  const Matrix<T> first = scratch.matrix<T>(d, d), second = scratch.matrix<T>(d, d), third = scratch.matrix<T>(d, d);
+  for (Index step = 0; step < schedule.length; step++) {
+    const T a = schedule.steps[step][0], b = schedule.steps[step][1];
+    times(team, x, e, d, first, {}, Shape::kFull);
+    times(team, x, x, d, second, {}, Shape::kSymmetric);
+    team.barrier();
+    add_with_transpose<T>(team, first, 1, -0.5, third);
+    team.barrier();
+    times(team, x, third, d, first, {2 * b, a, e.data}, Shape::kFull);
+    team.barrier();
+    times(team, x, second, d, third, {b, a, x.data}, Shape::kSymmetric);
+    team.barrier();
+    add_with_transpose<T>(team, first, 0.5, 1, e);
+    add_with_transpose<T>(team, third, 0.5, 1, x);
+    team.barrier();
+  }
+}
+
 template <class T>
 void sylvester(const Team& team, const Tensor& s, const Tensor& g, const Tensor& out, Schedule schedule) {
   const Index d = s.rows;
@@ -26,27 +57,10 @@ void sylvester(const Team& team, const Tensor& s, const Tensor& g, const Tensor&
   unit_s.scale = reciprocal_or_zero(safe_norm(static_cast<const T*>(s.data), d * d));
   unit_g.scale = reciprocal_or_zero(size_g);
   Scratch scratch(team);
-  auto square = [&] { return scratch.matrix<T>(d, d); };
-  const Matrix<T> x = square(), e = square(), first = square(), second = square(), third = square();
-  auto deep = [&](Matrix<T> b) { return b.block(0, 0, d, b.columns); };
+  const Matrix<T> x = scratch.matrix<T>(d, d), e = scratch.matrix<T>(d, d);
   pack(team, unit_s, d, d, x);
   pack(team, unit_g, d, d, e);
-  for (Index step = 0; step < schedule.length; step++) {
-    [[maybe_unused]] const FlushSubnormals flush;
-    const T a = schedule.steps[step][0], b = schedule.steps[step][1];
-    product(team, plain(x), deep(e), first);
-    product(team, transposed(x), deep(x), second, {}, Shape::kSymmetric);
-    team.barrier();
-    add_with_transpose<T>(team, first, 1, -0.5, third);
-    team.barrier();
-    product(team, plain(x), deep(third), first, {2 * b, a, e.data});
-    team.barrier();
-    product(team, transposed(x), deep(second), third, {b, a, x.data}, Shape::kSymmetric);
-    team.barrier();
-    add_with_transpose<T>(team, first, 0.5, 1, e);
-    add_with_transpose<T>(team, third, 0.5, 1, x);
-    team.barrier();
-  }
+  sign_iteration(team, x, e, d, schedule);
   unpack(team, e, out, 0.5 * size_g * unit_s.scale);
 }
 

@@ -1,0 +1,29 @@
+"""Telling ordinary eager calls, which may skip the dispatcher, from calls that something is watching."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch._C import DispatchKey, DispatchKeySet
+from torch.autograd import forward_ad
+
+
+def _keys(*names: str) -> int:
+    keys = DispatchKeySet(getattr(DispatchKey, names[0]))
+    for name in names[1:]:
+        keys = keys.add(getattr(DispatchKey, name))
+    return keys.raw_repr()
+
+
+# Subclasses, transforms, lazy negation, zero tensors, modes and tracers each add a key to one of these.
+_DENSE = {_keys(kind, "ADInplaceOrView", f"Autograd{kind}", f"Autocast{kind}") for kind in ("CPU", "CUDA")}
+_THREAD = _keys("BackendSelect", "ADInplaceOrView")
+
+
+def is_unobserved(tensors: Sequence[Tensor]) -> bool:
+    """True only if the dispatcher would do nothing but find the kernel, which takes longer than a small problem."""
+    if torch.compiler.is_compiling() or forward_ad._current_level >= 0:
+        return False
+    if torch._C._dispatch_tls_local_include_set().raw_repr() != _THREAD:
+        return False
+    return all(torch._C._dispatch_keys(t).raw_repr() in _DENSE for t in tensors)
