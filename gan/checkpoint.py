@@ -44,4 +44,9 @@ def load(path: Path) -> tuple[Config, dict[str, Any]]:
             f"{path} has format version {state['format_version']}, and this release reads up to "
             f"{FORMAT_VERSION}. Upgrade bures-ops."
         )
-    return Config(**state["config"]), state
+    try:
+        return Config(**state["config"]), state
+    except (KeyError, TypeError) as error:
+        raise UserError(
+            f"{path} is not a checkpoint of gan.train: its settings do not fit ({error})."
+        ) from None

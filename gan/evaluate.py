@@ -7,19 +7,18 @@ from typing import Annotated
 from typer import Option
 
 from gan import checkpoint, cli
-from gan.console import say
 from gan.errors import UserError
 from gan.presets import NAMED_DATA
 from gan.run_folder import RunFolder
-from gan.runtime import STANDARD_EXTRACTOR
+from gan.runtime import choose_device, choose_runtime
 from gan.sampling import restore_generator
-from gan.scoring import Scorer, describe
+from gan.scoring import Scorer
 
 
 def evaluate(
     run: cli.RunArgument,
     samples: cli.Samples = None,
-    extractor: cli.ExtractorName = STANDARD_EXTRACTOR,
+    extractor: cli.ExtractorName = None,
     extractor_weights: cli.ExtractorWeights = None,
     data: Annotated[
         Path | None, Option(exists=True, help="Where your own training images are now, if they moved.")
@@ -33,10 +32,10 @@ def evaluate(
     if data and config.data in NAMED_DATA:
         raise UserError(f"--data is for runs on your own images, and this one is on {config.data}.")
     config = replace(config, **cli.given(score_samples=samples, data=data and str(data.resolve())))
-    runtime = cli.make_runtime(device, data_root, extractor=extractor, extractor_weights=extractor_weights)
+    setup = state.get("setup")
+    runtime = choose_runtime(choose_device(device), data_root, extractor, extractor_weights, setup)
     generator = restore_generator(config, state, runtime.device)
     scores = Scorer(config, runtime).score(folder, state["step"], generator)
-    say(describe(scores))
     if "errors" in scores:
         raise UserError("\n".join(scores["errors"]))
 

@@ -73,7 +73,8 @@ class _Loop:
 
     def finish(self) -> None:
         config, trainer = self.config, self.trainer
-        say(f"{config.method} on {config.data} ({config.network}), on {trainer.device}, in {self.run.path}")
+        network = config.network + ("" if config.is_points else f", {config.image_size} pixels")
+        say(f"{config.method} on {config.data} ({network}), on {trainer.device}, in {self.run.path}")
         if self.runtime.compile:
             trainer.compile()
         self._write_checkpoint()  # first of all, so that whatever is in the folder can be resumed
@@ -141,7 +142,10 @@ class _Loop:
             self.logbook.snapshot(self.trainer.step, self.generator)
 
     def _write_checkpoint(self) -> None:
-        state = self.trainer.state_dict() | {"window": self.window.state_dict()}
+        state = self.trainer.state_dict() | {
+            "window": self.window.state_dict(),
+            "setup": self.runtime.setup(),
+        }
         ranks.from_first(lambda: checkpoint.save(self.run.checkpoint, self.config, state))
         self.saved_step = self.trainer.step
 
@@ -150,9 +154,13 @@ class _Loop:
         if not self.logbook or not self.runtime.score:
             return
         step = self.trainer.step
-        scores = self.scorer.known(self.run, step) or self.scorer.score(self.run, step, self.generator)
+        if scores := self.scorer.known(self.run, step):
+            say(describe(scores))
+            return
+        if not self.config.is_points:
+            say(f"Step {step:,} is saved. Scoring it now; Ctrl-C is safe.")
+        scores = self.scorer.score(self.run, step, self.generator)
         self.logbook.scalars("score", step, {name: scores[name] for name in SCORE_NAMES if name in scores})
-        say(describe(scores))
         for error in scores.get("errors", []):
             command = f"python -m gan.evaluate {shlex.quote(str(self.run.path))}"
             warn(f"Scoring failed: {error}\nThe run itself is saved. To score it later: {command}")

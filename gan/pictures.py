@@ -41,8 +41,9 @@ def draw_panels(path: Path, config: Config, panels: dict[int, NDArray]) -> None:
         if config.is_points:
             mixture = MIXTURES[config.data]
             reach = 1.3 * float(mixture.means.max())
-            axes.scatter(*content.T, s=4, c="tab:blue", alpha=0.5, linewidths=0)
-            axes.scatter(*mixture.sample(3_000, seed=0).numpy().T, s=2, c="tab:green", linewidths=0)
+            # True points lie below and are wider, so that a missed mode shows as green with no blue in it.
+            axes.scatter(*mixture.sample(3_000, seed=0).numpy().T, s=30, c="#8fd694", linewidths=0)
+            axes.scatter(*content.T, s=3, c="#1450a0", alpha=0.5, linewidths=0)
             axes.set(xlim=(-reach, reach), ylim=(-reach, reach))
         else:
             axes.imshow(content)

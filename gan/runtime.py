@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -23,6 +24,31 @@ class Runtime:
     score: bool = True
     extractor: str = STANDARD_EXTRACTOR
     extractor_weights: Path | None = None
+
+    def setup(self) -> dict[str, str | None]:
+        """What a checkpoint remembers, so that resuming and scoring need only the run folder."""
+        weights = str(self.extractor_weights.resolve()) if self.extractor_weights else None
+        return {"data_root": str(self.data_root.resolve()), "extractor": self.extractor, "weights": weights}
+
+
+def choose_runtime(
+    device: torch.device,
+    data_root: Path | None,
+    extractor: str | None,
+    extractor_weights: Path | None,
+    setup: dict[str, Any] | None = None,
+) -> Runtime:
+    """The user's choices, else a checkpoint's `setup` as far as its paths still exist, else the defaults."""
+    setup = setup or {}
+
+    def remembered(key: str) -> Path | None:
+        return Path(setup[key]) if setup.get(key) and os.path.exists(setup[key]) else None
+
+    if extractor is None:
+        extractor = setup.get("extractor", STANDARD_EXTRACTOR)
+        extractor_weights = extractor_weights or remembered("weights")
+    root = (data_root or remembered("data_root") or cache_folder()).expanduser()
+    return Runtime(device, root, extractor=extractor, extractor_weights=extractor_weights)
 
 
 def choose_device(name: str) -> torch.device:

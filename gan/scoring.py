@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 import bures_ops
 from gan.config import Config
+from gan.console import say
 from gan.data import load_pixels
 from gan.data.images import Images
 from gan.data.points import MIXTURES
@@ -69,7 +70,7 @@ class Scorer:
         return rows[-1] if rows else None
 
     def score(self, run: RunFolder, step: int, generator: nn.Module) -> Scores:
-        """Score and record. A part that fails is listed under `errors`, and the others still count."""
+        """Score, print and record. A part that fails is listed under `errors`, and the others still count."""
         scores: Scores = {"step": step, **self.basis}
         samples = None
         for part in self.parts:
@@ -85,6 +86,7 @@ class Scorer:
             rows = [*self._comparable(run), scores]
             seen = {name: [row[name] for row in rows if name in row] for name in _BEST}
             scores["best"] = {name: _BEST[name](values) for name, values in seen.items() if values}
+        say(describe(scores))  # before the writes, which a read-only folder would refuse
         write_rows(run.score_history, [*read_rows(run.score_history), scores])
         if "errors" not in scores or not run.scores.exists():
             write_json(run.scores, scores)

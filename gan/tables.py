@@ -2,6 +2,7 @@
 
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -13,7 +14,7 @@ from gan.errors import UserError
 from gan.methods import METHODS
 from gan.paper import TABLES, Case, chosen_cases
 from gan.report import render
-from gan.runtime import STANDARD_EXTRACTOR
+from gan.runtime import STANDARD_EXTRACTOR, choose_device, choose_runtime
 from gan.scoring import Scorer
 from gan.sweep import Sweep
 
@@ -46,7 +47,7 @@ def tables(
     amp: cli.Amp = False,
     compile: cli.Compile = False,
     samples: cli.Samples = None,
-    extractor: cli.ExtractorName = STANDARD_EXTRACTOR,
+    extractor: cli.ExtractorName = None,
     extractor_weights: cli.ExtractorWeights = None,
 ) -> None:
     """Run one of the paper's tables and print mean (std) over seeds beside its figures.
@@ -61,9 +62,8 @@ def tables(
     if unknown := [name for name in names if name not in METHODS]:
         raise UserError(f"--methods takes all, or any of {', '.join(METHODS)}; not '{unknown[0]}'.")
     seed_list = _parse_seeds(seeds)
-    runtime = cli.make_runtime(
-        device, data_root, compile=compile, extractor=extractor, extractor_weights=extractor_weights
-    )
+    runtime = choose_runtime(choose_device(device), data_root, extractor, extractor_weights)
+    runtime = replace(runtime, compile=compile)
     sweep = Sweep(out.expanduser(), runtime, cli.given(steps=steps, score_samples=samples, amp=amp), report)
     timed = table.scores == ("ms",)
     measure = sweep.timing if timed else sweep.scores

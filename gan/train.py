@@ -14,7 +14,7 @@ from gan.files import first_unused, numbered
 from gan.methods import METHODS
 from gan.presets import NAMED_DATA
 from gan.run_folder import RunFolder
-from gan.runtime import STANDARD_EXTRACTOR
+from gan.runtime import choose_device, choose_runtime
 
 RUNS = Path("runs")
 PRESET = "the preset's"
@@ -65,7 +65,7 @@ def train(
         int | None, Option(help="Steps between scores; 0 scores only the end.", show_default=PRESET)
     ] = None,
     samples: cli.Samples = None,
-    extractor: cli.ExtractorName = STANDARD_EXTRACTOR,
+    extractor: cli.ExtractorName = None,
     extractor_weights: cli.ExtractorWeights = None,
 ) -> None:
     """Train a GAN with the paper's settings and score it. With no options: BuresGAN on Grid.
@@ -77,12 +77,13 @@ def train(
         batch_size=batch_size, weight=weight, learning_rate=learning_rate, image_size=image_size
     )
     choices |= cli.given(log_every=log_every, score_every=score_every, score_samples=samples)
-    scoring = {"score": score, "extractor": extractor, "extractor_weights": extractor_weights}
-    runtime = cli.make_runtime(device, data_root, compile=compile, save_every=save_every, **scoring)
-    with ranks.joined(runtime.device):
+    place = choose_device(device)
+    with ranks.joined(place):
         folder = out or ranks.from_first(lambda: _default_folder(configure(**choices), resume))
         run = RunFolder(folder.expanduser())
-        loop.train(resumed_config(run, choices) if resume else configure(**choices), run, runtime, resume)
+        config, setup = _resumed(run, choices) if resume else (configure(**choices), None)
+        runtime = choose_runtime(place, data_root, extractor, extractor_weights, setup)
+        loop.train(config, run, replace(runtime, compile=compile, save_every=save_every, score=score), resume)
 
 
 def _default_folder(config: Config, resume: bool) -> Path:
@@ -91,7 +92,7 @@ def _default_folder(config: Config, resume: bool) -> Path:
     return [stem, *takewhile(Path.exists, numbered(stem))][-1] if resume else first_unused(stem)
 
 
-def resumed_config(run: RunFolder, choices: dict[str, Any]) -> Config:
+def _resumed(run: RunFolder, choices: dict[str, Any]) -> tuple[Config, dict[str, Any] | None]:
     """The run's own settings. Only its length, its scoring and the path of moved data may change."""
     saved, state = checkpoint.load(run.checkpoint)
     free = {"steps", "score_every", "score_samples"}
@@ -110,7 +111,7 @@ def resumed_config(run: RunFolder, choices: dict[str, Any]) -> Config:
     config = replace(saved, **{field: choices[field] for field in free & choices.keys()})
     if config.steps < state["step"]:
         raise UserError(f"{run.path} is at step {state['step']:,}, past --steps {config.steps}.")
-    return config
+    return config, state.get("setup")
 
 
 app = cli.command(train)

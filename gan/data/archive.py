@@ -33,12 +33,20 @@ def read_archive(path: Path) -> NDArray[np.uint8]:
 
 def _image_array(archive: NpzFile) -> NDArray:
     if "images" in archive:
-        return archive["images"]
-    arrays = {key: archive[key] for key in archive if f"{key}.npy" in archive.zip.namelist()}  # type: ignore[union-attr]
-    stacks = [array for array in arrays.values() if array.ndim in (3, 4)]
+        return np.asarray(archive["images"])
+    stacks, found = [], []
+    for key in archive:
+        try:
+            array = np.asarray(archive[key])
+        except ValueError:  # labels and file names are often saved as objects, which would need unpickling
+            found.append(f"{key} (Python objects, not read)")
+            continue
+        found.append(f"{key} {array.shape}")
+        if array.ndim in (3, 4):
+            stacks.append(array)
     if len(stacks) != 1:
-        found = ", ".join(f"{key} {array.shape}" for key, array in arrays.items()) or "no arrays"
-        raise ValueError(f"it needs one array of 3 or 4 dimensions, or one named 'images', and has {found}")
+        held = ", ".join(found) or "none"
+        raise ValueError(f"it needs one array of 3 or 4 dimensions, or one named 'images', and has {held}")
     return stacks[0]
 
 

@@ -67,7 +67,7 @@ def _decode(path: Path, side: int, formats: list[str]) -> NDArray[np.uint8] | st
         with Image.open(path, formats=formats) as opened:
             image = ImageOps.exif_transpose(opened)
         # Pillow's own conversion clips these modes at 255 instead of scaling them.
-        if image.mode.startswith("I"):
+        if image.mode.startswith("I;16") or (image.mode == "I" and np.asarray(image).max() > 255):
             image = Image.fromarray((np.asarray(image).clip(0, 65_535) / 257).round().astype(np.uint8))
         elif image.mode == "F":
             image = Image.fromarray(as_bytes(np.asarray(image)))

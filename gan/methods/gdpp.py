@@ -37,7 +37,8 @@ class _Eigh(torch.autograd.Function):
 
 def _eigenpairs(phi: Tensor) -> tuple[Tensor, Tensor]:
     """All n eigenvalues of X X^T, rising, and the eigenvectors of the last min(n, d) as columns."""
-    x = normalize(phi.double(), dim=-1)
+    x = phi.double()
+    x = normalize(x, dim=-1) * x.any(-1, keepdim=True)  # a zero row has no direction to turn
     n, d = x.shape[-2:]
     values, vectors = _Eigh.apply(x @ x.mT if n <= d else x.mT @ x)
     if n > d:

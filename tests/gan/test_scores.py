@@ -1,0 +1,237 @@
+"""Scores against closed forms, SciPy and torchmetrics."""
+
+import hashlib
+import math
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from scipy import ndimage
+
+from gan.config import configure
+from gan.data import published
+from gan.data.points import MIXTURES
+from gan.metrics import digits, extractors
+from gan.metrics.inception import inception_score
+from gan.metrics.modes import mixture_scores, stacked_scores
+from gan.metrics.swd import laplacian_pyramid, sliced_wasserstein
+from gan.runtime import Runtime
+from gan.scoring import Scorer
+from tests.gan.builders import CPU, Trap, assert_same_run, read_json, read_log, saved, writable_mnist
+
+
+@pytest.mark.parametrize(("name", "modes"), [("ring", 8), ("grid", 25)])
+def test_true_data_scores_as_a_chi_squared_predicts(name, modes):
+    scores = mixture_scores(MIXTURES[name].sample(50_000, 1), MIXTURES[name])
+    assert scores == {"modes": modes, "high_quality": pytest.approx(1 - math.exp(-4.5), abs=2e-3)}
+
+
+def test_only_a_good_sample_finds_a_mode():
+    points = torch.tensor([[0.0, 0.149], [0.1, 0.1], [2.11, 2.11], [4.0, -4.0], [math.nan, 0.0]])
+    assert mixture_scores(points, MIXTURES["grid"]) == {"modes": 2, "high_quality": 0.6}
+
+
+def test_stacked_modes_and_kl():
+    assert stacked_scores(torch.cartesian_prod(*[torch.arange(10)] * 3)) == {
+        "modes": 1000,
+        "kl": pytest.approx(0),
+    }
+    scores = stacked_scores(torch.tensor([[1, 2, 3]] * 3 + [[3, 2, 1]]))
+    assert scores == {"modes": 2, "kl": pytest.approx(0.75 * math.log(750) + 0.25 * math.log(250))}
+
+
+@pytest.mark.parametrize("splits", [1, 10])
+def test_inception_score_equals_torchmetrics(splits, monkeypatch):
+    from torchmetrics.image.inception import InceptionScore
+
+    logits = 3 * torch.randn(200, 30, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    reference = InceptionScore(feature=torch.nn.Identity(), splits=splits)
+    reference.update(logits)
+    monkeypatch.setattr(torch, "randperm", torch.arange)  # torchmetrics shuffles before it splits
+    wanted_mean, wanted_std = reference.compute()
+    mean, std = inception_score(logits, splits)
+    assert mean == pytest.approx(wanted_mean.item(), rel=1e-9)
+    assert std == pytest.approx(wanted_std.nan_to_num().item() * math.sqrt(1 - 1 / splits), rel=1e-6)
+
+
+class Projection(torch.nn.Module):
+    num_features = 10
+
+    def forward(self, images):
+        return images.flatten(1)[:, :10].double()
+
+
+def test_fid_equals_torchmetrics_on_the_same_features(monkeypatch):
+    from torchmetrics.image.fid import FrechetInceptionDistance
+
+    real, fake = (
+        np.random.default_rng(0).integers(0, [[[[[256]]]], [[[[200]]]]], (2, 130, 8, 8, 3)).astype(np.uint8)
+    )
+    np.savez("real.npz", real)
+    monkeypatch.setattr(extractors, "load", lambda *_: lambda images: (Projection()(images), None))
+    scores = Scorer(configure("real.npz", image_size=8), Runtime())._feature_scores(
+        torch.from_numpy(fake[:70])
+    )
+    reference = FrechetInceptionDistance(feature=Projection())
+    reference.update(torch.from_numpy(real).permute(0, 3, 1, 2), real=True)
+    reference.update(torch.from_numpy(fake[:70]).permute(0, 3, 1, 2), real=False)
+    assert scores == {"fid": pytest.approx(reference.compute().item(), rel=1e-6), "real_samples": 130}
+
+
+@pytest.mark.parametrize(("side", "sides"), [(8, [8]), (32, [32, 16]), (96, [96, 48, 24]), (37, [37, 19])])
+def test_the_pyramid_equals_scipys(side, sides):
+    def blur(x):
+        taps = np.array([1, 4, 6, 4, 1]) / 16
+        return ndimage.convolve(x, np.outer(taps, taps)[None, None], mode="mirror")
+
+    image = np.random.default_rng(0).random((2, 3, side, side))
+    levels = laplacian_pyramid(torch.from_numpy(image))
+    assert [level.shape[-1] for level in levels] == sides
+    for level in levels[:-1]:
+        smaller, spread = blur(image)[..., ::2, ::2], np.zeros_like(image)
+        spread[..., ::2, ::2] = smaller
+        np.testing.assert_allclose(level, image - 4 * blur(spread), atol=1e-12)
+        image = smaller
+    np.testing.assert_allclose(levels[-1], image, atol=1e-12)
+
+
+def test_swd_of_noise_against_flat_images_is_the_mean_size_of_a_unit_normal():
+    noise = torch.randint(
+        256, (200, 16, 16, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0)
+    )
+    swd = sliced_wasserstein(noise, torch.full_like(noise, 77), CPU)
+    assert swd == pytest.approx(100 * math.sqrt(2 / math.pi), rel=0.01)
+
+
+@pytest.mark.slow
+def test_swd_ranks_real_images_above_blurred_ones(data_dir):
+    real, other = torch.from_numpy(np.load(data_dir / "cifar10_10k.npz")["images"][:4000]).chunk(2)
+    blurred = torch.from_numpy(ndimage.gaussian_filter(other.numpy(), (0, 1.5, 1.5, 0)))
+    assert sliced_wasserstein(real, other, CPU) < sliced_wasserstein(real, blurred, CPU) / 3
+
+
+def test_a_scoring_failure_keeps_the_run_and_the_other_scores(run, own):
+    output = run(f"train {own} --steps 2 --samples 8 --out r")
+    assert "weights-inception-2015-12-05-6726825d.pth at" in output
+    assert "python -m gan.evaluate r" in output
+    scores = read_json("r/scores.json")
+    assert saved("r")["step"] == 2
+    assert scores["swd"] > 0
+    assert "fid" not in scores
+    assert "no network in tests" in run("evaluate r", status=1)
+
+
+def test_scoring_as_it_trains_reports_the_best_and_changes_no_weight(run, own, monkeypatch):
+    def load(*_):
+        return lambda images: (Projection()(images), Projection()(images))
+
+    monkeypatch.setattr(extractors, "load", load)
+    run(f"train {own} --steps 6 --score-every 2 --samples 20 --out r")
+    run(f"train {own} --steps 6 --no-score --out unscored")
+    history, best = read_log("r", "scores.jsonl"), read_json("r/scores.json")["best"]
+    assert [row["step"] for row in history] == [2, 4, 6]
+    assert (best["fid"], best["is"]) == (min(r["fid"] for r in history), max(r["is"] for r in history))
+    assert_same_run("r", "unscored")
+
+
+def test_a_run_remembers_its_data_root_and_extractor(run, pixels, monkeypatch):
+    asked = []
+
+    def cifar(root):
+        asked.append(root.resolve())
+        return pixels
+
+    monkeypatch.setitem(published.COLOUR_SETS, "cifar10", cifar)
+    monkeypatch.setattr(extractors, "load", lambda *_: lambda images: (Projection()(images), None))
+    Path("store").mkdir()
+    options = "--image-size 8 --batch-size 4 --samples 4 --data-root store --extractor tiny"
+    run(f"train --data cifar10 {options} --steps 1 --out r")
+    run("train --resume --steps 2 --out r")
+    run("evaluate r")
+    assert asked == [Path("store").resolve()] * 3
+    assert [row["extractor"] for row in read_log("r", "scores.jsonl")] == ["timm/tiny"] * 3
+
+
+def test_a_weights_file_cannot_run_code(run, own):
+    torch.save({"weights": Trap()}, "weights.pth")
+    assert "more than tensors" in run(f"train {own} --steps 1 --samples 4 --extractor-weights weights.pth")
+    assert not Path("code-ran").exists()
+
+
+@pytest.mark.slow
+def test_torch_fidelitys_network_is_wired_as_torch_fidelity_wires_it(run, pixels, monkeypatch):
+    import torch_fidelity
+    from torch_fidelity import feature_extractor_inceptionv3 as module
+
+    torch.manual_seed(0)
+    with monkeypatch.context() as patch:
+        patch.setattr(module, "load_state_dict_from_url", lambda *_, **__: {})
+        patch.setattr(module.FeatureExtractorInceptionV3, "load_state_dict", lambda *_: None)
+        network = module.FeatureExtractorInceptionV3("random", ["2048"])
+    for layer in network.modules():
+        if isinstance(layer, torch.nn.Conv2d):
+            torch.nn.init.kaiming_normal_(layer.weight)  # or the signal dies out on its way
+    torch.nn.init.normal_(network.fc.bias, std=3)
+    torch.save(network.state_dict(), "random.pth")
+    digest = hashlib.sha256(Path("random.pth").read_bytes()).hexdigest()[:8]
+
+    np.savez("own.npz", pixels[:4])
+    run("train --data own.npz --image-size 8 --batch-size 4 --steps 1 --samples 4 --out r --no-score")
+    run("evaluate r --extractor-weights random.pth")
+    other = read_json("r/scores.json")
+    assert other["extractor"] == f"inception-2015@{digest}"
+    assert not {"fid", "is"} & other.keys()
+
+    monkeypatch.setattr(extractors, "STANDARD_SHA256", digest)
+    scorer = Scorer(configure("own.npz", image_size=8), Runtime(extractor_weights=Path("random.pth")))
+    fake = pixels[4:8] // np.array([1, 2, 4, 8], np.uint8)[:, None, None, None]
+    scores = scorer._feature_scores(torch.from_numpy(fake))
+
+    class Pictures(torch.utils.data.TensorDataset):
+        def __getitem__(self, index):
+            return self.tensors[0][index].permute(2, 0, 1)
+
+    wanted = torch_fidelity.calculate_metrics(
+        input1=Pictures(torch.from_numpy(fake)),
+        input2=Pictures(torch.from_numpy(pixels[:4])),
+        feature_extractor_weights_path="random.pth",
+        **{"isc": True, "isc_splits": 1, "fid": True, "cuda": False, "save_cpu_ram": True, "verbose": False},
+    )
+    assert scores["is"] - 1 == pytest.approx(wanted["inception_score_mean"] - 1, rel=1e-3)
+    assert scores["fid"] == pytest.approx(wanted["frechet_inception_distance"], rel=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["timm/resnet18.a1_in1k", "timm/inception_v3.tv_in1k"])
+def test_a_timm_model_stands_in_under_its_own_name(run, data_dir, model):
+    images = np.load(data_dir / "stl10_128.npz")["images"]
+    np.savez("own.npz", images[:16])
+    run(f"train --data own.npz --batch-size 4 --steps 1 --samples 8 --out r --extractor {model}")
+    scores = read_json("r/scores.json")
+    assert (scores["extractor"], scores["samples"], scores["real_samples"]) == (model, 8, 16), scores
+    assert not {"fid", "is", "errors"} & scores.keys()
+    real = Scorer(configure("own.npz"), Runtime(extractor=model))._feature_scores(
+        torch.from_numpy(images[16:24, ::3, ::3].copy())
+    )
+    assert real["frechet_distance"] < scores["frechet_distance"]
+    assert real["classifier_score"] > scores["classifier_score"]
+
+
+@pytest.mark.slow
+def test_the_classifier_is_trained_once_and_reads_stacked_real_digits(run, data_dir):
+    root = writable_mnist(data_dir)
+    output = run(
+        f"train --data stacked-mnist --batch-size 4 --steps 1 --samples 20 --out r --data-root {root}"
+    )
+    assert "The MNIST classifier reached" in output
+    assert "classifier reached" not in run("evaluate r")
+    classifier, accuracy = digits.cached_classifier(Path("no-data-needed"), CPU)
+    test_pixels, labels = published.mnist(root, train=False)
+    found = digits.classify(classifier, test_pixels)
+    assert (found == labels).double().mean() == accuracy == read_json("r/scores.json")["classifier_accuracy"]
+    assert accuracy >= 0.984
+
+    rows = torch.randint(10_000, (500, 3), generator=torch.Generator().manual_seed(0))
+    scores = Scorer(configure("stacked-mnist"), Runtime())._digit_modes(test_pixels[rows].permute(0, 2, 3, 1))
+    assert scores["kl"] == pytest.approx(stacked_scores(labels[rows])["kl"], abs=0.03)
