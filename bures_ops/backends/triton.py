@@ -1,13 +1,144 @@
-"""The Triton backend."""
+"""The Triton kernels of `kernels/`: the default on CUDA, and on CPU tensors under TRITON_INTERPRET=1."""
+
+from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
+from .first_use import FirstUse, summary
+from .operands import Batch, Cutoff, Factor, Preparation, Schedule
 from .reference import Backend
+from .scaling import frobenius, reciprocal_or_zero
+
+try:
+    from ..kernels import (
+        cholesky,
+        combine,
+        covariance,
+        cross,
+        feature_gradient,
+        kernel_gradient,
+        launch,
+        matmul,
+        panels,
+        polar_on_chip,
+        polar_tiled,
+        rows,
+        solve,
+        statistics,
+        sylvester,
+        tuning,
+    )
+
+    IMPORT_PROBLEM = None
+except Exception as error:  # a broken installation raises more than ImportError
+    IMPORT_PROBLEM = f"Triton cannot be imported ({summary(error)})"
 
 
 class TritonBackend(Backend):
     name = "triton"
     spectral_from = None
 
+    def __init__(self) -> None:
+        self.first_use = FirstUse(self)
+
     def decline(self, device: torch.device) -> str | None:
-        return "this build has no Triton kernels"
+        if device.type == "cuda":
+            return self.first_use.verdict(with_index(device), self.obstacle)
+        if device.type == "cpu" and IMPORT_PROBLEM is None and launch.INTERPRETED:
+            return None
+        return IMPORT_PROBLEM or f"it needs CUDA tensors (or TRITON_INTERPRET=1), and these are on {device}"
+
+    def obstacle(self, device: torch.device) -> str | None:
+        if torch.version.hip is not None or torch.cuda.get_device_capability(device) < (8, 0):
+            return "it needs an NVIDIA card of compute capability 8.0 or later"
+        return IMPORT_PROBLEM
+
+    def describe(self) -> str:
+        how = "interpreted on the CPU" if launch.INTERPRETED else "passed its first-use check"
+        return f"Triton {launch.triton.__version__}, {how}"
+
+    def matmul(self, a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
+        transposed = matmul.layout(a, b) if dtype == torch.float32 else None
+        return super().matmul(a, b, dtype) if transposed is None else matmul.matmul(a, b, transposed)
+
+    def prepare(self, x: Tensor, y: Tensor, how_x: Preparation, how_y: Preparation) -> tuple[Batch, Batch]:
+        batches = _new_batch(x, how_x), _new_batch(y, how_y)
+        statistics.statistics(*map(_rows, batches))
+        return batches
+
+    def cross(self, x: Batch, y: Batch) -> Tensor:
+        return cross.cross(_rows(x), _rows(y))
+
+    def factor(self, x: Batch, y: Batch, cutoff: Cutoff) -> tuple[Factor, Factor]:
+        first, second = self.factor_stack(covariance.covariances(_rows(x), _rows(y)), cutoff, expendable=True)
+        return first, second
+
+    def cholesky(self, a: Tensor, cutoff: Cutoff) -> Factor:
+        return self.factor_stack(a.contiguous()[None], cutoff, expendable=False)[0]
+
+    def factor_stack(self, a: Tensor, cutoff: Cutoff, expendable: bool) -> list[Factor]:
+        """The factors of a[0] and, if there is one, a[1]. An expendable `a` may be overwritten."""
+        sides = panels.factor_by_panels(
+            self.run_panel, a, float(cutoff.own), float(cutoff.largest), expendable
+        )
+        return [Factor(*side) for side in sides]
+
+    def run_panel(self, matrices: int, panel: "panels.Panel") -> None:
+        cholesky.run_panel(matrices, panel)
+
+    def solve(self, factor: Factor, b: Tensor) -> Tensor:
+        return solve.solve(panels.Pivoted(*factor), b.contiguous())
+
+    def polar(self, m: Tensor, schedule: Schedule) -> Tensor:
+        config = tuning.polar_on_chip(m.dtype, max(m.shape[-2:]), m.device)
+        if config is None:
+            return polar_tiled.polar_tiled(m.contiguous(), schedule)
+        return polar_on_chip.polar_on_chip(m.contiguous(), schedule, config)
+
+    def sylvester(self, s: Tensor, g: Tensor, schedule: Schedule) -> Tensor:
+        s, g = s.contiguous(), g.contiguous()
+        config = tuning.sylvester_on_chip(s.shape[-1])
+        if config is not None:
+            return sylvester.sylvester_on_chip(s, g, schedule, config)
+        shrink = reciprocal_or_zero(frobenius(s))
+        return sylvester.sign_corner(s * shrink, g, schedule) * (0.5 * shrink)
+
+    def combine(self, x: Batch, y: Batch, p: Tensor, m: Tensor) -> Tensor:
+        if m.shape[-2] * m.shape[-1] > tuning.OVERLAP_ALONE:
+            return super().combine(x, y, p, m)
+        return combine.combine(_rows(x), _rows(y), p, m)
+
+    def kernel_gradients(
+        self, x: Batch, y: Batch, p: Tensor, m: Tensor, upstream: Tensor, needs: Sequence[bool]
+    ) -> list[Tensor]:
+        return kernel_gradient.kernel_gradients(_rows(x), _rows(y), p, m, upstream, needs)
+
+    def feature_gradients(
+        self,
+        x: Batch,
+        y: Batch,
+        p: Tensor,
+        factors: Sequence[Factor],
+        upstream: Tensor,
+        needs: Sequence[bool],
+    ) -> list[Tensor]:
+        pivoted = [panels.Pivoted(*factor) for factor in factors]
+        return feature_gradient.feature_gradients(_rows(x), _rows(y), p, pivoted, upstream, needs)
+
+
+def with_index(device: torch.device) -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
+
+
+def _new_batch(values: Tensor, how: Preparation) -> Batch:
+    *leading, n, d = values.shape
+    mean, norms, trace = (
+        values.new_empty((*leading, *size), dtype=torch.float64) for size in ((d,), (n,), ())
+    )
+    return Batch(values, mean, norms, trace, how)
+
+
+def _rows(x: Batch) -> "rows.Rows":
+    center, eps, weight = x.how
+    return rows.Rows(*x[:4], x.values.shape[-2], int(center), float(eps or 0), float(weight))

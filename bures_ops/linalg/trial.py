@@ -1,6 +1,6 @@
 """The small problems on which a GPU backend must agree with `torch` before its first use on a device.
 
-Their sizes reach the on-chip and the tiled iteration, split reductions, and factors of one panel and of several.
+They reach the on-chip and the tiled iteration, split reductions, and factors of one panel and of several.
 """
 
 import torch

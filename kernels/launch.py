@@ -1,0 +1,138 @@
+"""Compiling and launching a Triton kernel, with less work per launch than `kernel[grid](...)`.
+
+A kernel is compiled for its argument types and constants alone, never for the value of a size, so a new batch
+size costs no compilation. Integers travel as int32, floats as float64, and named tuples stay named tuples.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+from triton.compiler import ASTSource
+
+from .tuning import Config
+
+# Read once: Triton decides this when a kernel is defined.
+INTERPRETED: bool = triton.knobs.runtime.interpret
+POINTERS = {torch.float16: "*fp16", torch.float32: "*fp32", torch.float64: "*fp64", torch.int32: "*i32"}
+
+
+class Variant(NamedTuple):
+    """All that one compiled binary depends on. A constant ALIGN above 1 promises 16-byte pointers."""
+
+    kernel: Any
+    config: Config
+    constants: tuple[tuple[str, Any], ...]
+    dtypes: tuple[torch.dtype, ...]
+
+    def options(self) -> dict[str, int]:
+        return {"num_warps": self.config.warps, "num_stages": self.config.stages}
+
+    def all_constants(self) -> dict[str, Any]:
+        """In the kernel's own order. They follow its run-time arguments."""
+        known = {**self.config.tiles, **dict(self.constants)}
+        return {name: known[name] for name in self.kernel.arg_names if name in known}
+
+    def source(self, arguments: tuple[Any, ...]) -> ASTSource:
+        constants = self.all_constants()
+        types = [*_type(arguments), *["constexpr"] * len(constants)]
+        aligned = _pointer_paths(arguments) if constants.get("ALIGN", 1) > 1 else ()
+        attributes = {path: [["tt.divisibility", 16]] for path in aligned}
+        signature = dict(zip(self.kernel.arg_names, types, strict=True))
+        return ASTSource(self.kernel, signature, constants, attributes)
+
+
+Launcher = Callable[..., None]
+
+
+def launch(kernel: Any, config: Config, programs: int, *arguments: Any, **constants: Any) -> None:
+    """Run `programs` programs on the current stream of the arguments' device."""
+    bind(kernel, config, *arguments, **constants)(programs, *arguments)
+
+
+def bind(kernel: Any, config: Config, *arguments: Any, **constants: Any) -> Launcher:
+    """`run(programs, *arguments)`, for any arguments with the types and alignment of these."""
+    tensors: list[Tensor] = []
+    _collect(arguments, tensors)
+    if constants.get("ALIGN", 1) > 1 and any(t.data_ptr() & 15 for t in tensors):
+        constants["ALIGN"] = 1
+    variant = Variant(kernel, config, tuple(constants.items()), tuple([t.dtype for t in tensors]))
+    return launcher(variant, tensors[0].device, arguments)
+
+
+_launchers: dict[tuple[Variant, torch.device], Launcher] = {}
+
+
+def launcher(variant: Variant, device: torch.device, arguments: tuple[Any, ...]) -> Launcher:
+    run = _launchers.get((variant, device))
+    if run is None:
+        run = functools.partial(_interpret, variant) if INTERPRETED else _compile(variant, device, arguments)
+        _launchers[variant, device] = run
+    return run
+
+
+def _interpret(variant: Variant, programs: int, *arguments: Any) -> None:
+    variant.kernel[(programs,)](*arguments, **variant.all_constants())
+
+
+def _compile(variant: Variant, device: torch.device, arguments: tuple[Any, ...]) -> Launcher:
+    index, constants = device.index, tuple(variant.all_constants().values())
+    with torch.cuda.device(index):
+        binary = triton.compile(variant.source(arguments), options=variant.options())
+        start = binary.run  # loads the binary on this device
+    function, metadata = binary.function, binary.packed_metadata
+    current_stream = triton.runtime.driver.active.get_current_stream
+
+    def run(programs: int, *arguments: Any) -> None:
+        if torch.cuda.current_device() != index:
+            with torch.cuda.device(index):
+                return run(programs, *arguments)
+        # The three Nones stand for Triton's profiling hooks.
+        start(
+            programs,
+            1,
+            1,
+            current_stream(index),
+            function,
+            metadata,
+            None,
+            None,
+            None,
+            *arguments,
+            *constants,
+        )
+
+    run.binary = binary  # type: ignore[attr-defined]  # collecting it would unload the function
+    return run
+
+
+def _collect(arguments: tuple[Any, ...], tensors: list[Tensor]) -> None:
+    for argument in arguments:
+        if type(argument) is int:
+            if argument >= 2**31:
+                raise ValueError(
+                    f"the GPU kernels take sizes below 2^31, got {argument}: use backend='torch'"
+                )
+        elif isinstance(argument, tuple):
+            _collect(argument, tensors)
+        elif type(argument) is not float:
+            tensors.append(argument)
+
+
+def _type(argument: Any) -> Any:
+    if isinstance(argument, tuple):
+        return getattr(argument, "_make", tuple)(map(_type, argument))
+    if isinstance(argument, Tensor):
+        return POINTERS[argument.dtype]
+    return "fp64" if isinstance(argument, float) else "i32"
+
+
+def _pointer_paths(arguments: tuple[Any, ...]) -> Iterator[tuple[int, ...]]:
+    for position, argument in enumerate(arguments):
+        if isinstance(argument, tuple):
+            yield from ((position, *path) for path in _pointer_paths(argument))
+        elif isinstance(argument, Tensor):
+            yield (position,)

@@ -1,0 +1,130 @@
+"""Every tile size, and which problem gets which. Nothing is timed at run time.
+
+The choices rest on register and shared-memory use in ahead-of-time builds. No card has tuned them.
+"""
+
+import functools
+from typing import NamedTuple
+
+import torch
+
+
+class Card(NamedTuple):
+    shared: int  # bytes of shared memory that one program may use
+    multiprocessors: int
+
+
+H100 = Card(shared=232_448, multiprocessors=132)
+
+
+@functools.cache
+def card(device: torch.device) -> Card:
+    """The interpreter makes the choices that an H100 would get."""
+    if device.type != "cuda":
+        return H100
+    properties = torch.cuda.get_device_properties(device)
+    return Card(properties.shared_memory_per_block_optin, properties.multi_processor_count)
+
+
+class Config:
+    """Warps per program, depth of the load pipeline, and tile sizes by their names in the kernel."""
+
+    def __init__(self, warps: int, stages: int = 1, **tiles: int) -> None:
+        self.warps, self.stages, self.tiles = warps, stages, tiles
+
+    def count(self, tile: str, size: int) -> int:
+        """How many tiles cover `size`."""
+        return -(-size // self.tiles[tile])
+
+    def __repr__(self) -> str:
+        return f"Config(warps={self.warps}, stages={self.stages}, {self.tiles})"
+
+
+# Problems up to this size come in thousands, so they get small programs.
+TINY = 32
+# float32 elements in the widest load.
+VECTOR = 4
+
+_STRIP = Config(8, ROWS=256, COLUMNS=32)
+_SHORT_STRIP = Config(16, ROWS=128, COLUMNS=32)
+_TINY_STRIP = Config(2, ROWS=32, COLUMNS=32)
+_PRODUCT = Config(4, 2, TILE=64, DEPTH=32)
+_WIDE_PRODUCT = Config(4, 2, TILE=32, DEPTH=32)
+_TINY_PRODUCT = Config(2, TILE=32, DEPTH=32)
+_ITERATION = Config(4, 3, TILE=64, DEPTH=64)
+_WIDE_ITERATION = Config(4, 3, TILE=64, DEPTH=16)
+_ON_CHIP = {size: Config(max(size // 16, 1), SIZE=size) for size in (16, 32, 64, 128)}
+_PANEL = Config(8, ROWS=64, COLUMNS=128)
+_TINY_PANEL = Config(1, ROWS=32, COLUMNS=32)
+_OVERLAP = Config(16, BLOCK=16384)
+_TINY_OVERLAP = Config(2, BLOCK=1024)
+
+VECTORISED = (_STRIP, _PRODUCT)
+COVARIANCE = Config(4, 2, TILE=32, DEPTH=64)
+FEATURE_PRODUCT = Config(8, 2, ROWS=16, COLUMNS=64, DEPTH=32)
+PACK = Config(8, TILE=64, BLOCK=8192)
+PARTIAL_SUMS = Config(4, BLOCK=512, PARTS=8)
+SYLVESTER = Config(4, 1, TILE=32, DEPTH=32)
+SOLVE = Config(4, BLOCK=32, COLUMNS=32)
+
+# One program takes a whole batch's statistics up to this many elements; beyond, up to so many share them.
+STATISTICS_ALONE, STATISTICS_GROUPS = 8192, 64
+# Each program that packs M first reads all of it, so there are few.
+PACK_PROGRAMS = 16
+# One program sums <P, M> up to this many elements.
+OVERLAP_ALONE = 2**18
+# A Cholesky factor up to the first size is one panel. Larger ones go by panels of the second.
+ONE_PANEL, PANEL_ROWS = 128, 64
+# A program's share of a split reduction is at least this long.
+LEAST_SHARE = 256
+
+
+def strip(dtype: torch.dtype, rows: int, d: int) -> Config:
+    if dtype == torch.float32 and rows <= TINY:
+        return _TINY_STRIP
+    return _STRIP if dtype == torch.float32 and d % VECTOR == 0 else _SHORT_STRIP
+
+
+def product(dtype: torch.dtype, size: int) -> Config:
+    """For a result with at most `size` rows and columns."""
+    if dtype == torch.float64:
+        return _WIDE_PRODUCT
+    return _TINY_PRODUCT if size <= TINY else _PRODUCT
+
+
+def iteration(dtype: torch.dtype) -> Config:
+    return _WIDE_ITERATION if dtype == torch.float64 else _ITERATION
+
+
+def polar_on_chip(dtype: torch.dtype, size: int, device: torch.device) -> Config | None:
+    """None if the matrix does not fit. Two split 128 x 128 operands take 128 KB."""
+    roomy = card(device).shared >= 128 * 1024
+    return _on_chip(size, 128 if roomy and dtype == torch.float32 else 64)
+
+
+def sylvester_on_chip(size: int) -> Config | None:
+    return _on_chip(size, 32)
+
+
+def panel(size: int) -> Config:
+    return _TINY_PANEL if size <= TINY else _PANEL
+
+
+def overlap(dtype: torch.dtype, elements: int) -> Config:
+    return _OVERLAP if elements > TINY * TINY and dtype == torch.float32 else _TINY_OVERLAP
+
+
+def alignment(config: Config, *sizes: int) -> int:
+    """ALIGN for a kernel's sizes. Only large float32 problems have a build with 16-byte loads."""
+    return VECTOR if config in VECTORISED and not any(size % VECTOR for size in sizes) else 1
+
+
+def split(length: int, tiles: int, device: torch.device) -> tuple[int, int]:
+    """The number of parts of a reduction, and their length, so that `tiles` results fill the card twice."""
+    wanted = max(2 * card(device).multiprocessors // tiles, 1)
+    share = -(-length // (wanted * LEAST_SHARE)) * LEAST_SHARE
+    return -(-length // share), share
+
+
+def _on_chip(size: int, largest: int) -> Config | None:
+    return _ON_CHIP[max(1 << (size - 1).bit_length(), 16)] if size <= largest else None

@@ -1,0 +1,88 @@
+"""Builds, with no GPU, every binary that the launchers can ask for, and reports what each needs.
+
+`python -m tests.gpu.ahead_of_time 90` prints one JSON line per binary. TRITON_INTERPRET must not be set.
+"""
+
+import itertools
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from bures_ops.backends.triton import TritonBackend
+from bures_ops.kernels import launch, tuning
+from bures_ops.linalg import covariance, distance, roots
+
+CARDS = {
+    80: tuning.Card(shared=166_912, multiprocessors=108),
+    86: tuning.Card(shared=101_376, multiprocessors=84),
+    90: tuning.H100,
+    120: tuning.Card(shared=101_376, multiprocessors=170),
+}
+# One size in each range that `tuning` tells apart, and multiples of 4 beside others.
+SIZES = (3, 32, 50, 128, 200, 1024)
+INSTRUCTIONS = ("HGMMA", "HMMA", "DMMA", "LDGSTS", "STL", "LDL")
+
+
+def run_every_operator(backend):
+    """On tensors without data: the launchers choose by shape alone."""
+    for dtype in (torch.float32, torch.float64):
+        for n, d, expression in itertools.product(SIZES, SIZES, ("kernel", "feature")):
+            x = torch.empty(n, d, dtype=dtype, device="meta")
+            options = distance.Options(True, 1e-6, "sum", expression)
+            value, *saved = distance.forward(backend, x, x, options)
+            distance.backward(backend, value, x, x, saved, (True, True), options)
+        for d in SIZES:
+            a = torch.empty(d, d, dtype=dtype, device="meta")
+            value, *saved = covariance.forward(backend, a, a)
+            covariance.backward(backend, value, saved, (True, True))
+            for inverse, rtol in ((False, None), (True, None), (True, 0.0)):
+                roots.backward(backend, a, roots.forward(backend, a, inverse, rtol), inverse)
+
+
+def variants(card):
+    """Each variant, with arguments that it was asked for."""
+    found = {}
+
+    def record(variant, device, arguments):
+        found.setdefault(variant, arguments)
+        if variant.config in tuning.VECTORISED and "ALIGN" in dict(variant.constants):
+            found.setdefault(variant._replace(constants=(("ALIGN", 1),)), arguments)  # for a misaligned input
+        return lambda *_: None
+
+    with mock.patch.object(launch, "launcher", record), mock.patch.object(tuning, "card", return_value=card):
+        run_every_operator(TritonBackend())
+    return found
+
+
+def build(variant, arguments, architecture):
+    target = GPUTarget("cuda", architecture, 32)
+    binary = triton.compile(variant.source(arguments), target=target, options=variant.options())
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(binary.asm["cubin"])
+        file.flush()
+        flags = ["-res-usage", "-sass"] if architecture == 90 else ["-res-usage"]
+        command = [triton.knobs.nvidia.cuobjdump.path, *flags, file.name]
+        dump = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    return {
+        "kernel": variant.kernel.__name__.lstrip("_"),
+        "dtype": str(variant.dtypes[0]).removeprefix("torch."),
+        "constants": {name: value for name, value in variant.all_constants().items() if name != "STEPS"},
+        "shared": binary.metadata.shared,
+        "registers": int(re.search(r"REG:(\d+)", dump)[1]),
+        "spilled": int(re.search(r"STACK:(\d+)", dump)[1]),
+        "instructions": [name for name in INSTRUCTIONS if re.search(rf"\b{name}\b", dump)],
+    }
+
+
+if __name__ == "__main__":
+    architecture, *names = sys.argv[1:]
+    for variant, arguments in variants(CARDS[int(architecture)]).items():
+        if not names or variant.kernel.__name__.lstrip("_") in names:
+            print(json.dumps(build(variant, arguments, int(architecture))), flush=True)
