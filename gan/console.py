@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.progress import (
     BarColumn,
     MofNCompleteColumn,
@@ -15,6 +15,7 @@ from rich.progress import (
     TimeElapsedColumn,
     TimeRemainingColumn,
 )
+from rich.text import Text
 
 from gan import ranks
 
@@ -33,18 +34,25 @@ def warn(message: str) -> None:
         plain_console(stderr=True).print(message, style="yellow", soft_wrap=True)
 
 
+class _BarOverNote(Progress):
+    """The note has a line of its own, or on a narrow terminal it would squeeze out the ETA."""
+
+    def get_renderables(self) -> Iterator[RenderableType]:
+        yield self.make_tasks_table(self.tasks)
+        yield from (Text(task.fields["note"]) for task in self.tasks if task.fields["note"])
+
+
 @contextmanager
 def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[[int, str], None]]:
     """Yields `report(done, note)`: a bar with an ETA on a terminal, and ten plain lines anywhere else."""
     console = plain_console(stderr=True)
-    bar = Progress(
+    bar = _BarOverNote(
         TextColumn("{task.description}", markup=False),
         BarColumn(),
         MofNCompleteColumn(),
         TimeElapsedColumn(),
         "ETA",
         TimeRemainingColumn(),
-        TextColumn("{task.fields[note]}", markup=False),
         console=console,
         refresh_per_second=2,
         disable=not console.is_terminal or ranks.index() > 0,

@@ -1,5 +1,6 @@
 """The four commands, as a user meets them."""
 
+import re
 import signal
 import statistics
 import subprocess
@@ -9,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
+from rich.text import Text
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from gan.config import configure
@@ -49,6 +51,15 @@ def test_a_log_row_is_the_mean_of_its_steps(run):
     run("train --batch-size 8 --steps 3 --log-every 1 --out each")
     run("train --batch-size 8 --steps 3 --out mean")
     assert read_log("mean")[0]["bures"] == pytest.approx(np.mean([row["bures"] for row in read_log("each")]))
+
+
+def test_the_eta_and_the_losses_both_fit_a_narrow_terminal(run, monkeypatch):
+    for name, value in {"FORCE_COLOR": "1", "TERM": "xterm", "COLUMNS": "80"}.items():
+        monkeypatch.setenv(name, value)
+    output = Text.from_ansi(
+        run("train --method mdgan-v2 --batch-size 8 --steps 2 --log-every 1").replace("\r", "")
+    )
+    assert re.search(r"2/2 \S+ ETA \d:\d\d:\d\d *\nautoencoder \d", output.plain)
 
 
 def test_seeds_differ(run):
