@@ -4,7 +4,7 @@ The choices rest on register and shared-memory use in ahead-of-time builds. No c
 """
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -22,7 +22,7 @@ def card(device: torch.device) -> Card:
     """The interpreter makes the choices that an H100 would get."""
     if device.type != "cuda":
         return H100
-    properties = torch.cuda.get_device_properties(device)
+    properties: Any = torch.cuda.get_device_properties(device)
     return Card(properties.shared_memory_per_block_optin, properties.multi_processor_count)
 
 
