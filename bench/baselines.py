@@ -64,7 +64,7 @@ def pot(real: Tensor, fake: Tensor) -> Tensor:
     ridge = 1e-6 * torch.eye(x.shape[-1], dtype=x.dtype, device=x.device)
     mean = x.new_zeros(x.shape[-1])
     distance: Tensor = ot.gaussian.bures_wasserstein_distance(mean, mean, x.mT @ x + ridge, y.mT @ y + ridge)
-    return distance.square()
+    return distance.square().squeeze()
 
 
 class _EighRoot(torch.autograd.Function):

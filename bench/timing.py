@@ -9,6 +9,8 @@ from torch import Tensor
 
 # A turn repeats a quick call for about this long, so that it runs warm, as in a training loop.
 TURN_SECONDS = 0.02
+# Slow calls get fewer rounds, down to three, to keep a race near this long.
+RACE_SECONDS = 15
 
 
 def forward_backward(function: Callable[..., Tensor], *inputs: Tensor) -> Callable[[], tuple[Tensor, Tensor]]:
@@ -39,11 +41,15 @@ class Race:
     def __init__(self, calls: Mapping[str, Callable[[], object]], device: torch.device | str = "cpu") -> None:
         self.calls, self.device = calls, torch.device(device)
         self.samples: dict[str, list[float]] = {name: [] for name in calls}
-        self.repeats = {}
+        self.repeats, self.round_seconds = {}, 0.0
         for name, call in calls.items():
             warm_up = seconds(call, 1, self.device)
             once = warm_up if warm_up > 1 else seconds(call, 1, self.device)
             self.repeats[name] = max(1, round(TURN_SECONDS / once))
+            self.round_seconds += once * self.repeats[name]
+
+    def rounds(self, most: int) -> int:
+        return min(most, max(3, int(RACE_SECONDS / self.round_seconds)))
 
     def turn(self, name: str) -> None:
         self.samples[name].append(seconds(self.calls[name], self.repeats[name], self.device))
@@ -57,7 +63,7 @@ def interleaved(
 ) -> dict[str, float]:
     """Median seconds per call, by name."""
     race = Race(calls, device)
-    for _ in range(rounds):
+    for _ in range(race.rounds(rounds)):
         for name in calls:
             race.turn(name)
     return race.medians()

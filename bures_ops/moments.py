@@ -20,7 +20,7 @@ CHUNK_ROWS = 4096
 class _State(NamedTuple):
     """The mean is `origin + offset`. The origin is a row of the data, so a large offset costs no digits."""
 
-    count: int | None
+    rows: int | None
     origin: Tensor
     offset: Tensor
     scatter: Tensor  # the sum of centred outer products; without a count, the covariance itself
@@ -40,7 +40,7 @@ class Moments:
     @property
     def count(self) -> int | None:
         """The number of rows seen; None for statistics from a file that holds no count."""
-        return 0 if self._state is None else self._state.count
+        return 0 if self._state is None else self._state.rows
 
     @property
     def features(self) -> int:
@@ -56,9 +56,9 @@ class Moments:
     def covariance(self) -> Tensor:
         """Shape (d, d), divided by count - 1."""
         state = self._filled()
-        if state.count == 1:
+        if state.rows == 1:
             raise ValueError("these Moments hold one row, and a covariance needs at least two")
-        return state.scatter / (1 if state.count is None else state.count - 1)
+        return state.scatter / (1 if state.rows is None else state.rows - 1)
 
     def update(self, batch: Tensor) -> "Moments":
         """Add rows of shape (n, d) and return self. A batch that is refused changes nothing."""
@@ -86,7 +86,7 @@ class Moments:
         """Become the statistics of all ranks' rows, and return self. Every rank calls this, once."""
         state = self._state
         device = collective_device(process_group)
-        mine = (0, 0) if state is None else (-1 if state.count is None else state.count, self.features)
+        mine = (0, 0) if state is None else (-1 if state.rows is None else state.rows, self.features)
         shapes = gather_shapes(mine, device, process_group)
         if any(count < 0 for count, _ in shapes):
             raise ValueError(_NO_COUNT.format(action="all_reduce"))
@@ -166,10 +166,10 @@ def _merged(a: _State | None, b: _State, name: str) -> _State:
         return b
     if a.origin.shape != b.origin.shape:
         raise ValueError(f"{name} has {len(b.origin)} features, but these Moments have {len(a.origin)}")
-    assert a.count is not None
-    assert b.count is not None
+    assert a.rows is not None
+    assert b.rows is not None
     origin, offset, scatter = (t.to(a.origin.device) for t in (b.origin, b.offset, b.scatter))
-    count = a.count + b.count
+    count = a.rows + b.rows
     gap = (origin - a.origin) + (offset - a.offset)
-    scatter = (a.scatter + scatter).addr_(gap, gap, alpha=a.count * b.count / count)
-    return _State(count, a.origin, a.offset + gap * (b.count / count), scatter)
+    scatter = (a.scatter + scatter).addr_(gap, gap, alpha=a.rows * b.rows / count)
+    return _State(count, a.origin, a.offset + gap * (b.rows / count), scatter)

@@ -39,11 +39,9 @@ def global_batch(name: str, shard: Tensor, group: "dist.ProcessGroup | None") ->
     records = gather_shapes([shard.element_size(), shard.dim(), *sizes], shard.device, group)
     shapes = [tuple(record[2 : 2 + record[1]]) for record in records]
     if any(not 2 <= record[1] <= MOST_DIMENSIONS for record in records):
-        raise ValueError(
-            f"{name} must have 2 to {MOST_DIMENSIONS} dimensions on every rank, got shapes {shapes}"
-        )
+        raise ValueError(f"{name} must have 2 to {MOST_DIMENSIONS} dimensions on every rank, got {shapes}")
     if len({(*shape[:-2], shape[-1]) for shape in shapes}) > 1:
-        raise ValueError(f"{name} may differ between ranks only in its number of rows, got shapes {shapes}")
+        raise ValueError(f"{name} may differ between ranks only in its number of rows, got {shapes}")
     if len({record[0] for record in records}) > 1:
         raise TypeError(f"{name} must be float64 on every rank or on none")
     rows = [shape[-2] for shape in shapes]

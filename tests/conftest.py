@@ -22,7 +22,8 @@ def _names(variable, default=()):
 CHOSEN = _names("BURES_TEST_BACKENDS", TABLE)
 REQUIRED = _names("BURES_REQUIRE_BACKENDS")
 
-# "cpp-avx2" forces an instruction set and "cpp-spectral" the eigendecomposition; all others force the iteration.
+# "cpp-avx2" forces an instruction set and "cpp-spectral" the eigendecomposition.
+# All others force the iteration.
 EVERYWHERE = ["torch", "cpp", "cpp-avx2", "cpp-portable", "triton", "cupy"]
 if torch.cuda.is_available():
     EVERYWHERE.append("torch-cuda")

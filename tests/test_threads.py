@@ -1,4 +1,4 @@
-"""The C++ kernels at sizes where threads share one problem and blocks have edges, and beside other concurrency."""
+"""The C++ kernels where threads share one problem and blocks have edges, and beside other concurrency."""
 
 import sys
 from concurrent.futures import ThreadPoolExecutor

@@ -4,6 +4,8 @@ import functools
 import importlib
 import os
 import struct
+import warnings
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -31,7 +33,11 @@ class CppBackend(Backend):
         try:
             usable = instruction_sets()
         except ImportError as error:
-            self.problem = f"the C++ kernels are missing; reinstall with a C++17 compiler at hand ({error})"
+            self.problem = (
+                f"the C++ kernels are missing from {Path(__file__).parents[1]} ({error}). Install "
+                "with a C++17 compiler at hand, and with `pip install -e .` to run from inside the checkout"
+            )
+            warnings.warn(f"bures_ops is slow on the CPU: {self.problem}", RuntimeWarning, stacklevel=2)
             return
         if self.instruction_set and self.instruction_set not in usable:
             raise ValueError(f"BURES_CPU_ISA must be one of {usable} here, got {self.instruction_set!r}")

@@ -39,7 +39,7 @@ class Factor(NamedTuple):
 
 
 class Cutoff(NamedTuple):
-    """Column j can be a pivot while its remaining diagonal exceeds `own * A[j, j] + largest * max(diag A)`."""
+    """Column j can be a pivot while its remainder exceeds `own * A[j, j] + largest * max(diag A)`."""
 
     own: float
     largest: float

@@ -50,15 +50,19 @@ def nuclear_norm(backend: Backend, m: Tensor, allowed_error: float) -> Tensor:
     The eigenvalues of M M^T are the quick way, but their roots magnify rounding near zero. Where that
     could exceed `allowed_error`, the singular values are computed as such.
     """
-    peak = m.abs().amax()
+    peak = torch.maximum(m.amax(), -m.amin())
     if not 0 < peak < torch.inf:
         return peak
-    nonzero = m != 0
-    m = m[nonzero.any(1)][:, nonzero.any(0)] / peak
+    rows, columns = (int(m.any(dim).nonzero()[-1]) + 1 for dim in (1, 0))  # the factors' ranks
+    m = m[:rows, :columns] / peak
     short = m if m.shape[0] <= m.shape[1] else m.mT
-    squares = torch.linalg.eigvalsh(backend.matmul(short, short.mT, m.dtype)).clamp_min(0)
+    squares = torch.linalg.eigvalsh(backend.matmul(short, short.mT, m.dtype))
+    # Noise takes either sign, so the lowest eigenvalue shows its size. Pivoted factors grade M, which
+    # usually keeps it far below the solver's worst case.
+    noise = torch.minimum(2 * squares[0].abs(), SOLVER_NOISE * squares[-1])
+    squares = squares.clamp_min(0)
     total = squares.sqrt().sum()
-    doubt = (squares + SOLVER_NOISE / 4 * squares[-1]).sqrt().sum() - total
+    doubt = (squares + noise).sqrt().sum() - total
     return peak * (total if peak * doubt <= allowed_error else torch.linalg.svdvals(m).sum())
 
 

@@ -44,7 +44,7 @@ def matrix(name: str, t: Tensor) -> Tensor:
     return computable(name, t)
 
 
-def pair(names: str, a: Tensor, b: Tensor) -> torch.Size:
+def pair(names: str, a: Tensor, b: Tensor) -> tuple[int, ...]:
     """Check that two computable tensors belong together, and return their common leading shape."""
     shape_a, shape_b = a.shape, b.shape
     if shape_a[-1] != shape_b[-1]:
@@ -57,10 +57,11 @@ def pair(names: str, a: Tensor, b: Tensor) -> torch.Size:
     if a.device != b.device:
         raise ValueError(f"{names} must be on the same device, got {a.device} and {b.device}")
     if len(shape_a) == len(shape_b) == 2:
-        return shape_a[:-2]
+        return ()
     try:
         return torch.broadcast_shapes(shape_a[:-2], shape_b[:-2])
     except RuntimeError:
         raise ValueError(
-            f"the leading dimensions of {names} must broadcast, got shapes {tuple(shape_a)} and {tuple(shape_b)}"
+            f"the leading dimensions of {names} must broadcast, "
+            f"got shapes {tuple(shape_a)} and {tuple(shape_b)}"
         ) from None

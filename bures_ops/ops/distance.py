@@ -77,7 +77,7 @@ def _fake(inputs: list[Tensor], backend: str, *options: Any) -> list[Tensor]:
     n, m, d = x.shape[-2], y.shape[-2], x.shape[-1]
     wide = wide_dtype(x.device)
 
-    def new(*shape: int, dtype: torch.dtype = x.dtype) -> Tensor:
+    def new(*shape: int | torch.SymInt, dtype: torch.dtype = x.dtype) -> Tensor:
         return x.new_empty((*x.shape[:-2], *shape), dtype=dtype)
 
     statistics = [new(*shape, dtype=wide) for shape in ((d,), (n,), (), (d,), (m,), ())]

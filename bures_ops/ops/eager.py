@@ -21,7 +21,7 @@ _THREAD = _keys("BackendSelect", "ADInplaceOrView")
 
 
 def is_unobserved(tensors: Sequence[Tensor]) -> bool:
-    """True only if the dispatcher would do nothing but find the kernel, which takes longer than a small problem."""
+    """True only if the dispatcher would just find the kernel, which takes longer than a small problem."""
     if torch.compiler.is_compiling() or forward_ad._current_level >= 0:
         return False
     if torch._C._dispatch_tls_local_include_set().raw_repr() != _THREAD:

@@ -85,7 +85,9 @@ class Differentiable:
             backward = staticmethod(functools.partial(differentiate, eager_backward))
 
         def plain(tensors: list[Tensor], *options: Any) -> list[Tensor]:
-            return [Bures.apply(options, *tensors)] if is_unobserved(tensors) else forward_op(tensors, *options)
+            return (
+                [Bures.apply(options, *tensors)] if is_unobserved(tensors) else forward_op(tensors, *options)
+            )
 
         dispatched_guard, transformed_guard = _functions(backward_op, lambda *_: None, refuse)
         dispatched, _ = _functions(forward_op, remember, functools.partial(differentiate, backward_op))

@@ -69,10 +69,22 @@ Matrix<T> multiply(const Team& team, Scratch& scratch, const Source& a, const So
   return parts.block(0, 0, rows, parts.columns);
 }
 
+// A A^T in full, for the cost of half.
+template <class T>
+Matrix<T> multiply_by_transpose(const Team& team, Scratch& scratch, const Source& a) {
+  const Matrix<T> c = multiply<T>(team, scratch, a, a.flipped(), Shape::kLower);
+  for (Index top = team.rank * kPad<T>; top < c.rows; top += team.size * kPad<T>) mirror_strip(c, top);
+  team.barrier();
+  return c;
+}
+
 inline void multiply_into(const Team& team, const Source& a, const Source& b, const Tensor& out) {
+  const bool symmetric = a.data == b.data && a.is_double == b.is_double && a.is_transposed != b.is_transposed &&
+                         a.rows == b.rows && a.columns == b.columns && !a.is_prepared() && !b.is_prepared();
   out.visit([&](auto* data) {
+    using T = std::remove_pointer_t<decltype(data)>;
     Scratch scratch(team);
-    unpack(team, multiply<std::remove_pointer_t<decltype(data)>>(team, scratch, a, b), out);
+    unpack(team, symmetric ? multiply_by_transpose<T>(team, scratch, a) : multiply<T>(team, scratch, a, b), out);
   });
 }
 

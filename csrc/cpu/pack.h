@@ -30,6 +30,7 @@ struct Source : Tensor {
   const double* scales = nullptr;
   double scale = 1;
 
+  bool is_prepared() const { return mean || scales || scale != 1; }
   Source flipped() const {
     Source other = *this;
     other.is_transposed = !is_transposed;

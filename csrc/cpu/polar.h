@@ -43,11 +43,7 @@ void gram(const Team& team, Matrix<T> x, Index depth, Matrix<T> g) {
     return team.barrier();
   }
   Scratch scratch(team);
-  const Matrix<T> lower = multiply<T>(team, scratch, source_of(x).flipped(), source_of(x), Shape::kLower);
-  for (Index top = team.rank * kPad<T>; top < g.rows; top += team.size * kPad<T>) {
-    for (Index i = top; i < top + kPad<T>; i++) std::copy_n(lower[i], top + kPad<T>, g[i]);
-    mirror_strip(g, top);
-  }
+  pack(team, source_of(multiply_by_transpose<T>(team, scratch, source_of(x).flipped())), g.rows, g.columns, g);
 }
 
 template <class T>

@@ -84,16 +84,18 @@ class Scratch {
     return stack;
   }
 
-  static Block allocate(size_t bytes, size_t alignment) {
+  static Block allocate(size_t bytes) {
     void* memory = nullptr;
-    if (posix_memalign(&memory, alignment, bytes) != 0) return nullptr;
-    prefer_huge_pages(memory, bytes);
-    return Block(static_cast<char*>(memory));
+    return Block(posix_memalign(&memory, kLine, bytes) == 0 ? static_cast<char*>(memory) : nullptr);
   }
 
   void* take(size_t bytes) {
-    if (stack_.used + bytes > kKeptBytes) return large_.emplace_back(allocate(bytes, kLine)).get();
-    if (!stack_.block && !(stack_.block = allocate(kKeptBytes, 2 << 20))) return nullptr;
+    if (stack_.used + bytes > kKeptBytes) {
+      void* memory = large_.emplace_back(allocate(bytes)).get();
+      if (memory) prefer_huge_pages(memory, bytes);
+      return memory;
+    }
+    if (!stack_.block && !(stack_.block = allocate(kKeptBytes))) return nullptr;
     return stack_.block.get() + std::exchange(stack_.used, stack_.used + bytes);
   }
 

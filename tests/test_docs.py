@@ -1,0 +1,36 @@
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from bench import report
+
+ROOT = Path(__file__).parents[1]
+PAGES = ["README.md", "docs/gan-loss.md", "docs/fid.md", "docs/frechet-loss.md", "docs/roots.md"]
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_examples_run_and_print_what_they_say(page, tmp_path, monkeypatch, capsys):
+    source = "\n".join(
+        re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
+    )
+    promised = re.findall(r"^print\(.*\)  # (.*)$", source, re.MULTILINE)
+    monkeypatch.chdir(tmp_path)
+    exec(source, {"__name__": "example"})
+    assert promised
+    assert capsys.readouterr().out.splitlines() == promised
+
+
+def test_the_performance_page_shows_the_stored_results():
+    page = report.PAGE.read_text(encoding="utf-8")
+    assert "<!-- distance -->" in page
+    assert report.filled(page, json.loads(report.RESULTS.read_text())) == page
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
+)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text(encoding="utf-8"))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
