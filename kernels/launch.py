@@ -55,8 +55,7 @@ def launch(kernel: Any, config: Config, programs: int, *arguments: Any, **consta
 
 def bind(kernel: Any, config: Config, *arguments: Any, **constants: Any) -> Launcher:
     """`run(programs, *arguments)`, for any arguments with the types and alignment of these."""
-    tensors: list[Tensor] = []
-    _collect(arguments, tensors)
+    tensors = tensors_in(arguments)
     if constants.get("ALIGN", 1) > 1 and any(t.data_ptr() & 15 for t in tensors):
         constants["ALIGN"] = 1
     variant = Variant(kernel, config, tuple(constants.items()), tuple([t.dtype for t in tensors]))
@@ -109,7 +108,9 @@ def _compile(variant: Variant, device: torch.device, arguments: tuple[Any, ...])
     return run
 
 
-def _collect(arguments: tuple[Any, ...], tensors: list[Tensor]) -> None:
+def tensors_in(arguments: tuple[Any, ...]) -> list[Tensor]:
+    """Also refuses an integer that the launch would cut short."""
+    tensors = []
     for argument in arguments:
         if type(argument) is int:
             if argument >= 2**31:
@@ -117,9 +118,10 @@ def _collect(arguments: tuple[Any, ...], tensors: list[Tensor]) -> None:
                     f"the GPU kernels take sizes below 2^31, got {argument}: use backend='torch'"
                 )
         elif isinstance(argument, tuple):
-            _collect(argument, tensors)
+            tensors += tensors_in(argument)
         elif type(argument) is not float:
             tensors.append(argument)
+    return tensors
 
 
 def _type(argument: Any) -> Any:

@@ -19,6 +19,7 @@ DISTANCES = (
     (40, 30, 10, "feature", F32),
     (80, 70, 40, "feature", F32),
     (256, 272, 112, "feature", F32),
+    (40, 30, 10, "feature", F64),
     (50, 40, 150, "kernel", F64),
     (70, 66, 200, "kernel", F64),
 )

@@ -3,6 +3,8 @@
 `python -m tests.gpu.ahead_of_time 90` prints one JSON line per binary. TRITON_INTERPRET must not be set.
 """
 
+import contextlib
+import functools
 import itertools
 import json
 import re
@@ -15,6 +17,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from bench.cases import PAPER_SHAPES
 from bures_ops.backends.triton import TritonBackend
 from bures_ops.kernels import launch, tuning
 from bures_ops.linalg import covariance, distance, roots
@@ -30,14 +33,18 @@ SIZES = (3, 32, 50, 128, 200, 1024)
 INSTRUCTIONS = ("HGMMA", "HMMA", "DMMA", "LDGSTS", "STL", "LDL")
 
 
-def run_every_operator(backend):
+def run_distance(backend, n, d, expression, dtype):
     """On tensors without data: the launchers choose by shape alone."""
+    x = torch.empty(n, d, dtype=dtype, device="meta")
+    options = distance.Options(True, 1e-6, "sum", expression)
+    value, *saved = distance.forward(backend, x, x, options)
+    distance.backward(backend, value, x, x, saved, (True, True), options)
+
+
+def run_every_operator(backend):
     for dtype in (torch.float32, torch.float64):
-        for n, d, expression in itertools.product(SIZES, SIZES, ("kernel", "feature")):
-            x = torch.empty(n, d, dtype=dtype, device="meta")
-            options = distance.Options(True, 1e-6, "sum", expression)
-            value, *saved = distance.forward(backend, x, x, options)
-            distance.backward(backend, value, x, x, saved, (True, True), options)
+        for problem in itertools.product(SIZES, SIZES, ("kernel", "feature")):
+            run_distance(backend, *problem, dtype)
         for d in SIZES:
             a = torch.empty(d, d, dtype=dtype, device="meta")
             value, *saved = covariance.forward(backend, a, a)
@@ -46,19 +53,34 @@ def run_every_operator(backend):
                 roots.backward(backend, a, roots.forward(backend, a, inverse, rtol), inverse)
 
 
-def variants(card):
-    """Each variant, with arguments that it was asked for."""
-    found = {}
+def run_the_papers_shapes(backend):
+    for case in PAPER_SHAPES:
+        n, d = case.rows, case.features
+        run_distance(backend, n, d, distance.cheaper_expression(n, n, d), torch.float32)
+
+
+@contextlib.contextmanager
+def recording(card):
+    """Launches nothing. Yields each variant that is asked for, with the arguments it first came with."""
+    asked = {}
 
     def record(variant, device, arguments):
-        found.setdefault(variant, arguments)
-        if variant.config in tuning.VECTORISED and "ALIGN" in dict(variant.constants):
-            found.setdefault(variant._replace(constants=(("ALIGN", 1),)), arguments)  # for a misaligned input
+        asked.setdefault(variant, arguments)
         return lambda *_: None
 
     with mock.patch.object(launch, "launcher", record), mock.patch.object(tuning, "card", return_value=card):
-        run_every_operator(TritonBackend())
-    return found
+        yield asked
+
+
+@functools.cache
+def variants(card, run=run_every_operator):
+    with recording(card) as asked:
+        run(TritonBackend())
+    if run is run_every_operator:  # and what an input off a 16-byte boundary would get
+        for variant, arguments in list(asked.items()):
+            if variant.config in tuning.VECTORISED and "ALIGN" in dict(variant.constants):
+                asked.setdefault(variant._replace(constants=(("ALIGN", 1),)), arguments)
+    return asked
 
 
 def build(variant, arguments, architecture):
@@ -74,6 +96,7 @@ def build(variant, arguments, architecture):
         "kernel": variant.kernel.__name__.lstrip("_"),
         "dtype": str(variant.dtypes[0]).removeprefix("torch."),
         "constants": {name: value for name, value in variant.all_constants().items() if name != "STEPS"},
+        "hot": variant in variants(CARDS[architecture], run_the_papers_shapes),
         "shared": binary.metadata.shared,
         "registers": int(re.search(r"REG:(\d+)", dump)[1]),
         "spilled": int(re.search(r"STACK:(\d+)", dump)[1]),

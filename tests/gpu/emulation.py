@@ -15,6 +15,9 @@ extern "C" int run(unsigned blocks, unsigned threads, int falling, void* const* 
   return emulation::launch({name}, blocks, threads, falling, arguments, count);
 }}
 """
+FLAGS = ["-std=c++17", "-O1", "-shared", "-fPIC", "-fno-gnu-unique"]
+# These stop the process at an index outside a shared or register array.
+FLAGS += ["-fsanitize=bounds", "-fsanitize-undefined-trap-on-error"]
 FAULTS = {1: "a barrier or shuffle that not all threads reach", 2: "the wrong number of arguments"}
 
 # The order in which warps and lanes run.
@@ -54,9 +57,5 @@ def build(source, name):
     text = Path(__file__).with_name("emulation.h").read_text() + source + ENTRY.format(name=name)
     with tempfile.TemporaryDirectory() as folder:
         library = Path(folder, "kernel.so")
-        # Bounds checks stop the process at an index outside a shared or register array.
-        flags = "-std=c++17 -O1 -shared -fPIC -fno-gnu-unique -fsanitize=bounds -fsanitize-undefined-trap-on-error"
-        subprocess.run(
-            ["g++", *flags.split(), "-x", "c++", "-", "-o", library], input=text, text=True, check=True
-        )
+        subprocess.run(["g++", *FLAGS, "-x", "c++", "-", "-o", library], input=text, text=True, check=True)
         return ctypes.CDLL(str(library)).run

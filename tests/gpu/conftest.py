@@ -1,0 +1,40 @@
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from bures_ops.backends import load
+from bures_ops.backends.reference import Backend
+
+from ..conftest import REQUIRED
+
+pytest.importorskip("triton")
+
+
+class OnDevice(NamedTuple):
+    backend: Backend
+    device: torch.device
+
+
+def _on_device(name):
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    reason = load(name).decline(device)
+    # After a failed first-use check, these tests are what finds the kernel at fault.
+    if reason is not None and "failed its first-use check" not in reason:
+        (pytest.fail if name in REQUIRED else pytest.skip)(f"{name}: {reason}")
+    return OnDevice(load(name), device)
+
+
+@pytest.fixture
+def triton_backend():
+    return _on_device("triton")
+
+
+@pytest.fixture
+def cupy_backend():
+    return _on_device("cupy")
+
+
+@pytest.fixture(params=["triton", "cupy"])
+def gpu_backend(request):
+    return _on_device(request.param)

@@ -1,0 +1,174 @@
+"""Problems with sizes on both sides of every tile edge, each with its answer by float64 decomposition."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from bench import oracle
+from bures_ops.backends.operands import Cutoff, Factor
+from bures_ops.backends.reference import Backend
+from bures_ops.linalg import distance
+from bures_ops.linalg.schedule import minimax_schedule, polar_schedule
+
+F32, F64 = torch.float32, torch.float64
+# The contract's bound for gradients, and a tighter one where no ill-conditioning excuses an error.
+GRADIENT = {F32: 3e-4, F64: 1e-8}
+PLAIN = {F32: 1e-5, F64: 1e-12}
+
+
+class Edge(NamedTuple):
+    name: str
+    inputs: Callable  # () -> tensors
+    compute: Callable  # (backend, *inputs) -> tensors
+    answer: Callable  # (*inputs as float64) -> tensors
+    tolerance: float
+    slow: bool = False
+
+
+def gaussian(*shape, dtype=F64, seed=0):
+    return torch.randn(*shape, dtype=F64, generator=torch.Generator().manual_seed(sum(shape) + seed)).to(
+        dtype
+    )
+
+
+def with_spectrum(entries, height, width, smallest, symmetric=False):
+    u, _, vh = torch.linalg.svd(gaussian(entries, height, width), full_matrices=False)
+    values = smallest ** torch.linspace(0, 1, min(height, width), dtype=F64)
+    return u * values @ (u.mT if symmetric else vh)
+
+
+def polar(height, width, dtype, entries=2, slow=False):
+    def answer(m):
+        u, _, vh = torch.linalg.svd(m, full_matrices=False)
+        return [u @ vh]
+
+    scales = torch.tensor([1e-30, 1e30], dtype=F64)[:entries, None, None]
+    return Edge(
+        f"polar-{height}x{width}-{dtype}",
+        lambda: [(with_spectrum(entries, height, width, 0.1) * scales).to(dtype)],
+        lambda backend, m: [backend.polar(m, polar_schedule(dtype, min(height, width)))],
+        answer,
+        PLAIN[dtype],
+        slow,
+    )
+
+
+def product(n, k, m, flips, dtype=F32):
+    def compute(backend, a, b):
+        a, b = (t.mT.contiguous().mT if flip else t for t, flip in zip((a, b), flips, strict=True))
+        return [backend.matmul(a, b, F32)]
+
+    return Edge(
+        f"matmul-{n}x{k}x{m}-{flips[0]:d}{flips[1]:d}-{dtype}",
+        lambda: [gaussian(2, n, k, dtype=dtype) * 1e20, gaussian(2, k, m, dtype=dtype, seed=1) * 1e-25],
+        compute,
+        lambda a, b: [a @ b],
+        1e-6,
+    )
+
+
+def factor_and_solve(d, rank, dtype, slow=False):
+    """R, its pivots and W. The answer is the plain-torch factor, and `test_edges` checks R^T R against A."""
+
+    def inputs():
+        rows = with_spectrum(2, rank, d, 0.01)
+        return [rows.mT @ rows, gaussian(2, d, d, dtype=dtype)]
+
+    def compute(backend, a, b):
+        r, pivots = backend.cholesky(a, Cutoff(1e-10, 1e-12))
+        return [r.mT @ r, r, pivots.double(), backend.solve(Factor(r, pivots), b)]
+
+    def answer(a, b):
+        return [a, *compute(Backend(), a, b)[1:]]
+
+    return Edge(f"cholesky-{d}-rank{rank}-{dtype}", inputs, compute, answer, 1e-10, slow)
+
+
+def sylvester(d, dtype, slow=False):
+    def inputs():
+        s, g = with_spectrum(2, d, d, 0.3, symmetric=True), gaussian(2, d, d)
+        return [(1e10 * (s + s.mT)).to(dtype), (1e-10 * (g + g.mT)).to(dtype)]
+
+    def answer(s, g):
+        values, vectors = torch.linalg.eigh(s)
+        return [
+            vectors @ (vectors.mT @ g @ vectors / (values[..., None] + values[..., None, :])) @ vectors.mT
+        ]
+
+    schedule = minimax_schedule(0.03, PLAIN[dtype] / 100, 3)
+    name = f"sylvester-{d}-{dtype}"
+    return Edge(
+        name, inputs, lambda backend, s, g: [backend.sylvester(s, g, schedule)], answer, PLAIN[dtype], slow
+    )
+
+
+def loss(n, m, d, expression, dtype=F32, needs=(True, True), entries=1, slow=False):
+    def inputs():
+        x, y = gaussian(entries, n, d), gaussian(entries, m, d, seed=1)
+        y[:, : min(n, m)] += 2 * x[:, : min(n, m)]  # X Y^T stays well-conditioned
+        return [(x + 3).to(dtype), (y - 5).to(dtype), torch.linspace(2, 3, entries, dtype=dtype)]
+
+    def compute(backend, x, y, upstream):
+        options = distance.Options(True, 1e-6, "sum", expression)
+        value, *saved = distance.forward(backend, x, y, options)
+        return [value, *distance.backward(backend, upstream, x, y, saved, needs, options)]
+
+    def answer(x, y, upstream):
+        value = torch.sub(*oracle.terms(x.requires_grad_(needs[0]), y.requires_grad_(needs[1])))
+        return [value, *torch.autograd.grad(value, [t for t in (x, y) if t.requires_grad], upstream)]
+
+    return Edge(f"{expression}-{n}x{m}x{d}-{dtype}", inputs, compute, answer, GRADIENT[dtype], slow)
+
+
+X_ONLY, Y_ONLY = (True, False), (False, True)
+FLIPS = ((False, False), (False, True), (True, False))
+
+# The cases that reach a kernel of csrc/cuda.
+SMALL_POLAR = [
+    polar(*shape, dtype) for dtype in (F32, F64) for shape in ((1, 1), (16, 15), (3, 17), (32, 32))
+]
+FACTORS = [
+    *(
+        factor_and_solve(d, rank, F32)
+        for d, rank in ((1, 1), (16, 16), (17, 9), (32, 32), (33, 33), (128, 5))
+    ),
+    factor_and_solve(64, 20, F64),
+    factor_and_solve(129, 3, F64),
+    factor_and_solve(65, 65, F64, slow=True),
+    factor_and_solve(128, 128, F32, slow=True),
+    factor_and_solve(193, 193, F64, slow=True),
+]
+SMALL_FEATURES = [
+    loss(16, 17, 3, "feature", entries=2),
+    loss(64, 65, 32, "feature", needs=X_ONLY),
+    loss(256, 257, 33, "feature", needs=Y_ONLY),
+    loss(300, 140, 65, "feature", entries=2, slow=True),
+    loss(270, 280, 129, "feature", slow=True),
+]
+EVERY_EDGE = [
+    *SMALL_POLAR,
+    *FACTORS,
+    *SMALL_FEATURES,
+    *(polar(*shape, dtype) for dtype in (F32, F64) for shape in ((33, 20), (64, 64))),
+    *(polar(*shape, F32) for shape in ((65, 64), (128, 128), (129, 5))),
+    polar(128, 129, F32, entries=1),
+    polar(5, 65, F64),
+    polar(129, 192, F32, slow=True),
+    polar(257, 320, F32, entries=1, slow=True),
+    polar(129, 65, F64, slow=True),
+    *(product(*shape, flips) for flips in FLIPS for shape in ((32, 33, 31), (33, 32, 64), (65, 31, 129))),
+    *(product(*shape, (False, True), F64) for shape in ((32, 32, 32), (33, 65, 31))),
+    *(sylvester(d, dtype, slow=d > 33) for dtype in (F32, F64) for d in (16, 17, 32, 33, 65)),
+    loss(32, 31, 32, "kernel", entries=2),
+    loss(33, 32, 63, "kernel", entries=2),
+    loss(64, 64, 256, "kernel", needs=X_ONLY),
+    loss(65, 63, 257, "kernel", needs=Y_ONLY),
+    loss(128, 68, 260, "kernel", needs=Y_ONLY),
+    loss(4, 3, 2305, "kernel", needs=X_ONLY),
+    loss(129, 7, 65, "kernel"),
+    loss(257, 8, 36, "kernel", needs=X_ONLY),
+    loss(32, 33, 257, "kernel", F64),
+    loss(129, 4, 31, "kernel", F64, slow=True),
+    loss(132, 129, 300, "kernel", entries=2, slow=True),
+]

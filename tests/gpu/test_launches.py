@@ -1,0 +1,94 @@
+"""How many kernels one forward and backward pass starts, torch's own included."""
+
+import pytest
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+import bures_ops
+from bures_ops.backends import cuda_launch
+from bures_ops.kernels import launch, tuning
+
+from .ahead_of_time import recording
+
+# These start no kernel themselves. Whatever they call is looked at in turn.
+FREE = {
+    *("empty", "empty_like", "empty_strided", "new_empty", "contiguous", "to", "detach", "alias"),
+    *("view", "as_strided", "expand", "unsqueeze", "select", "slice", "transpose", "mT", "view_as"),
+}
+ON_CHIP, AT_256X4096 = 12, 50
+# Shape, the limit, and the count today. Each includes the fill that starts the backward pass.
+COUNTS = [
+    ((256, 128), ON_CHIP, 11),
+    ((50_000, 64), ON_CHIP, 12),
+    ((64, 200), ON_CHIP, 8),
+    ((64, 2048), ON_CHIP, 9),
+    ((128, 18432), ON_CHIP, 9),
+    ((2048, 32, 16), ON_CHIP, 10),
+    ((256, 4096), AT_256X4096, 50),
+    ((256, 18432), AT_256X4096, 50),
+]
+
+
+def step(shape, backend, device, both):
+    real = torch.randn(shape, device=device, requires_grad=both)
+    fake = torch.randn(shape, device=device, requires_grad=True)
+
+    def run():
+        value = bures_ops.distance(real, fake, backend=backend.name)
+        torch.autograd.grad(value, (real, fake) if both else fake, torch.ones_like(value))
+
+    return run
+
+
+def torch_kernels(events):
+    for event in events:
+        if event.name.startswith("aten::") and event.name.removeprefix("aten::") not in FREE:
+            yield event.name
+        else:
+            yield from torch_kernels(event.cpu_children)
+
+
+@pytest.mark.parametrize("both", [False, True], ids=["one gradient", "two gradients"])
+@pytest.mark.parametrize(("shape", "limit", "count"), COUNTS)
+def test_launches_asked_for(gpu_backend, monkeypatch, shape, limit, count, both):
+    ours = []
+    monkeypatch.setattr(tuning, "card", lambda _: tuning.H100)
+    monkeypatch.setattr(
+        launch, "launcher", lambda variant, *_: lambda *_: ours.append(variant.kernel.__name__)
+    )
+    monkeypatch.setattr(cuda_launch, "start", lambda kernel, *_: ours.append(kernel.name))
+    run = step(shape, *gpu_backend, both)
+    with profile(activities=[ProfilerActivity.CPU]) as trace:
+        run()
+    theirs = list(torch_kernels(event for event in trace.events() if event.cpu_parent is None))
+    assert theirs == ["aten::ones_like"]
+    assert len(ours) + len(theirs) == count <= limit, ours
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize(("shape", "limit"), [case[:2] for case in COUNTS])
+def test_launches_seen_on_the_card(gpu_backend, shape, limit):
+    if tuning.polar_on_chip(torch.float32, 128, gpu_backend.device) is None and 128 in shape:
+        pytest.skip("128 x 128 does not fit this card's shared memory")
+    run = step(shape, *gpu_backend, both=True)
+    run()
+    torch.cuda.synchronize()
+    with profile(activities=[ProfilerActivity.CUDA]) as trace:
+        run()
+        torch.cuda.synchronize()
+    kernels = [event.name for event in trace.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+    assert 0 < len(kernels) <= limit, kernels
+
+
+def test_a_new_batch_size_needs_no_new_build(triton_backend):
+    def builds(shapes):
+        with recording(tuning.H100) as asked:
+            for shape in shapes:
+                step(shape, *triton_backend, both=False)()
+        return set(asked)
+
+    known = builds([(160, 1024), (161, 1024)])
+    assert (
+        builds([(*leading, n, 1024) for leading in ((), (1,), (3,)) for n in (129, 144, 255, 256, 400)])
+        <= known
+    )

@@ -1,0 +1,145 @@
+"""What only a card can show: graph capture, streams, waiting, other devices and sizes past 32 bits."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import bures_ops
+from bench import oracle
+
+from ..subject import gradients
+from .edges import F32, F64, gaussian
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def batches(n, d, dtype=F32):
+    return lambda seed: [gaussian(n, d, dtype=dtype, seed=seed + side) for side in (0, 1)]
+
+
+def matrices(count, d):
+    return lambda seed: [(rows.mT @ rows).float() for rows in batches(2 * d, d, F64)(seed)[:count]]
+
+
+CALLS = {
+    "tiny": (bures_ops.distance, batches(32, 16)),
+    "feature": (bures_ops.distance, batches(256, 128)),
+    "panels": (bures_ops.distance, batches(600, 200)),
+    "on chip": (bures_ops.distance, batches(64, 2048)),
+    "tiled": (bures_ops.distance, batches(256, 4096)),
+    "float64 kernel": (bures_ops.distance, batches(100, 300, F64)),
+    "float64 feature": (bures_ops.distance, batches(256, 128, F64)),
+    "frechet": (bures_ops.frechet_distance, batches(64, 200)),
+    "covariance": (bures_ops.covariance_distance, matrices(2, 40)),
+    "sqrtm": (bures_ops.sqrtm, matrices(1, 150)),
+    "inv_sqrtm": (bures_ops.inv_sqrtm, matrices(1, 20)),
+}
+
+
+@pytest.fixture(params=CALLS)
+def call(request, gpu_backend):
+    """A forward and backward pass, already warm, and its inputs by seed."""
+    function, make = CALLS[request.param]
+
+    def run(*inputs):
+        return gradients(function, *inputs, backend=gpu_backend.backend.name)
+
+    def inputs(seed, device="cuda"):
+        return [t.to(device) for t in make(seed)]
+
+    run(*inputs(0))
+    torch.cuda.synchronize()
+    return run, inputs
+
+
+def assert_same(found, expected):
+    for ours, theirs in zip(found, expected, strict=True):
+        assert oracle.relative_error(ours.cpu(), theirs.cpu()) <= 1e-6
+
+
+def test_a_graph_replays_on_new_inputs(call):
+    run, inputs = call
+    held, stream = inputs(0), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        run(*held)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=stream):
+        found = run(*held)
+    for seed in (2, 4):
+        for target, fresh in zip(held, inputs(seed), strict=True):
+            target.copy_(fresh)
+        graph.replay()
+        assert_same(found, run(*inputs(seed)))
+
+
+def test_kernels_follow_a_side_stream(call):
+    run, inputs = call
+    fresh = inputs(2)
+    expected, held = run(*fresh), [torch.full_like(t, torch.nan) for t in fresh]
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(200_000_000)  # a kernel on any other stream would now read NaN
+        for target, source in zip(held, fresh, strict=True):
+            target.copy_(source)
+        found = run(*held)
+    torch.cuda.synchronize()
+    assert_same(found, expected)
+
+
+def test_nothing_waits_for_the_card(call):
+    """torch's own detector cannot see into Triton, CuPy or cuSOLVER, but a busy stream can."""
+    run, inputs = call
+    held, busy = inputs(2), torch.cuda.Event()
+    torch.cuda._sleep(600_000_000)
+    busy.record()
+    run(*held)
+    assert not busy.query()
+
+
+def test_the_same_input_gives_the_same_bits(call):
+    run, inputs = call
+    held = inputs(2)
+    first = run(*held)
+    assert all(torch.equal(a, b) for _ in range(20) for a, b in zip(first, run(*held), strict=True))
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_a_device_that_is_not_the_current_one(call):
+    run, inputs = call
+    found = run(*inputs(2, "cuda:1"))
+    assert torch.cuda.current_device() == 0
+    assert {t.device.index for t in found} == {1}
+    assert_same(found, run(*inputs(2)))
+
+
+@pytest.mark.parametrize(("entries", "n", "d"), [(70_000, 8, 4), (70_000, 4, 8), (2**15 + 1, 16, 4096)])
+def test_more_entries_than_a_grid_axis_and_more_elements_than_32_bits(gpu_backend, entries, n, d):
+    torch.cuda.empty_cache()
+    if torch.cuda.mem_get_info()[0] < 24 * entries * n * d:
+        pytest.skip("the card has too little memory")
+    real, fake = (torch.randn(entries, n, d, device="cuda") for _ in range(2))
+    real[-1], fake[-1] = real[0], fake[0]
+    value = bures_ops.distance(real, fake.requires_grad_(), backend=gpu_backend.backend.name)
+    (gradient,) = torch.autograd.grad(value.sum(), fake)
+    traces, nuclear = oracle.terms(real[-1].cpu(), fake[-1].detach().cpu())
+    assert abs(value[-1].item() - (traces - nuclear)) <= 1e-5 * traces
+    assert_same([gradient[-1]], [gradient[0]])
+
+
+def test_a_first_call_inside_a_capture_takes_torch():
+    script = """
+import torch, bures_ops
+x, y = torch.randn(2, 16, 40, device="cuda")
+stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+torch.cuda.synchronize()
+with torch.cuda.stream(stream):
+    expected = bures_ops.distance(x, y, backend="torch")
+with torch.cuda.graph(graph, stream=stream):
+    found = bures_ops.distance(x, y)
+graph.replay()
+torch.testing.assert_close(found, expected)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
