@@ -22,7 +22,10 @@ def terms(
     eps: float = 1e-6,
 ) -> tuple[Tensor, Tensor]:
     """T, the sum of the two trace terms, and the nuclear term: the distance is their difference."""
-    x, y = (prepared(phi.double(), center, normalize, eps) for phi in (real, fake))
+    x, y = real.double(), fake.double()
+    if center:  # so that equal rows centre to exactly zero
+        x, y = x - x[..., :1, :].detach(), y - y[..., :1, :].detach()
+    x, y = prepared(x, center, normalize, eps), prepared(y, center, normalize, eps)
     n, m = x.shape[-2], y.shape[-2]
     divisors = {"sum": (math.sqrt(n / m), math.sqrt(m / n)), "mean": (n, m), "unbiased": (n - 1, m - 1)}
     x, y = x / math.sqrt(divisors[covariance][0]), y / math.sqrt(divisors[covariance][1])

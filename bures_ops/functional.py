@@ -94,7 +94,7 @@ def inv_sqrtm(a: Tensor, *, rtol: float | None = None, backend: BackendName = "a
     Args:
         a: Symmetric positive semi-definite, shape (..., d, d).
         rtol: Eigenvalues of A up to this share of the largest count as zero. The default is the input's
-            rounding level: 4e-6 for float32, and max(d, 16) * 2e-16 for float64.
+            rounding level: 4e-6 for float32, and max(d, 48) * 2e-16 for float64.
         backend: "auto" takes the fastest that works on the device.
 
     Returns:

@@ -54,7 +54,7 @@ def global_batch(name: str, shard: Tensor, group: "dist.ProcessGroup | None") ->
 
 
 class _ScaleGradient(torch.autograd.Function):
-    """Each rank differentiates the global loss for its own rows. Those parts add up, but DDP averages them."""
+    """Each rank differentiates the global loss for its own rows. The parts add up, but DDP averages."""
 
     @staticmethod
     def forward(ctx: Any, shard: Tensor, ranks: int) -> Tensor:

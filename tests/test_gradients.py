@@ -74,8 +74,8 @@ def test_are_finite_for_any_finite_input(backend, expression):
 def test_vanish_at_equal_batches(backend, expression):
     @backend.for_all(cases.batches(count=1), cases.dtypes, cases.options)
     def _(recipes, dtype, options):
-        assume(recipes[0].flaw != "collapsed" and recipes[0].d > 1)
         x = recipes[0].make(dtype)
+        assume((x != x[0]).any())
         if options["normalize"] and dtype == F32:
             # A stated limit: normalising a very short row magnifies float32's error in that row.
             lengths = oracle.prepared(x.double(), options["center"], normalize=False).norm(dim=1)

@@ -47,7 +47,9 @@ def test_inv_sqrtm_is_the_pseudo_inverse_root(backend, dtype, singular):
     @backend.for_all(cases.matrices(decades, singular))
     def _(recipe):
         a = recipe.exact().to(dtype)
-        assert relative_error(backend.inv_sqrtm(a), oracle.root(a, -0.5, recipe.rank)) <= bound
+        # At condition 1e6 a float64 eigensolver is itself only good to about the bound.
+        expected = recipe.exact(-0.5) if dtype == F64 else oracle.root(a, -0.5, recipe.rank)
+        assert relative_error(backend.inv_sqrtm(a), expected) <= bound
 
 
 @pytest.mark.parametrize("dtype", [F32, F64])
@@ -165,3 +167,12 @@ def test_a_small_rtol_keeps_what_the_default_cuts(backend):
     a = torch.diag(torch.tensor([1, 1e-14]))
     torch.testing.assert_close(backend.inv_sqrtm(a), torch.diag(torch.tensor([1.0, 0])))
     torch.testing.assert_close(backend.inv_sqrtm(a, rtol=1e-16), torch.diag(torch.tensor([1, 1e7])))
+
+
+@pytest.mark.parametrize("dtype", [F32, F64])
+def test_the_rank_shows_through_features_of_unequal_scale(backend, dtype):
+    count = 2 if backend.interpreted else 300
+    rows = (gaussian(0, count, 9, 10) * gaussian(1, count, 1, 10).exp()).to(dtype)
+    null = torch.linalg.svd(rows.double()).Vh[:, 9:]
+    gradient = gradients(backend.sqrtm, rows.mT @ rows, upstream=null.mT @ null)[1]
+    assert gradient.abs().max() < 1  # a pivot of rounding noise would make it 1e3 or more

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .operands import Batch, Cutoff, Factor, Preparation, Schedule
+from .operands import DIAGONAL_LIFT, Batch, Cutoff, Factor, Preparation, Schedule
 from .reference import Backend
 
 F64 = torch.float64
@@ -78,7 +78,7 @@ class CppBackend(Backend):
 
     def checked_cholesky(self, a: Tensor, cutoff: Cutoff, limit: float) -> Factor:
         out = _new_factor(a)
-        self.native.checked_cholesky(*_call(a), _tensor(a), cutoff, limit, _factor(out))
+        self.native.checked_cholesky(*_call(a), _tensor(a), cutoff, DIAGONAL_LIFT, limit, _factor(out))
         return out
 
     def solve(self, factor: Factor, b: Tensor) -> Tensor:

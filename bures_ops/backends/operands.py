@@ -45,6 +45,10 @@ class Cutoff(NamedTuple):
     largest: float
 
 
+# A matrix input is factored at about unit diagonal, which shows its rank best. This share of the largest
+# diagonal entry is added to each scale, so that a column of pure rounding noise is not blown up.
+DIAGONAL_LIFT = 1e-4
+
 # Coefficients (a, b, c) per step: each singular value s in (0, 1] becomes a s + b s^3 + c s^5.
 Schedule = tuple[tuple[float, float, float], ...]
 

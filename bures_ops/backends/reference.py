@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .cholesky import pivoted_cholesky, pivoted_solve
-from .operands import Batch, Cutoff, Factor, Preparation, Schedule, wide_dtype
+from .operands import DIAGONAL_LIFT, Batch, Cutoff, Factor, Preparation, Schedule, wide_dtype
 from .scaling import frobenius, reciprocal_or_zero, safe_norm
 
 
@@ -63,9 +63,16 @@ class Backend:
         return pivoted_cholesky(a, cutoff)
 
     def checked_cholesky(self, a: Tensor, cutoff: Cutoff, limit: float) -> Factor:
-        """The factor of (A + A^T) / 2; its R is all NaN unless |A - R^T R|_F <= limit |A|_F."""
+        """The factor of (A + A^T) / 2; its R is all NaN unless |A - R^T R|_F <= limit |A|_F.
+
+        Pivots and `cutoff` refer to A balanced as DIAGONAL_LIFT describes.
+        """
         a = a.to(wide_dtype(a.device))
-        r, pivots = self.cholesky(torch.lerp(a, a.mT, 0.5).contiguous(), cutoff)
+        diagonal = a.diagonal(dim1=-2, dim2=-1).abs()[..., None, :]
+        sizes = (diagonal + DIAGONAL_LIFT * diagonal.amax(-1, keepdim=True)).sqrt()
+        shrink = reciprocal_or_zero(sizes)
+        r, pivots = self.cholesky((torch.lerp(a, a.mT, 0.5) * shrink * shrink.mT).contiguous(), cutoff)
+        r = r * sizes
         fits = frobenius(a - self.matmul(r.mT, r, a.dtype)) <= limit * frobenius(a)
         return Factor(torch.where(fits, r, torch.nan), pivots)
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..backends.operands import Cutoff, Factor
+from ..backends.operands import DIAGONAL_LIFT, Cutoff, Factor
 from ..backends.reference import Backend
 
 # A matrix this far, relative to its norm, from symmetric positive semi-definite gives NaN.
@@ -12,7 +12,7 @@ INDEFINITE = 1e-4
 
 def noise_level(dtype: torch.dtype, d: int) -> float:
     """Pivots below this share of their diagonal entry are the input's own rounding."""
-    return 4e-6 if dtype == torch.float32 else max(d, 16) * 2e-16
+    return 4e-6 if dtype == torch.float32 else max(d, 48) * 2e-16
 
 
 def factor_matrix(backend: Backend, a: Tensor, level: float | None = None) -> Factor:
@@ -20,7 +20,7 @@ def factor_matrix(backend: Backend, a: Tensor, level: float | None = None) -> Fa
     own = noise_level(a.dtype, a.shape[-1]) if level is None else level
     # Pivots below this would give singular values of R that the polar schedule does not reach.
     largest = 1e-12 if a.dtype == torch.float32 else 1e-20
-    return backend.checked_cholesky(a, Cutoff(own, largest), INDEFINITE)
+    return backend.checked_cholesky(a, Cutoff(own, largest / DIAGONAL_LIFT), INDEFINITE)
 
 
 def takes_spectral_route(backend: Backend, a: Tensor, dtype: torch.dtype, later: float = 1) -> bool:

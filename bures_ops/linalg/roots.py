@@ -31,18 +31,13 @@ def forward(backend: Backend, a: Tensor, inverse: bool, rtol: float | None) -> l
     rtol = level if rtol is None else max(rtol, SMALLEST_RTOL)
     if _is_spectral(backend, a, inverse):
         return spectral.root(backend, a, inverse, rtol)
-    dtype = a.dtype if rtol >= level else wide_dtype(a.device)
-    r = factor_matrix(backend, a.to(dtype), min(level, rtol)).r.to(dtype)
-    p = _polar(backend, r)
-    root = symmetric_part(backend.matmul(p.mT, r, dtype))
     if inverse:
-        projector = _projector_above(backend, root, math.sqrt(rtol))
-        root = _pseudo_inverse(backend, _sandwich(backend, projector, root), projector)
+        root, projector = _inverse_root(backend, a, rtol, level)
     else:
-        projector = backend.matmul(p.mT, p, dtype)
-    return [
-        t.to(a.dtype) for t in (root, projector, projector.diagonal(dim1=-2, dim2=-1).clone().contiguous())
-    ]
+        root, p = _root(backend, factor_matrix(backend, a).r.to(a.dtype))
+        projector = backend.matmul(p.mT, p, a.dtype)
+    diagonal = projector.diagonal(dim1=-2, dim2=-1).clone(memory_format=torch.contiguous_format)
+    return [t.to(a.dtype) for t in (root, projector, diagonal)]
 
 
 def backward(backend: Backend, upstream: Tensor, saved: list[Tensor], inverse: bool) -> Tensor:
@@ -69,7 +64,27 @@ def backward(backend: Backend, upstream: Tensor, saved: list[Tensor], inverse: b
 
 
 def _is_spectral(backend: Backend, a: Tensor, inverse: bool) -> bool:
-    return takes_spectral_route(backend, a, a.dtype, later=0.3 if inverse else 1)
+    return takes_spectral_route(backend, a, a.dtype, later=0.1 if inverse else 1)
+
+
+def _root(backend: Backend, r: Tensor) -> tuple[Tensor, Tensor]:
+    p = _polar(backend, r)
+    return symmetric_part(backend.matmul(p.mT, r, r.dtype)), p
+
+
+def _inverse_root(backend: Backend, a: Tensor, rtol: float, level: float) -> tuple[Tensor, Tensor]:
+    wide = a.to(wide_dtype(a.device))
+    if a.dtype != wide.dtype and rtol >= level:
+        # A truncated factor would move the input's rounding into the small eigenvalues, so A is cut first.
+        nan_if_indefinite = 0 * factor_matrix(backend, a).r[..., :1, :1]
+        projector = _projector_above(backend, symmetric_part(wide), rtol)
+        r = factor_matrix(backend, _sandwich(backend, projector, wide)).r + nan_if_indefinite
+        root, projector = _root(backend, r.to(a.dtype))[0], projector.to(a.dtype)
+    else:  # so small a cut-off shows only after the root has halved its exponent
+        root = _root(backend, factor_matrix(backend, wide, min(level, rtol)).r)[0]
+        projector = _projector_above(backend, root, math.sqrt(rtol))
+        root = _sandwich(backend, projector, root)
+    return _pseudo_inverse(backend, root, projector), projector
 
 
 def _polar(backend: Backend, m: Tensor) -> Tensor:
@@ -97,7 +112,7 @@ def _pseudo_inverse(backend: Backend, s: Tensor, projector: Tensor) -> Tensor:
 def _projector_above(backend: Backend, s: Tensor, share: float) -> Tensor:
     """The projector on the eigenvalues of S above `share` of the largest: (I + sign(S - t I)) / 2."""
     power = s = s * reciprocal_or_zero(frobenius(s))
-    for _ in range(7):  # S^256 weights the mean below so that it is within 1% of the largest eigenvalue
+    for _ in range(8):  # S^512 weights the mean below so that it is within 1% of the largest eigenvalue
         power = backend.matmul(power, power, s.dtype)
         power = power * reciprocal_or_zero(frobenius(power))
     largest = (backend.matmul(s, power, s.dtype) * power).sum((-2, -1), keepdim=True)

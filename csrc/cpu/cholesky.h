@@ -99,8 +99,8 @@ class Elimination {
   Best best_;
 };
 
-// Writes `scale` times the factor of `a`. With `leave_residual`, `a` ends as A - R^T R below its diagonal.
-inline void cholesky(const Team& team, Matrix<double> a, Cutoff cutoff, double scale, Factor out, bool leave_residual) {
+// With `leave_residual`, `a` ends as A - R^T R below its diagonal.
+inline void cholesky(const Team& team, Matrix<double> a, Cutoff cutoff, Factor out, bool leave_residual) {
   const Index d = out.d, height = std::min<Index>(d, d > 256 ? 64 : 32);
   Scratch scratch(team);
   const Matrix<double> panel = scratch.matrix<double>(height, d);
@@ -116,7 +116,7 @@ inline void cholesky(const Team& team, Matrix<double> a, Cutoff cutoff, double s
       if ((out.pivots[i] = elimination.next_row(panel, i - rank)) < 0) break;
     team.barrier();
     const Index rows = std::find(out.pivots + rank, out.pivots + last, -1) - (out.pivots + rank);
-    unpack(team, panel, {out.r + rank * d, true, false, rows, d}, scale);
+    unpack(team, panel, {out.r + rank * d, true, false, rows, d});
     rank += rows;
     more = rank == last && rank < d;
     if (more || leave_residual)
@@ -129,39 +129,64 @@ inline void cholesky(const Team& team, Matrix<double> a, Cutoff cutoff, double s
 inline void factor_batch(const Team& team, const Batch& x, Cutoff cutoff, Factor out) {
   Scratch scratch(team);
   const Source rows = unit_rows(team, scratch, x);
-  cholesky(team, multiply<double>(team, scratch, rows.flipped(), rows, Shape::kLower), cutoff, 1, out, false);
+  cholesky(team, multiply<double>(team, scratch, rows.flipped(), rows, Shape::kLower), cutoff, out, false);
 }
 
-inline void checked_cholesky(const Team& team, const Tensor& matrix, Cutoff cutoff, double limit, Factor out) {
+// Turns A into its symmetric part with rows and columns times `shrink`, in the blocks on and below the
+// diagonal. Returns this member's share of |skew part|_F^2.
+inline double balance(const Team& team, Matrix<double> a, const double* shrink) {
+  Wide skew = {};
+  for (Index top = team.rank * kPad<double>; top < a.rows; top += team.size * kPad<double>)
+    for (Index row = top; row < top + kPad<double>; row += kWide)
+      for (Index j = 0; j <= row; j += kWide) {
+        alignas(64) double flipped[kWide * kWide];
+        transpose_block(a[j] + row, a.stride, flipped, kWide);
+        for (Index i = 0; i < kWide; i++) {
+          const Wide lower = load(a[row + i] + j), half_gap = (load(flipped + i * kWide) - lower) * 0.5;
+          skew += half_gap * half_gap * (j < row ? 2.0 : 1.0);
+          store(a[row + i] + j, (lower + half_gap) * shrink[row + i] * load(shrink + j));
+        }
+      }
+  return sum_lanes(skew);
+}
+
+inline void checked_cholesky(const Team& team, const Tensor& matrix, Cutoff cutoff, double lift, double limit,
+                             Factor out) {
   const Index d = out.d;
   double norm = 0;
   matrix.visit([&](const auto* data) { norm = safe_norm(data, d * d); });
-  // Scaling by a power of four is exact for A and for R.
-  const double root = std::isnormal(norm) ? std::ldexp(1.0, std::ilogb(norm) / 2) : 1;
   Source unit{matrix};
-  unit.scale = 1 / root / root;
+  unit.scale = reciprocal_or_zero(norm);
   Scratch scratch(team);
   const Matrix<double> a = scratch.matrix<double>(d, d);
-  double* skew = scratch.array<double>(team.size);
+  double* sizes = scratch.array<double>(2 * a.rows + team.size);
+  double *shrink = sizes + a.rows, *skew = shrink + a.rows;
   pack(team, unit, d, d, a);
-  Wide asymmetry = {};
-  for (Index top = team.rank * kWide; top < a.rows; top += team.size * kWide)
-    for (Index j = 0; j <= top; j += kWide) {
-      alignas(64) double flipped[kWide * kWide];
-      transpose_block(a[j] + top, a.stride, flipped, kWide);
-      for (Index i = 0; i < kWide; i++) {
-        const Wide lower = load(a[top + i] + j), half_gap = (load(flipped + i * kWide) - lower) * 0.5;
-        asymmetry += half_gap * half_gap * (j < top ? 2.0 : 1.0);
-        store(a[top + i] + j, lower + half_gap);
-      }
-    }
-  skew[team.rank] = sum_lanes(asymmetry);
+  if (team.leads()) {
+    double largest = 0;
+    for (Index j = 0; j < d; j++) largest = std::max(largest, std::abs(a[j][j]));
+    // With no diagonal, whatever else A holds must stay in the residual.
+    for (Index j = 0; j < a.rows; j++) sizes[j] = std::sqrt(std::abs(a[j][j]) + lift * largest + 1e-100);
+    for (Index j = 0; j < a.rows; j++) shrink[j] = 1 / sizes[j];
+  }
   team.barrier();
-  cholesky(team, a, cutoff, root, out, true);
+  skew[team.rank] = balance(team, a, shrink);
+  team.barrier();
+  cholesky(team, a, cutoff, out, true);
+
   double misfit = 0;
   for (int member = 0; member < team.size; member++) misfit += skew[member];
-  for (Index i = 0; i < d; i++) misfit += 2 * dot(a[i], a[i], i) + a[i][i] * a[i][i];
-  if (!(std::sqrt(misfit) <= limit * norm * unit.scale)) fill(team, {out.r, true, false, d, d}, std::nan(""));
+  for (Index i = 0; i < d; i++) {
+    const double size = sizes[i], corner = a[i][i] * size * size;
+    misfit += corner * corner + 2 * sum_wides(i, [&](Index j, auto n) {
+      const Wide entry = load_wide(a[i] + j, n) * load(sizes + j) * size;
+      return entry * entry;
+    });
+  }
+  const double scale = std::sqrt(misfit) <= limit ? std::sqrt(norm) : std::nan("");
+  const Range mine = team.share(d);
+  for (Index i = mine.begin; i < mine.end; i++)
+    for (Index j = 0; j < d; j++) out.r[i * d + j] *= sizes[j] * scale;
 }
 
 }  // namespace bures

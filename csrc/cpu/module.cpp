@@ -138,14 +138,14 @@ PyObject* py_checked_cholesky(PyObject*, PyObject* args) {
   Call call;
   Tensor a;
   Cutoff cutoff;
-  double limit;
+  double lift, limit;
   Factor out;
-  if (!PyArg_ParseTuple(args, "iLO&(dd)dO&", &call.threads, &call.entries, to_tensor, &a, &cutoff.own, &cutoff.largest,
-                        &limit, to_factor, &out))
+  if (!PyArg_ParseTuple(args, "iLO&(dd)ddO&", &call.threads, &call.entries, to_tensor, &a, &cutoff.own, &cutoff.largest,
+                        &lift, &limit, to_factor, &out))
     return nullptr;
   call.expect(out);
   return call.run(3 * elements(a) * (out.d + kPass), 2 + out.d / 32, [&](const Team& team, Index i) {
-    checked_cholesky(team, a.entry(i), cutoff, limit, out.entry(i));
+    checked_cholesky(team, a.entry(i), cutoff, lift, limit, out.entry(i));
   });
 }
 
