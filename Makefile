@@ -1,5 +1,6 @@
 # Each target sets up what it needs in .venv.
 PYTHON ?= python3
+TESTS ?= tests
 BIN := .venv/bin
 PACKAGING := pyproject.toml setup.py $(wildcard csrc/cpu/*)
 # One thread per worker: the workers already fill the cores.
@@ -11,10 +12,10 @@ train: .venv/gan.stamp
 	$(BIN)/python -m gan.train $(ARGS)
 
 test: .venv/dev.stamp
-	$(PYTEST) tests -m "not slow" $(ARGS)
+	$(PYTEST) $(TESTS) -m "not slow" $(ARGS)
 
 test-slow: .venv/dev.stamp
-	$(PYTEST) tests -m slow $(ARGS)
+	$(PYTEST) $(TESTS) -m slow $(ARGS)
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .
