@@ -15,7 +15,7 @@ from . import tuning
 from .launch import bind, launch
 from .products import any_scale_dot, product_tile
 from .steps import Steps, coefficients, flat
-from .tiles import count, load_tile, locate, reciprocal_or_zero, store_tile, wide
+from .tiles import aligned, count, load_tile, locate, reciprocal_or_zero, store_tile, wide
 from .tuning import Config
 
 
@@ -28,11 +28,12 @@ def sylvester_on_chip(s: Tensor, g: Tensor, schedule: Steps, config: Config) -> 
 def sign_corner(x: Tensor, e: Tensor, schedule: Steps) -> Tensor:
     """The last E, which is 2 Z for an X of norm at most 1."""
     d = x.shape[-1]
-    config = tuning.SYLVESTER
+    config = tuning.sylvester(x.dtype, d)
+    align = tuning.alignment(config, d)
     programs = x.numel() // (d * d) * config.count("TILE", d) ** 2
     square, w, *spares = (x.new_empty(x.shape) for _ in range(6))
-    inner = bind(_inner_products, config, x, e, square, w, d)
-    outer = bind(_outer_products, config, x, e, square, w, spares[0], spares[1], d, 0.0, 0.0)
+    inner = bind(_inner_products, config, x, e, square, w, d, ALIGN=align)
+    outer = bind(_outer_products, config, x, e, square, w, spares[0], spares[1], d, 0.0, 0.0, ALIGN=align)
     for a, b, _ in schedule:
         inner(programs, x, e, square, w, d)
         outer(programs, x, e, square, w, spares[0], spares[1], d, a, b)
@@ -68,7 +69,9 @@ def _inner_products(
     d: tl.tensor,
     TILE: tl.constexpr,
     DEPTH: tl.constexpr,
+    ALIGN: tl.constexpr,
 ) -> None:
+    d = aligned(d, ALIGN)
     entry, i, j = locate(tl.program_id(0), count(d, TILE), count(d, TILE))
     rows, columns = i * TILE + tl.arange(0, TILE), j * TILE + tl.arange(0, TILE)
     first, shape = entry * d * d, (d, d, d)
@@ -101,7 +104,9 @@ def _outer_products(
     b: tl.tensor,
     TILE: tl.constexpr,
     DEPTH: tl.constexpr,
+    ALIGN: tl.constexpr,
 ) -> None:
+    d = aligned(d, ALIGN)
     entry, i, j = locate(tl.program_id(0), count(d, TILE), count(d, TILE))
     if j > i:
         return

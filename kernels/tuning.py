@@ -53,6 +53,7 @@ _WIDE_PRODUCT = Config(4, 2, TILE=32, DEPTH=32)
 _TINY_PRODUCT = Config(2, TILE=32, DEPTH=32)
 _ITERATION = Config(4, 3, TILE=64, DEPTH=64)
 _WIDE_ITERATION = Config(4, 3, TILE=64, DEPTH=16)
+_SYLVESTER = Config(4, TILE=32, DEPTH=32)
 _ON_CHIP = {size: Config(max(size // 16, 1), SIZE=size) for size in (16, 32, 64, 128)}
 _PANEL = Config(8, ROWS=64, COLUMNS=128)
 _TINY_PANEL = Config(1, ROWS=32, COLUMNS=32)
@@ -60,11 +61,12 @@ _OVERLAP = Config(16, BLOCK=16384)
 _TINY_OVERLAP = Config(2, BLOCK=1024)
 
 VECTORISED = (_STRIP, _PRODUCT)
+BALANCE = Config(4, TILE=32)
 COVARIANCE = Config(4, 2, TILE=32, DEPTH=64)
 FEATURE_PRODUCT = Config(8, 2, ROWS=16, COLUMNS=64, DEPTH=32)
+MISFIT = Config(4, BLOCK=1024)
 PACK = Config(8, TILE=64, BLOCK=8192)
 PARTIAL_SUMS = Config(4, BLOCK=512, PARTS=8)
-SYLVESTER = Config(4, 1, TILE=32, DEPTH=32)
 SOLVE = Config(4, BLOCK=32, COLUMNS=32)
 
 # One program takes a whole batch's statistics up to this many elements; beyond, up to so many share them.
@@ -73,6 +75,8 @@ STATISTICS_ALONE, STATISTICS_GROUPS = 8192, 64
 PACK_PROGRAMS = 16
 # One program sums <P, M> up to this many elements.
 OVERLAP_ALONE = 2**18
+# One program checks a factor up to this size.
+MISFIT_ALONE = 256
 # A Cholesky factor up to the first size is one panel. Larger ones go by panels of the second.
 ONE_PANEL, PANEL_ROWS = 128, 64
 # A program's share of a split reduction is at least this long.
@@ -102,8 +106,13 @@ def polar_on_chip(dtype: torch.dtype, size: int, device: torch.device) -> Config
     return _on_chip(size, 128 if roomy and dtype == torch.float32 else 64)
 
 
-def sylvester_on_chip(size: int) -> Config | None:
-    return _on_chip(size, 32)
+def sylvester_on_chip(dtype: torch.dtype, size: int) -> Config | None:
+    return _on_chip(size, 64 if dtype == torch.float32 else 32)
+
+
+def sylvester(dtype: torch.dtype, size: int) -> Config:
+    """Small tiles while they are needed to fill the card; the large ones would spill without wide loads."""
+    return _PRODUCT if dtype == torch.float32 and size > 256 and size % VECTOR == 0 else _SYLVESTER
 
 
 def panel(size: int) -> Config:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .first_use import FirstUse, summary
-from .operands import Batch, Cutoff, Factor, Preparation, Schedule
+from .operands import DIAGONAL_LIFT, Batch, Cutoff, Factor, Preparation, Schedule
 from .reference import Backend
 from .scaling import frobenius, reciprocal_or_zero
 
@@ -20,6 +20,7 @@ try:
         kernel_gradient,
         launch,
         matmul,
+        matrix_input,
         panels,
         polar_on_chip,
         polar_tiled,
@@ -77,6 +78,16 @@ class TritonBackend(Backend):
     def cholesky(self, a: Tensor, cutoff: Cutoff) -> Factor:
         return self.factor_stack(a.contiguous()[None], cutoff, expendable=False)[0]
 
+    def checked_cholesky(self, a: Tensor, cutoff: Cutoff, limit: float) -> Factor:
+        if a.shape[-1] > tuning.MISFIT_ALONE:
+            return super().checked_cholesky(a, cutoff, limit)
+        a = a.contiguous()
+        balanced, sizes = matrix_input.balance(a, DIAGONAL_LIFT)
+        (factor,) = self.factor_stack(balanced[None], cutoff, expendable=True)
+        r = factor.r.mul_(sizes)
+        matrix_input.reject_misfits(a, r.mT @ r, r, float(limit))
+        return factor
+
     def factor_stack(self, a: Tensor, cutoff: Cutoff, expendable: bool) -> list[Factor]:
         """The factors of a[0] and, if there is one, a[1]. An expendable `a` may be overwritten."""
         sides = panels.factor_by_panels(
@@ -98,7 +109,7 @@ class TritonBackend(Backend):
 
     def sylvester(self, s: Tensor, g: Tensor, schedule: Schedule) -> Tensor:
         s, g = s.contiguous(), g.contiguous()
-        config = tuning.sylvester_on_chip(s.shape[-1])
+        config = tuning.sylvester_on_chip(s.dtype, s.shape[-1])
         if config is not None:
             return sylvester.sylvester_on_chip(s, g, schedule, config)
         shrink = reciprocal_or_zero(frobenius(s))

@@ -23,7 +23,7 @@ DISTANCES = (
     (50, 40, 150, "kernel", F64),
     (70, 66, 200, "kernel", F64),
 )
-ROOTS = ((20, F32), (130, F32))
+ROOTS = ((20, F32), (40, F32), (130, F32))
 # Far above rounding on these well-conditioned problems, and below what unsplit TF32 products would give.
 TOLERANCE = {F32: 2e-4, F64: 1e-9}
 

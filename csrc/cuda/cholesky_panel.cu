@@ -1,8 +1,8 @@
 // Rows `start` to `stop` of a float64 pivoted Cholesky factor of any size. kernels/panels.py holds the method
 // and the meaning of the arguments.
 //
-// Tiling: one block of THREADS threads per matrix. A thread owns every THREADS-th column, and reads the panel's
-// earlier rows back through the cache. Cost: per row, one barrier and (row - start) d multiply-adds.
+// Tiling: one block of THREADS threads per matrix. A thread owns every THREADS-th column, and reads the
+// panel's earlier rows back through the cache. Cost: per row, one barrier and (row - start) d multiply-adds.
 
 constexpr int kWarps = THREADS / kWarp;
 
@@ -16,8 +16,9 @@ __device__ __forceinline__ Pivot best_in_block(Pivot mine, Pivot* board) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    cholesky_panel(const double* a, double* state, double* r, int* pivots, double* second_r, int* second_pivots,
-                   Index entries, Index d, Index start, Index stop, double own, double largest) {
+    cholesky_panel(const double* a, double* state, double* r, int* pivots, double* second_r,
+                   int* second_pivots, Index entries, Index d, Index start, Index stop, double own,
+                   double largest) {
   // Two boards in turn: a warp may write the next while another still reads this one.
   __shared__ Pivot boards[2][kWarps];
   const Index matrix = blockIdx.x, entry = matrix % entries;

@@ -1,15 +1,15 @@
 // The float64 pivoted Cholesky factor of a matrix of up to SIZE x SIZE, held in registers throughout.
 //
-// Tiling: one block of DOWN x ACROSS threads per matrix, which is one warp up to 32 x 32. Thread (y, x) holds the
-// entries (y + DOWN u, x + ACROSS v). Every warp keeps its own copy of the remaining diagonal, so all agree on the
-// next pivot without talking. Cost: per row, one barrier and SIZE^2 multiply-adds.
+// Tiling: one block of DOWN x ACROSS threads per matrix, which is one warp up to 32 x 32. Thread (y, x) holds
+// the entries (y + DOWN u, x + ACROSS v). Every warp keeps its own copy of the remaining diagonal, so all
+// agree on the next pivot without talking. Cost: per row, one barrier and SIZE^2 multiply-adds.
 
 constexpr int kRows = SIZE / DOWN, kColumns = SIZE / ACROSS, kDiagonal = (SIZE + kWarp - 1) / kWarp;
 
 // Matrices from number `entries` on go to the second pair of outputs.
 extern "C" __global__ void __launch_bounds__(DOWN* ACROSS)
-    cholesky_resident(const double* a, double* r, int* pivots, double* second_r, int* second_pivots, Index entries,
-                      Index size, double own, double largest) {
+    cholesky_resident(const double* a, double* r, int* pivots, double* second_r, int* second_pivots,
+                      Index entries, Index size, double own, double largest) {
   // Two rows in turn: a warp may write the next while another still reads this one.
   __shared__ double rows[2][SIZE];
   const int d = size, y = threadIdx.x / ACROSS, x = threadIdx.x % ACROSS, lane = threadIdx.x % kWarp;
@@ -43,7 +43,9 @@ extern "C" __global__ void __launch_bounds__(DOWN* ACROSS)
   for (; rank < d; rank++) {
     Pivot best{0, -1};
 #pragma unroll
-    for (int w = 0; w < kDiagonal; w++) best = better(best, candidate(remaining[w], floor[w], lane + kWarp * w));
+    for (int w = 0; w < kDiagonal; w++) {
+      best = better(best, candidate(remaining[w], floor[w], lane + kWarp * w));
+    }
     best = best_in_warp(best);
     if (best.column < 0) break;
 

@@ -34,7 +34,9 @@ __device__ __forceinline__ Pivot best_in_warp(Pivot mine) {
 template <class T>
 __device__ __forceinline__ T max_in_warp(T mine) {
 #pragma unroll
-  for (int apart = kWarp / 2; apart > 0; apart /= 2) mine = fmax(mine, __shfl_xor_sync(kAllLanes, mine, apart));
+  for (int apart = kWarp / 2; apart > 0; apart /= 2) {
+    mine = fmax(mine, __shfl_xor_sync(kAllLanes, mine, apart));
+  }
   return mine;
 }
 
@@ -49,4 +51,6 @@ __device__ __forceinline__ T sum_in_warp(T mine) {
 __device__ __forceinline__ double used() { return -__longlong_as_double(0x7ff0000000000000LL); }
 
 // No true entry of R exceeds its row's pivot. The clamp keeps noise and bad input from growing.
-__device__ __forceinline__ double clamped(double entry, double pivot) { return fmin(fmax(entry, -pivot), pivot); }
+__device__ __forceinline__ double clamped(double entry, double pivot) {
+  return fmin(fmax(entry, -pivot), pivot);
+}

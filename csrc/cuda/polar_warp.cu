@@ -1,7 +1,7 @@
 // The whole Newton-Schulz iteration for a matrix of up to SIZE x SIZE, in one warp and in the type REAL.
 //
-// Tiling: X and G lie in shared memory, padded with zeros. The lanes form a 4 x 8 grid, and each makes its own
-// block of every product from 16-byte reads. Cost: 6 SIZE^3 flops a step, with no barrier beyond the warp.
+// Tiling: X and G lie in shared memory, padded with zeros. The lanes form a 4 x 8 grid, and each makes its
+// own block of every product from 16-byte reads. Cost: 6 SIZE^3 flops a step; only the warp waits.
 
 typedef REAL Real;
 typedef Real Square[SIZE][SIZE];
@@ -29,7 +29,9 @@ __device__ __forceinline__ void multiply(const Square& a, const Square& b, int t
   for (int start = 0; start < SIZE; start += 4) {
 #pragma unroll
     for (int t = start; t < start + 4; t++) {
-      each([&](int u, int v) { out[u][v] += (kTransposed ? a[t][top + u] : a[top + u][t]) * b[t][left + v]; });
+      each([&](int u, int v) {
+        out[u][v] += (kTransposed ? a[t][top + u] : a[top + u][t]) * b[t][left + v];
+      });
     }
   }
 }
@@ -45,7 +47,8 @@ __device__ __forceinline__ Real reciprocal_or_zero(Real x) {
   return x < Real(sizeof(Real) == 8 ? 2.3e-308 : 1.2e-38) ? 0 : 1 / x;
 }
 
-extern "C" __global__ void __launch_bounds__(kWarp) polar_warp(const Real* m, Real* p, Index rows, Index columns) {
+extern "C" __global__ void __launch_bounds__(kWarp)
+    polar_warp(const Real* m, Real* p, Index rows, Index columns) {
   alignas(16) __shared__ Square x, g;
   const int height = rows, width = columns, top = threadIdx.x / 8 * kRows, left = threadIdx.x % 8 * kColumns;
   const Index first = Index(blockIdx.x) * height * width;

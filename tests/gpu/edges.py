@@ -85,9 +85,30 @@ def factor_and_solve(d, rank, dtype, slow=False):
     return Edge(f"cholesky-{d}-rank{rank}-{dtype}", inputs, compute, answer, 1e-10, slow)
 
 
-def sylvester(d, dtype, slow=False):
+def checked(d, dtype, slow=False):
+    """Five matrices: of rank 3 with uneven columns, just indefinite, just skew, with a NaN, and zero."""
+
     def inputs():
-        s, g = with_spectrum(2, d, d, 0.3, symmetric=True), gaussian(2, d, d)
+        rows = gaussian(3, d) * torch.logspace(0, -2, d, dtype=F64) * 1e15
+        a = (rows.mT @ rows).repeat(5, 1, 1)
+        a[1, -1, -1] -= 2e-4 * a[0].norm() + a[0, -1, -1]
+        a[2, -1, 0] += 3e-4 * a[0].norm()
+        a[3, 0, -1], a[4] = torch.nan, 0
+        return [a.to(dtype)]
+
+    def compute(backend, a):
+        r, pivots = backend.checked_cholesky(a, Cutoff(4e-6, 1e-9), 1e-4)
+        return [r.isnan().double().mean((1, 2)), r[::4], pivots[::4].double()]
+
+    def answer(a):
+        return [torch.tensor([0, 1, 1, 1, 0], dtype=F64), *compute(Backend(), a)[1:]]
+
+    return Edge(f"checked-{d}-{dtype}", inputs, compute, answer, 1e-12, slow)
+
+
+def sylvester(d, dtype, slow=False, entries=2):
+    def inputs():
+        s, g = with_spectrum(entries, d, d, 0.3, symmetric=True), gaussian(entries, d, d)
         return [(1e10 * (s + s.mT)).to(dtype), (1e-10 * (g + g.mT)).to(dtype)]
 
     def answer(s, g):
@@ -159,7 +180,11 @@ EVERY_EDGE = [
     polar(129, 65, F64, slow=True),
     *(product(*shape, flips) for flips in FLIPS for shape in ((32, 33, 31), (33, 32, 64), (65, 31, 129))),
     *(product(*shape, (False, True), F64) for shape in ((32, 32, 32), (33, 65, 31))),
-    *(sylvester(d, dtype, slow=d > 33) for dtype in (F32, F64) for d in (16, 17, 32, 33, 65)),
+    *(checked(d, dtype) for dtype in (F32, F64) for d in (32, 33)),
+    checked(129, F32, slow=True),
+    *(sylvester(d, dtype, slow=d > 64) for dtype in (F32, F64) for d in (16, 17, 32, 33, 65)),
+    sylvester(64, F32),
+    sylvester(260, F32, slow=True, entries=1),
     loss(32, 31, 32, "kernel", entries=2),
     loss(33, 32, 63, "kernel", entries=2),
     loss(64, 64, 256, "kernel", needs=X_ONLY),

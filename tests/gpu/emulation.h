@@ -1,7 +1,9 @@
 // Runs a CUDA kernel on the CPU: one fiber per thread, one block at a time.
 //
-// Each warp runs as far ahead as barriers let it, in rising or in falling order, so a missing barrier shows as
-// a wrong result. It covers flat launches of whole warps with full masks, and is no proof against races.
+// Each warp runs as far ahead as barriers let it, in rising or in falling order, so a missing barrier shows
+// as a wrong result. It covers flat launches of whole warps with full masks, and is no proof against races.
+#undef _FORTIFY_SOURCE  // its longjmp refuses to change stacks
+#include <setjmp.h>
 #include <ucontext.h>
 
 #include <cmath>
@@ -29,7 +31,8 @@ namespace emulation {
 enum class Waits { kNo, kForWarp, kForBlock, kForever };
 
 struct Fiber {
-  ucontext_t context;
+  bool started;
+  jmp_buf place;
   Waits waits;
   unsigned shuffles;
   char offers[2][8];  // in turn, so that a shuffle needs only one wait
@@ -37,12 +40,25 @@ struct Fiber {
 };
 
 static std::unique_ptr<Fiber[]> fibers;
-static ucontext_t scheduler;
+static jmp_buf scheduler;
 static std::function<void()> body;
 
 static void wait(Waits waits) {
   fibers[threadIdx.x].waits = waits;
-  swapcontext(&fibers[threadIdx.x].context, &scheduler);
+  if (!_setjmp(fibers[threadIdx.x].place)) _longjmp(scheduler, 1);
+}
+
+// Runs the current thread until it waits. Only its start uses a context, whose switch is a system call.
+__attribute__((noinline)) static void resume() {
+  if (_setjmp(scheduler)) return;
+  Fiber& fiber = fibers[threadIdx.x];
+  if (fiber.started) _longjmp(fiber.place, 1);
+  fiber.started = true;
+  ucontext_t context;
+  getcontext(&context);
+  context.uc_stack = {fiber.stack, 0, sizeof fiber.stack};
+  makecontext(&context, [] { body(), wait(Waits::kForever); }, 0);
+  setcontext(&context);
 }
 
 // Lets these threads go on, but only if all of them wait for the same thing.
@@ -55,20 +71,14 @@ static bool release(unsigned first, unsigned count, Waits waits) {
 }
 
 static bool run_block(unsigned threads, bool falling) {
-  for (unsigned t = 0; t < threads; t++) {
-    Fiber& fiber = fibers[t];
-    getcontext(&fiber.context);
-    fiber.context.uc_stack = {fiber.stack, 0, sizeof fiber.stack};
-    fiber.shuffles = 0;
-    makecontext(&fiber.context, [] { body(), wait(Waits::kForever); }, 0);
-  }
+  for (unsigned t = 0; t < threads; t++) fibers[t].started = false, fibers[t].shuffles = 0;
   do {
     for (unsigned done = 0; done < threads; done += 32) {
       const unsigned first = falling ? threads - 32 - done : done;
       do {
         for (unsigned lane = 0; lane < 32; lane++) {
           threadIdx.x = first + (falling ? 31 - lane : lane);
-          swapcontext(&scheduler, &fibers[threadIdx.x].context);
+          resume();
         }
       } while (release(first, 32, Waits::kForWarp));
     }

@@ -26,6 +26,7 @@ def install():
         _allow_run_time_loop_bounds(interpreter)
         _poison_new_tensors()
         _skip_repeated_work(interpreter)
+        _remember_types(triton.language.core)
 
 
 def tf32(array):
@@ -72,7 +73,7 @@ def _poison_new_tensors():
 
     def poisoned(self, *arguments, **options):
         tensor = new_empty(self, *arguments, **options)
-        if sys._getframe(1).f_globals["__name__"].startswith(LAUNCHERS) and tensor.is_cpu:
+        if sys._getframe(1).f_globals["__name__"].startswith(LAUNCHERS) and tensor.device.type == "cpu":
             # NaN in every float type, and an index far out of range.
             ctypes.memset(tensor.data_ptr(), 0xFF if tensor.is_floating_point() else 0x7F, tensor.nbytes)
         return tensor
@@ -109,6 +110,28 @@ def _skip_repeated_work(interpreter):
             return execute(self, *args, **kwargs)
 
     interpreter.GridExecutor.__call__ = quietly
+
+
+def _remember_types(core):
+    """Every intermediate value builds its type and its shape anew, which takes half of the remaining time."""
+    build_type, build_tensor = core.block_type.__init__, core.tensor.__init__
+    types, tensors = {}, {}
+
+    def init_type(self, element, shape):
+        key = element.name, *[getattr(size, "value", size) for size in shape]
+        if key not in types:
+            build_type(self, element, shape)
+            types[key] = vars(self).copy()
+        vars(self).update(types[key])
+
+    def init_tensor(self, handle, type):
+        key = type.scalar.name, id(getattr(type, "shape", None))  # `types` keeps each shape alive
+        if key not in tensors:
+            build_tensor(self, None, type)
+            tensors[key] = vars(self).copy()
+        vars(self).update(tensors[key], handle=handle)
+
+    core.block_type.__init__, core.tensor.__init__ = init_type, init_tensor
 
 
 def _sees_both_languages():

@@ -21,7 +21,7 @@ def check(edge, backend, device):
     moved = [t.to(device, copy=True) for t in inputs]
     with checking_memory():
         found = edge.compute(backend, *moved)
-    assert all(torch.equal(t.cpu(), original) for t, original in zip(moved, inputs, strict=True))
+    torch.testing.assert_close([t.cpu() for t in moved], inputs, rtol=0, atol=0, equal_nan=True)
     for ours, expected in zip(found, edge.answer(*(t.double() for t in inputs)), strict=True):
         assert ours.shape == expected.shape
         for entry, answer in zip(ours.cpu(), expected, strict=True):

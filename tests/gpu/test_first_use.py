@@ -62,6 +62,8 @@ def test_the_trial_leaves_the_random_stream_alone():
 @pytest.mark.slow
 def test_the_kernels_pass_the_trial_with_room_to_spare(gpu_backend, monkeypatch):
     monkeypatch.setattr(trial, "TOLERANCE", {dtype: bound / 4 for dtype, bound in trial.TOLERANCE.items()})
+    # A card takes none of the short cuts that looking at a rank allows a CPU.
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)
     assert verdict(*gpu_backend) is None
 
 
@@ -160,7 +162,13 @@ def test_a_full_card_condemns_no_backend(card):
 def test_the_package_works_beside_a_broken_triton_and_cupy(tmp_path):
     for name in ("triton", "cupy"):
         (tmp_path / f"{name}.py").write_text("raise TypeError('built for another CUDA')")
-    script = "import sys; sys.path.insert(0, sys.argv[1]); import bures_ops.__main__ as m; print(m.report())"
+    script = """
+import sys, torch._dynamo  # torch's compiler does not survive a broken Triton, so it gets the real one first
+sys.modules.pop("triton")
+sys.path.insert(0, sys.argv[1])
+from bures_ops.__main__ import report
+print(report())
+"""
     output = subprocess.run(
         [sys.executable, "-c", script, tmp_path], capture_output=True, text=True, check=True
     )
