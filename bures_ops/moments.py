@@ -11,6 +11,7 @@ from . import statistics_file
 from .backends.operands import wide_dtype
 from .ops import checks
 from .ops.covariance import factor
+from .ops.eager import outside_transforms
 from .shards import collective_device, gather_shapes
 
 # A batch is widened to float64 this many rows at a time.
@@ -122,15 +123,19 @@ class Moments:
     ) -> tuple[Tensor, Tensor]:
         """The mean and a `dtype` R with R^T R = covariance, on `device`. Kept until the statistics change."""
         key = (dtype, device)
-        if key in self._factored:
-            return self._factored[key]
-        with torch.inference_mode(False):  # a factor first made in evaluation must also serve training
-            wide = wide_dtype(device)
-            r = factor(self.covariance.to(wide).to(device), backend)
-            result = self.mean.to(wide).to(device), r.to(dtype)
-        if not torch.compiler.is_exporting():  # export's tensors hold no values
-            self._factored[key] = result
-        return result
+        if key not in self._factored:
+            with outside_transforms():
+                wide = wide_dtype(device)
+                r = factor(self.covariance.to(wide).to(device), backend)
+                self._factored[key] = self.mean.to(wide).to(device), r.to(dtype)
+        mean, r = self._factored[key]
+        if not torch.compiler.is_compiling() and r.is_inference():  # made by a graph run in inference mode
+            with outside_transforms():
+                self._factored[key] = mean.clone(), r.clone()
+        return self._factored[key]
+
+    def __getstate__(self) -> dict[str, object]:
+        return {"_state": self._state, "_factored": {}}
 
     def _become(self, state: _State | None) -> "Moments":
         self._state, self._factored = state, {}

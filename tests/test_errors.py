@@ -24,6 +24,7 @@ ROWS, SQUARE = torch.ones(4, 3), torch.eye(3)
         (torch.ones(2, 4, 3), torch.ones(3, 4, 3), {}, ValueError, "phi_real and phi_fake must broadcast"),
         (ROWS, ROWS.long(), {}, TypeError, "phi_fake must have dtype .* got torch.int64"),
         (ROWS.cfloat(), ROWS, {}, TypeError, "phi_real must have dtype"),
+        (ROWS, None, {}, TypeError, "phi_fake must be a tensor"),
         (ROWS.to_sparse(), ROWS, {}, TypeError, "phi_real must be a dense tensor"),
         (ROWS, ROWS.double(), {}, TypeError, "phi_real and phi_fake must have the same dtype"),
         (ROWS, ROWS.to("meta"), {}, ValueError, "phi_real and phi_fake must be on the same device"),

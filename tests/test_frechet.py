@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pytest
 import scipy.linalg
@@ -60,43 +62,39 @@ def test_fixed_statistics_are_factored_once_until_they_change(monkeypatch):
     torch.testing.assert_close(bures_ops.frechet_distance(fixed.update(x[20:]), y), expected_distance(x, y))
 
 
-@pytest.mark.parametrize("dtype", [F32, F64])
-def test_statistics_gathered_in_inference_mode_serve_training(dtype):
-    x, y = gaussian(0, 30, 5, dtype=dtype), gaussian(1, 9, 5, dtype=dtype)
+class Loss(torch.nn.Module):
+    def __init__(self, fixed):
+        super().__init__()
+        self.fixed = fixed
+
+    def forward(self, y):
+        return bures_ops.frechet_distance(self.fixed, y)
+
+
+def compiled(loss):
+    torch.compiler.reset()
+    return torch.compile(loss, fullgraph=True, backend="aot_eager")
+
+
+FIRST_USES = {
+    "inference": lambda loss, y: torch.inference_mode()(loss)(y),
+    "compile": lambda loss, y: gradients(compiled(loss), y)[0],
+    "compiled inference": lambda loss, y: torch.inference_mode()(compiled(loss))(y),
+    "grad": lambda loss, y: torch.func.grad_and_value(loss)(y)[1],
+    "vmap": lambda loss, y: torch.vmap(loss)(y[None])[0],
+    "export": lambda loss, y: torch.export.export(loss, (y,)).module()(y),
+}
+
+
+@pytest.mark.parametrize("first_use", FIRST_USES)
+def test_moments_serve_training_whatever_their_first_use(first_use):
+    x, y = gaussian(0, 30, 5), gaussian(1, 9, 5)
     with torch.inference_mode():
-        fixed = Moments().update(x)
-        bures_ops.frechet_distance(fixed, y)
-    found = gradients(lambda y: bures_ops.frechet_distance(fixed, y), y)[1]
-    cases.assert_gradient(found, gradients(expected_distance, x, y)[2], 0)
-
-
-@pytest.mark.parametrize("transform", ["compile", "grad", "vmap"])
-def test_the_first_use_of_moments_may_be_inside_a_transform(transform):
-    x, y = gaussian(0, 30, 5), gaussian(1, 9, 5)
-    fixed = Moments().update(x)
-
-    def loss(y):
-        return bures_ops.frechet_distance(fixed, y)
-
-    run = {
-        "compile": lambda: gradients(torch.compile(loss, fullgraph=True, backend="aot_eager"), y)[1],
-        "grad": lambda: torch.func.grad(loss)(y),
-        "vmap": lambda: torch.vmap(torch.func.grad(loss))(y[None])[0],
-    }[transform]
-    for found in (run(), run(), gradients(loss, y)[1]):
-        torch.testing.assert_close(found, gradients(expected_distance, x, y)[2])
-
-
-def test_exporting_a_loss_leaves_its_moments_usable():
-    x, y = gaussian(0, 30, 5), gaussian(1, 9, 5)
-    fixed = Moments().update(x)
-
-    class Loss(torch.nn.Module):
-        def forward(self, y):
-            return bures_ops.frechet_distance(fixed, y)
-
-    for loss in (torch.export.export(Loss(), (y,)).module(), Loss()):
-        torch.testing.assert_close(loss(y), expected_distance(x, y))
+        loss = Loss(Moments().update(x))
+    value, _, gradient = gradients(expected_distance, x, y)
+    torch.testing.assert_close(FIRST_USES[first_use](loss, y), value)
+    for later in (loss, copy.deepcopy(loss)):
+        torch.testing.assert_close(gradients(later, y), (value, gradient))
 
 
 def test_a_file_whose_sigma_is_no_covariance_gives_nan(tmp_path):

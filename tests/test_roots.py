@@ -4,6 +4,7 @@ import scipy.linalg
 import torch
 from hypothesis import strategies as st
 
+import bures_ops
 from bench import oracle
 from bench.oracle import relative_error
 
@@ -176,3 +177,16 @@ def test_the_rank_shows_through_features_of_unequal_scale(backend, dtype):
     null = torch.linalg.svd(rows.double()).Vh[:, 9:]
     gradient = gradients(backend.sqrtm, rows.mT @ rows, upstream=null.mT @ null)[1]
     assert gradient.abs().max() < 1  # a pivot of rounding noise would make it 1e3 or more
+
+
+def test_a_cpu_takes_every_matrix_that_is_nearly_semi_definite():
+    axes = torch.linalg.qr(gaussian(0, 20, 80, 80)).Q
+    a = (axes * torch.tensor([1] + [3e-6] * 78 + [-2e-6]) @ axes.mT).float()
+    root = bures_ops.sqrtm(a)
+    assert (torch.linalg.matrix_norm(root @ root - a) <= 1e-4).all()
+    assert bures_ops.covariance_distance(a, a).isfinite().all()
+
+
+def test_one_negative_eigenvalue_does_not_erase_small_positive_ones():
+    a = torch.diag(torch.tensor([1] + [3e-6] * 254 + [-2e-6]))
+    assert relative_error(bures_ops.sqrtm(a), oracle.root(a)) <= 2e-3

@@ -3,9 +3,11 @@
 import pytest
 import torch
 
+from bures_ops.backends import load
 from bures_ops.linalg.distance import cheaper_expression
 
 from .cases import F32, F64, assert_value, gaussian
+from .subject import gradients
 
 
 @pytest.mark.parametrize("dtype", [F32, F64])
@@ -35,3 +37,15 @@ def test_saved_tensors_stay_within_the_size_of_the_inputs(backend, dtype, n, m, 
 )
 def test_auto_takes_the_cheaper_expression(n, m, d, expression):
     assert cheaper_expression(n, m, d) == expression
+
+
+def test_all_pairs_are_copied_a_part_at_a_time(cpp, monkeypatch):
+    x, y = gaussian(0, 7, 1, 5, 9), gaussian(1, 3, 6, 9)
+    expected = gradients(cpp.distance, x, y)
+    prepare, copied = load("cpp").prepare, []
+    monkeypatch.setattr(
+        load("cpp"), "prepare", lambda x, *rest: copied.append(x.numel()) or prepare(x, *rest)
+    )
+    monkeypatch.setattr("bures_ops.ops.registration.LARGEST_COPY", 400)
+    torch.testing.assert_close(gradients(cpp.distance, x, y), expected)
+    assert max(copied) <= 400 < sum(copied)

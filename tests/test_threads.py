@@ -1,5 +1,6 @@
 """The C++ kernels where threads share one problem and blocks have edges, and beside other concurrency."""
 
+import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -90,3 +91,14 @@ def test_a_forked_dataloader_worker(threads):
 def test_the_floating_point_mode_is_left_as_found(cpp):
     cpp.distance(gaussian(0, 9, 20, dtype=F32), gaussian(1, 9, 20, dtype=F32))
     assert torch.tensor(1e-40) * 2 > 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_torchs_thread_pool_is_not_rebuilt(threads):
+    threads(6)
+    x, large = gaussian(0, 64, 2048, dtype=F32), torch.ones(2**20)
+    large.add(1)
+    before = set(os.listdir("/proc/self/task"))
+    bures_ops.distance(x, x)
+    large.add(1)
+    assert set(os.listdir("/proc/self/task")) <= before

@@ -174,3 +174,19 @@ def test_forward_mode_raises(call):
         one = torch.ones_like(total)
         with pytest.raises(NotImplementedError, match="jvp"):
             torch.autograd.grad(total, leaf, forward_ad.make_dual(one, one))
+
+
+def test_compiled_autograd_over_an_eager_forward(call):
+    function, inputs = call
+    leaves = [t.clone().requires_grad_() for t in inputs]
+    total = function(*leaves).sum()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):
+        total.backward()
+    assert_all_close([t.grad for t in leaves], gradients(function, *inputs)[1:])
+
+
+def test_a_saved_tensor_hook_may_change_the_dtype(call):
+    function, inputs = call
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: t.float(), lambda t: t):
+        found = gradients(function, *inputs)
+    assert_all_close(found, gradients(function, *inputs))

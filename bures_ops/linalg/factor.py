@@ -5,6 +5,7 @@ from torch import Tensor
 
 from ..backends.operands import DIAGONAL_LIFT, Cutoff, Factor
 from ..backends.reference import Backend
+from ..backends.scaling import frobenius
 
 # A matrix this far, relative to its norm, from symmetric positive semi-definite gives NaN.
 INDEFINITE = 1e-4
@@ -20,7 +21,20 @@ def factor_matrix(backend: Backend, a: Tensor, level: float | None = None) -> Fa
     own = noise_level(a.dtype, a.shape[-1]) if level is None else level
     # Pivots below this would give singular values of R that the polar schedule does not reach.
     largest = 1e-12 if a.dtype == torch.float32 else 1e-20
-    return backend.checked_cholesky(a, Cutoff(own, largest / DIAGONAL_LIFT), INDEFINITE)
+    cutoff = Cutoff(own, largest / DIAGONAL_LIFT)
+    factor = backend.checked_cholesky(a, cutoff, INDEFINITE)
+    # Cholesky can magnify a slightly negative eigenvalue d times. A CPU can afford a second opinion.
+    if a.is_cpu and backend.spectral_from is not None and (refused := factor.r[..., 0, 0].isnan()).any():
+        second = backend.checked_cholesky(_nearest_semidefinite(a[refused].double()), cutoff, INDEFINITE)
+        factor.r[refused], factor.pivots[refused] = second
+    return factor
+
+
+def _nearest_semidefinite(a: Tensor) -> Tensor:
+    """NaN where that is not near."""
+    values, vectors = torch.linalg.eigh(symmetric_part(a.nan_to_num(0, 0, 0)))
+    nearest = vectors * values.clamp_min(0)[..., None, :] @ vectors.mT
+    return torch.where(frobenius(a - nearest) <= INDEFINITE * frobenius(a), nearest, torch.nan).contiguous()
 
 
 def takes_spectral_route(backend: Backend, a: Tensor, dtype: torch.dtype, later: float = 1) -> bool:

@@ -67,9 +67,10 @@ def nuclear_norm(backend: Backend, m: Tensor, allowed_error: float) -> Tensor:
 
 
 def _noise_floor(values: np.ndarray, level: float) -> np.ndarray:
-    """Noise reaches about as far above zero as the lowest eigenvalue does below it."""
+    """Rounding noise reaches about as far above zero as the lowest eigenvalue does below it."""
     largest = values[..., -1:]
-    seen = np.minimum(-2 * values[..., :1], level * largest)
+    from_rounding = level / 4 * np.sqrt(np.square(values).sum(-1, keepdims=True) / values.shape[-1])
+    seen = np.minimum(-2 * values[..., :1], from_rounding)
     typical = level / values.shape[-1] * values.sum(-1, keepdims=True)
     floor: np.ndarray = np.maximum(np.maximum(seen, typical), SOLVER_NOISE * largest)
     return floor

@@ -17,8 +17,10 @@ def one_of(name: str, value: str, choices: Collection[str]) -> None:
 
 def computable(name: str, t: Tensor) -> Tensor:
     """`t` in the dtype it is computed in."""
-    if t.layout != torch.strided:
-        raise TypeError(f"{name} must be a dense tensor, got layout {t.layout}")
+    if not isinstance(t, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(t).__name__}")
+    if t.layout != torch.strided or t.is_nested:
+        raise TypeError(f"{name} must be a dense tensor, not a sparse or nested one")
     if t.dtype in (torch.float32, torch.float64):
         return t
     if t.dtype in (torch.float16, torch.bfloat16):
@@ -27,6 +29,7 @@ def computable(name: str, t: Tensor) -> Tensor:
 
 
 def batch(name: str, t: Tensor, least_rows: int = 1) -> Tensor:
+    t = computable(name, t)
     shape = t.shape
     if len(shape) < 2 or shape[-1] == 0:
         raise ValueError(
@@ -35,13 +38,14 @@ def batch(name: str, t: Tensor, least_rows: int = 1) -> Tensor:
     if shape[-2] < least_rows:
         need = "one row" if least_rows == 1 else "two rows for an unbiased covariance"
         raise ValueError(f"{name} needs at least {need}, got shape {tuple(shape)}")
-    return computable(name, t)
+    return t
 
 
 def matrix(name: str, t: Tensor) -> Tensor:
+    t = computable(name, t)
     if t.dim() < 2 or t.shape[-1] != t.shape[-2] or t.shape[-1] == 0:
         raise ValueError(f"{name} must be square, with shape (..., d, d) and d > 0, got {tuple(t.shape)}")
-    return computable(name, t)
+    return t
 
 
 def pair(names: str, a: Tensor, b: Tensor) -> tuple[int, ...]:
@@ -53,7 +57,8 @@ def pair(names: str, a: Tensor, b: Tensor) -> tuple[int, ...]:
             f"got shapes {tuple(shape_a)} and {tuple(shape_b)}"
         )
     if a.dtype != b.dtype:
-        raise TypeError(f"{names} must have the same dtype if either is float64, got {a.dtype} and {b.dtype}")
+        which = "first" if a.dtype == torch.float64 else "second"
+        raise TypeError(f"{names} must have the same dtype if either is float64, and only the {which} is")
     if a.device != b.device:
         raise ValueError(f"{names} must be on the same device, got {a.device} and {b.device}")
     if len(shape_a) == len(shape_b) == 2:

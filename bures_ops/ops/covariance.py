@@ -8,7 +8,8 @@ from ..backends.operands import wide_dtype
 from ..linalg import covariance as maths
 from ..linalg.factor import factor_matrix
 from . import checks
-from .registration import Differentiable, Kernel
+from .dispatch import Kernel
+from .registration import Differentiable
 
 
 def _covariance_distance(kernel: Kernel, a: Tensor, b: Tensor, *, backend: str = "auto") -> Tensor:

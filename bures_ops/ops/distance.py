@@ -10,7 +10,8 @@ from ..backends import select
 from ..backends.operands import wide_dtype
 from ..linalg import distance as maths
 from . import checks
-from .registration import Differentiable, Kernel
+from .dispatch import Kernel
+from .registration import Differentiable
 
 
 def check_options(covariance: str, eps: float, expression: str, backend: str) -> None:

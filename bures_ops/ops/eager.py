@@ -1,11 +1,13 @@
 """Telling ordinary eager calls, which may skip the dispatcher, from calls that something is watching."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet
 from torch.autograd import forward_ad
+from torch.utils._python_dispatch import _disable_current_modes
 
 
 def _keys(*names: str) -> int:
@@ -27,3 +29,13 @@ def is_unobserved(tensors: Sequence[Tensor]) -> bool:
     if torch._C._dispatch_tls_local_include_set().raw_repr() != _THREAD:
         return False
     return all(torch._C._dispatch_keys(t).raw_repr() in _DENSE for t in tensors)
+
+
+@contextlib.contextmanager
+def outside_transforms() -> Iterator[None]:
+    """Makes ordinary tensors, fit to be kept, whatever mode or transform the caller is under."""
+    if torch.compiler.is_dynamo_compiling():  # it replays the caller's bookkeeping with real tensors
+        yield
+    else:
+        with _disable_current_modes(), torch._C._DisableFuncTorch(), torch.inference_mode(False):
+            yield

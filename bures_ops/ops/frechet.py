@@ -4,8 +4,8 @@ from torch import Tensor
 
 from ..backends.operands import wide_dtype
 from . import checks
+from .dispatch import Kernel
 from .distance import DISTANCE, distance_through
-from .registration import Kernel
 
 
 def _frechet_distance(kernel: Kernel, x: Tensor, y: Tensor, *, backend: str = "auto") -> Tensor:

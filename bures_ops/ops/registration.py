@@ -11,11 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .dispatch import LIBRARY, Kernel, define, with_derivative
 from .eager import is_unobserved
 
-LIBRARY = torch.library.Library("bures", "DEF")
+Gradients = tuple[Tensor | None, ...]
 
-Kernel = Callable[..., list[Tensor]]
+# Broadcast inputs with more elements than this are made contiguous a part at a time.
+LARGEST_COPY = 2**24
 
 
 class Differentiable:
@@ -35,67 +37,33 @@ class Differentiable:
         backward: Kernel,
         saves_result: bool = False,
     ) -> None:
-        def run_forward(inputs: Sequence[Tensor], *rest: Any) -> list[Tensor]:
-            if any(t.numel() == 0 for t in inputs):
-                return [t.zero_() for t in fake(inputs, *rest)]
-            return forward([t.contiguous() for t in inputs], *rest)
+        self._name, self._forward, self._fake, self._backward = name, forward, fake, backward
+        self._first_saved = 0 if saves_result else 1
+        self._forward_op = define(f"_{name}_forward", options, self._run_forward, fake)
+        self._backward_op = define(
+            f"_{name}_backward", f"bool[] needs, {options}", self._run_backward, _fake_backward
+        )
 
-        def run_backward(tensors: list[Tensor], needs: list[bool], *rest: Any) -> list[Tensor]:
-            if tensors[0].numel() == 0:
-                return [t.zero_() for t in _fake_backward(tensors, needs)]
-            upstream, *kept = [t.contiguous() for t in tensors]
-            return backward(upstream, kept[: len(needs)], kept[len(needs) :], needs, *rest)
-
-        forward_op = _define(f"_{name}_forward", options, run_forward, fake)
-        backward_op = _define(f"_{name}_backward", f"bool[] needs, {options}", run_backward, _fake_backward)
-        first_saved = 0 if saves_result else 1
-
-        def remember(ctx: Any, inputs: Sequence[Any], outputs: Sequence[Tensor]) -> None:
-            ctx.options = inputs[0]
-            ctx.save_for_backward(*inputs[1:], *outputs[first_saved:])
-            ctx.mark_non_differentiable(*outputs[1:])
-            ctx.set_materialize_grads(False)
-
-        def differentiate(
-            call: Kernel, ctx: Any, upstream: Tensor | None, *_: Any
-        ) -> tuple[Tensor | None, ...]:
-            needs = ctx.needs_input_grad[1:]
-            if upstream is None:
-                return (None,) * (1 + len(needs))
-            gradients = iter(call([upstream, *ctx.saved_tensors], list(needs), *ctx.options))
-            return None, *[next(gradients) if needed else None for needed in needs]
-
-        def refuse(ctx: Any, *_: Any) -> None:
-            raise NotImplementedError(f"bures_ops has no second derivative of {name}")
-
-        def eager_backward(tensors: list[Tensor], *rest: Any) -> list[Tensor]:
-            is_final = not torch.is_grad_enabled() and is_unobserved(tensors[:1])
-            return (run_backward if is_final else backward_op)(tensors, *rest)
+        guard, transformed_guard = with_derivative(self._backward_op, lambda *_: None, _refusal(name))
+        dispatched, _ = with_derivative(self._forward_op, self._remember, _derivative(self._backward_op))
+        _, self.transformed = with_derivative(
+            self._forward_op, self._remember, _derivative(transformed_guard)
+        )
+        LIBRARY.impl(f"_{name}_forward", dispatched, "Autograd")
+        LIBRARY.impl(f"_{name}_backward", guard, "Autograd")
 
         class Bures(torch.autograd.Function):
             """Ordinary eager calls: no dispatch, and one output."""
 
             @staticmethod
             def forward(ctx: Any, options: tuple[Any, ...], *tensors: Tensor) -> Tensor:
-                outputs = run_forward(tensors, *options)
-                ctx.options = options
-                ctx.save_for_backward(*tensors, *outputs[first_saved:])
+                outputs = self._run_forward(tensors, *options)
+                self._save(ctx, options, tensors, outputs)
                 return outputs[0]
 
-            backward = staticmethod(functools.partial(differentiate, eager_backward))
+            backward = staticmethod(_derivative(self._eager_backward))
 
-        def plain(tensors: list[Tensor], *options: Any) -> list[Tensor]:
-            return (
-                [Bures.apply(options, *tensors)] if is_unobserved(tensors) else forward_op(tensors, *options)
-            )
-
-        dispatched_guard, transformed_guard = _functions(backward_op, lambda *_: None, refuse)
-        dispatched, _ = _functions(forward_op, remember, functools.partial(differentiate, backward_op))
-        _, transformed = _functions(forward_op, remember, functools.partial(differentiate, transformed_guard))
-        LIBRARY.impl(f"_{name}_forward", dispatched, "Autograd")
-        LIBRARY.impl(f"_{name}_backward", dispatched_guard, "Autograd")
-        self.plain: Kernel = plain
-        self.transformed: Kernel = transformed
+        self._eager = Bures.apply
 
     def publish(self, schema: str, front: Callable[..., Tensor]) -> None:
         """Define a public operator as `front(kernel, *arguments)`."""
@@ -104,65 +72,74 @@ class Differentiable:
         # torch.func cannot see an autograd.Function below the dispatcher, so it is handed one up front.
         LIBRARY.impl(name, functools.partial(front, self.transformed), "FuncTorchDynamicLayerFrontMode")
 
+    def plain(self, tensors: list[Tensor], *options: Any) -> list[Tensor]:
+        if is_unobserved(tensors):
+            return [self._eager(options, *tensors)]
+        return self._forward_op(tensors, *options)
 
-def _define(name: str, options: str, kernel: Kernel, fake: Kernel) -> Kernel:
-    LIBRARY.define(f"{name}(Tensor[] tensors, {options}) -> Tensor[]")
-    LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"bures::{name}", fake, lib=LIBRARY)
-    op: Kernel = getattr(torch.ops.bures, name).default
+    def _eager_backward(self, tensors: list[Tensor], *rest: Any) -> list[Tensor]:
+        if not torch.is_grad_enabled() and is_unobserved(tensors[:1]):
+            return self._run_backward(tensors, *rest)
+        return self._backward_op(tensors, *rest)
 
-    def batched(info: Any, dims: Any, tensors: list[Tensor], *rest: Any) -> tuple[list[Tensor], list[int]]:
-        stacked = [
-            t.expand(info.batch_size, *t.shape) if dim is None else t.movedim(dim, 0)
-            for t, dim in zip(tensors, dims[0], strict=True)
+    def _run_forward(self, inputs: Sequence[Tensor], *options: Any) -> list[Tensor]:
+        sizes = [t.numel() for t in inputs]
+        if min(sizes) == 0:
+            return [t.zero_() for t in self._fake(inputs, *options)]
+        if max(sizes) > LARGEST_COPY and _is_broadcast_stack(inputs):
+            parts = -(-max(sizes) // LARGEST_COPY)
+            results = [
+                self._run_forward(part, *options)
+                for part in zip(*(t.chunk(parts) for t in inputs), strict=True)
+            ]
+            return [torch.cat(outputs) for outputs in zip(*results, strict=True)]
+        return self._forward([t.contiguous() for t in inputs], *options)
+
+    def _run_backward(self, tensors: list[Tensor], needs: list[bool], *options: Any) -> list[Tensor]:
+        if tensors[0].numel() == 0:
+            return [t.zero_() for t in _fake_backward(tensors, needs)]
+        upstream, *kept = [t.contiguous() for t in tensors]
+        return self._backward(upstream, kept[: len(needs)], kept[len(needs) :], needs, *options)
+
+    def _save(self, ctx: Any, options: Any, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+        saved = (*inputs, *outputs[self._first_saved :])
+        ctx.save_for_backward(*saved)
+        ctx.options, ctx.dtypes = options, [t.dtype for t in saved]
+
+    def _remember(self, ctx: Any, arguments: Sequence[Any], outputs: Sequence[Tensor]) -> None:
+        self._save(ctx, arguments[0], arguments[1:], outputs)
+        ctx.mark_non_differentiable(*outputs[1:])
+        ctx.set_materialize_grads(False)
+
+
+def _derivative(backward: Kernel) -> Callable[..., Gradients]:
+    def derivative(ctx: Any, upstream: Tensor | None, *_: Any) -> Gradients:
+        needs = ctx.needs_input_grad[1:]
+        if upstream is None:
+            return (None,) * (1 + len(needs))
+        # Kernels read raw memory, and a saved-tensor hook may hand back another dtype.
+        saved = [
+            t if t.dtype == dtype else t.to(dtype)
+            for t, dtype in zip(ctx.saved_tensors, ctx.dtypes, strict=True)
         ]
-        outputs = op(stacked, *rest)
-        return outputs, [0] * len(outputs)
+        gradients = iter(backward([upstream, *saved], list(needs), *ctx.options))
+        return None, *[next(gradients) if needed else None for needed in needs]
 
-    torch.library.register_vmap(f"bures::{name}", batched, lib=LIBRARY)
-    return op
+    return derivative
+
+
+def _refusal(name: str) -> Callable[..., None]:
+    def refuse(ctx: Any, *_: Any) -> None:
+        raise NotImplementedError(f"bures_ops has no second derivative of {name}")
+
+    return refuse
+
+
+def _is_broadcast_stack(inputs: Sequence[Tensor]) -> bool:
+    first = inputs[0]
+    is_stack = first.dim() > 2 and len(first) > 1 and all(len(t) == len(first) for t in inputs)
+    return is_stack and any(0 in t.stride() for t in inputs)
 
 
 def _fake_backward(tensors: list[Tensor], needs: list[bool], *_: Any) -> list[Tensor]:
     return [t.new_empty(t.shape) for t, needed in zip(tensors[1:], needs, strict=False) if needed]
-
-
-class _Options:
-    """Hides the options from torch.func, which would look for tensors inside a tuple."""
-
-    def __init__(self, values: tuple[Any, ...]) -> None:
-        self.values = values
-
-    def __iter__(self) -> Any:
-        return iter(self.values)
-
-
-def _functions(
-    op: Kernel, remember: Callable[..., None], derivative: Callable[..., Any]
-) -> tuple[Kernel, Kernel]:
-    """`op` under a derivative rule, twice: for the Autograd key, and in the slower form torch.func needs."""
-
-    class BuresDispatched(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx: Any, options: _Options, *tensors: Tensor) -> tuple[Tensor, ...]:
-            with torch._C._AutoDispatchBelowAutograd():
-                outputs = tuple(op(tensors, *options))
-            remember(ctx, (options, *tensors), outputs)
-            return outputs
-
-        backward = staticmethod(derivative)
-
-    class BuresTransformed(torch.autograd.Function):
-        generate_vmap_rule = True
-
-        @staticmethod
-        def forward(options: _Options, *tensors: Tensor) -> tuple[Tensor, ...]:
-            return tuple(op(tensors, *options))
-
-        setup_context = staticmethod(remember)
-        backward = staticmethod(derivative)
-
-    def through(function: type[torch.autograd.Function]) -> Kernel:
-        return lambda tensors, *options: list(function.apply(_Options(options), *tensors))
-
-    return through(BuresDispatched), through(BuresTransformed)

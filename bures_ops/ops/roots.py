@@ -7,7 +7,8 @@ from torch import Tensor
 from ..backends import select
 from ..linalg import roots as maths
 from . import checks
-from .registration import Differentiable, Kernel
+from .dispatch import Kernel
+from .registration import Differentiable
 
 
 def _sqrtm(kernel: Kernel, a: Tensor, *, backend: str = "auto") -> Tensor:

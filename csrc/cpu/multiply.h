@@ -18,7 +18,8 @@ Matrix<T> multiply(const Team& team, Scratch& scratch, const Source& a, const So
   const Index down = ceil_div(n, kResultBlock), across = ceil_div(m, kResultBlock);
   const Index blocks = lower ? down * (down + 1) / 2 : down * across;
   Index splits = sizeof(T) == 4 ? ceil_div(depth, kLongestSum) : 1;
-  if (blocks < 2 * team.size) splits = std::min(round_up(splits, team.size), ceil_div(depth, 16));
+  const Index to_keep_busy = std::min<Index>(team.size, ceil_div(2 * team.size, blocks));
+  splits = std::min(round_up(splits, to_keep_busy), ceil_div(depth, 16));
 
   const Index rows = round_up(n, kPad<T>);
   const Matrix<T> parts = scratch.matrix<T>(splits * rows, m);

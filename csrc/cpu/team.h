@@ -108,8 +108,10 @@ bool run_entries(Index entries, int threads, double work, double phases, Kernel 
 #if defined(_OPENMP)
   // One thread never enters OpenMP, whose pool does not survive a fork.
   if (const int size = cooperate ? together : apart; size > 1) {
-#pragma omp parallel num_threads(size)
-    member({omp_get_thread_num(), omp_get_num_threads(), &common});
+    // All of torch's threads enter, even to idle: libgomp ends those that a smaller region leaves out.
+#pragma omp parallel num_threads(threads)
+    if (const int rank = omp_get_thread_num(); rank < size)
+      member({rank, std::min(size, omp_get_num_threads()), &common});
     return !common.out_of_memory;
   }
 #endif
