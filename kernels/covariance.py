@@ -18,7 +18,7 @@ from .tiles import count, locate, store_tile
 def covariances(x: Rows, y: Rows) -> Tensor:
     """Shape (2, ..., d, d)."""
     d, entries = x.data.shape[-1], x.trace.numel()
-    config = tuning.COVARIANCE
+    config = tuning.covariance(d)
     across = config.count("TILE", d)
     parts, share = tuning.split(max(x.n, y.n), entries * across * (across + 1), x.data.device)
     both: Tensor = x.trace.new_empty((2, *x.trace.shape, d, d))

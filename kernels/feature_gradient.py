@@ -26,7 +26,7 @@ def feature_gradients(
 ) -> list[Tensor]:
     t = transports(factors[0], factors[1], p, first=0 if needs[0] else 1, sides=sum(needs))
     sides = new_sides(x, y, needs)
-    config, entries = tuning.FEATURE_PRODUCT, upstream.numel()
+    config, entries = tuning.feature_product(p.shape[-1]), upstream.numel()
     for_x, for_y = (entries * config.count("ROWS", side.n) * needs[i] for i, side in enumerate((x, y)))
     launch(
         _feature_products, config, for_x + for_y, *sides, t, upstream, for_x, entries * needs[0], p.shape[-1]

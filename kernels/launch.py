@@ -5,9 +5,11 @@ size costs no compilation. Integers travel as int32, floats as float64, and name
 """
 
 import functools
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import triton
 from torch import Tensor
@@ -63,6 +65,7 @@ def bind(kernel: Any, config: Config, *arguments: Any, **constants: Any) -> Laun
 
 
 _launchers: dict[tuple[Variant, torch.device], Launcher] = {}
+_interpreter = threading.Lock()
 
 
 def launcher(variant: Variant, device: torch.device, arguments: tuple[Any, ...]) -> Launcher:
@@ -74,7 +77,9 @@ def launcher(variant: Variant, device: torch.device, arguments: tuple[Any, ...])
 
 
 def _interpret(variant: Variant, programs: int, *arguments: Any) -> None:
-    variant.kernel[(programs,)](*arguments, **variant.all_constants())
+    # The interpreter keeps global state, and NumPy would warn about lanes that `tl.where` drops.
+    with _interpreter, np.errstate(all="ignore"):
+        variant.kernel[(programs,)](*arguments, **variant.all_constants())
 
 
 def _compile(variant: Variant, device: torch.device, arguments: tuple[Any, ...]) -> Launcher:

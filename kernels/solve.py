@@ -18,8 +18,9 @@ from .tiles import count, load_tile, locate, store_tile
 def solve(factor: Pivoted, b: Tensor) -> Tensor:
     w: Tensor = factor.r.new_empty(b.shape)
     d, width = b.shape[-2:]
-    programs = b.numel() // (d * width) * tuning.SOLVE.count("COLUMNS", width)
-    launch(_solve, tuning.SOLVE, programs, factor, b, w, d, width)
+    config = tuning.solve(d)
+    programs = b.numel() // (d * width) * config.count("COLUMNS", width)
+    launch(_solve, config, programs, factor, b, w, d, width)
     return w
 
 
@@ -28,8 +29,9 @@ def transports(x: Pivoted, y: Pivoted, p: Tensor, first: int, sides: int) -> Ten
     d = p.shape[-1]
     b, w = (x.r.new_empty((sides, *p.shape)) for _ in range(2))
     entries = p.numel() // (d * d)
-    programs = sides * entries * tuning.SOLVE.count("COLUMNS", d)
-    launch(_transport, tuning.SOLVE, programs, x, y, p, b, w, first, entries, d)
+    config = tuning.solve(d)
+    programs = sides * entries * config.count("COLUMNS", d)
+    launch(_transport, config, programs, x, y, p, b, w, first, entries, d)
     result: Tensor = w
     return result
 

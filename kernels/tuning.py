@@ -40,8 +40,8 @@ class Config:
         return f"Config(warps={self.warps}, stages={self.stages}, {self.tiles})"
 
 
-# Problems up to this size come in thousands, so they get small programs.
-TINY = 32
+# Problems up to these sizes come in thousands, so they get small programs.
+TINY, NARROW = 32, 16
 # float32 elements in the widest load.
 VECTOR = 4
 
@@ -57,17 +57,20 @@ _SYLVESTER = Config(4, TILE=32, DEPTH=32)
 _ON_CHIP = {size: Config(max(size // 16, 1), SIZE=size) for size in (16, 32, 64, 128)}
 _PANEL = Config(8, ROWS=64, COLUMNS=128)
 _TINY_PANEL = Config(1, ROWS=32, COLUMNS=32)
+_COVARIANCE = Config(4, 2, TILE=32, DEPTH=64)
+_NARROW_COVARIANCE = Config(2, TILE=16, DEPTH=64)
+_SOLVE = Config(4, BLOCK=32, COLUMNS=32)
+_NARROW_SOLVE = Config(1, BLOCK=16, COLUMNS=16)
+_FEATURE_PRODUCT = Config(8, 2, ROWS=16, COLUMNS=64, DEPTH=32)
+_NARROW_FEATURE_PRODUCT = Config(2, ROWS=32, COLUMNS=16, DEPTH=16)
 _OVERLAP = Config(16, BLOCK=16384)
 _TINY_OVERLAP = Config(2, BLOCK=1024)
 
 VECTORISED = (_STRIP, _PRODUCT)
 BALANCE = Config(4, TILE=32)
-COVARIANCE = Config(4, 2, TILE=32, DEPTH=64)
-FEATURE_PRODUCT = Config(8, 2, ROWS=16, COLUMNS=64, DEPTH=32)
 MISFIT = Config(4, BLOCK=1024)
 PACK = Config(8, TILE=64, BLOCK=8192)
 PARTIAL_SUMS = Config(4, BLOCK=512, PARTS=8)
-SOLVE = Config(4, BLOCK=32, COLUMNS=32)
 
 # One program takes a whole batch's statistics up to this many elements; beyond, up to so many share them.
 STATISTICS_ALONE, STATISTICS_GROUPS = 8192, 64
@@ -113,6 +116,18 @@ def sylvester_on_chip(dtype: torch.dtype, size: int) -> Config | None:
 def sylvester(dtype: torch.dtype, size: int) -> Config:
     """Small tiles while they are needed to fill the card; the large ones would spill without wide loads."""
     return _PRODUCT if dtype == torch.float32 and size > 256 and size % VECTOR == 0 else _SYLVESTER
+
+
+def covariance(d: int) -> Config:
+    return _NARROW_COVARIANCE if d <= NARROW else _COVARIANCE
+
+
+def solve(d: int) -> Config:
+    return _NARROW_SOLVE if d <= NARROW else _SOLVE
+
+
+def feature_product(d: int) -> Config:
+    return _NARROW_FEATURE_PRODUCT if d <= NARROW else _FEATURE_PRODUCT
 
 
 def panel(size: int) -> Config:

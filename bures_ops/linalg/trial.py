@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..backends.first_use import TRIALS
 from ..backends.reference import Backend
-from . import distance, roots
+from . import covariance, distance, roots
 
 F32, F64 = torch.float32, torch.float64
 # n, m, d, expression, dtype
@@ -23,7 +23,7 @@ DISTANCES = (
     (50, 40, 150, "kernel", F64),
     (70, 66, 200, "kernel", F64),
 )
-ROOTS = ((20, F32), (40, F32), (130, F32))
+ROOTS = (20, 40, 130)
 # Far above rounding on these well-conditioned problems, and below what unsplit TF32 products would give.
 TOLERANCE = {F32: 2e-4, F64: 1e-9}
 
@@ -38,17 +38,23 @@ def try_distances(backend: Backend, device: torch.device) -> None:
         _compare(f"distance of {n} and {m} rows of {d}", found, _distance(Backend(), x, y, options))
 
 
-def try_roots(backend: Backend, device: torch.device) -> None:
-    for d, dtype in ROOTS:
-        rows = _sample(3 * d, d, F64)
-        a, g = (rows.mT @ rows).to(dtype), _sample(d, d, dtype)
-        found = _root(backend, a.to(device), g.to(device))
-        _compare(f"root of size {d}", found, _root(Backend(), a, g))
+def try_matrices(backend: Backend, device: torch.device) -> None:
+    for d in ROOTS:
+        a, g = _covariance(3 * d, d), _sample(d, d, F32)
+        _compare(f"root of size {d}", _root(backend, a.to(device), g.to(device)), _root(Backend(), a, g))
+    a, b = _covariance(60, 20), _covariance(200, 20)
+    found = _covariance_distance(backend, a.to(device), b.to(device))
+    _compare("distance of two covariances", found, _covariance_distance(Backend(), a, b))
 
 
 def _sample(rows: int, columns: int, dtype: torch.dtype) -> Tensor:
     generator = torch.Generator("cpu").manual_seed(rows)  # the caller's random stream is left alone
     return torch.randn(rows, columns, dtype=dtype, device="cpu", generator=generator)
+
+
+def _covariance(n: int, d: int) -> Tensor:
+    rows = _sample(n, d, F64)
+    return (rows.mT @ rows).float()
 
 
 def _distance(backend: Backend, x: Tensor, y: Tensor, options: distance.Options) -> list[Tensor]:
@@ -61,6 +67,11 @@ def _root(backend: Backend, a: Tensor, g: Tensor) -> list[Tensor]:
     return [saved[0], roots.backward(backend, g, saved, inverse=False)]
 
 
+def _covariance_distance(backend: Backend, a: Tensor, b: Tensor) -> list[Tensor]:
+    value, *saved = covariance.forward(backend, a, b)
+    return [value, *covariance.backward(backend, torch.ones_like(value), saved, (True, True))]
+
+
 def _compare(problem: str, found: list[Tensor], expected: list[Tensor]) -> None:
     for index, (ours, reference) in enumerate(zip(found, expected, strict=True)):
         error = float((ours.cpu() - reference).norm() / reference.norm())
@@ -69,4 +80,4 @@ def _compare(problem: str, found: list[Tensor], expected: list[Tensor]) -> None:
             raise ArithmeticError(f"{what} of a {reference.dtype} {problem} is off by {error:.1e}")
 
 
-TRIALS.extend((try_distances, try_roots))
+TRIALS.extend((try_distances, try_matrices))

@@ -1,6 +1,7 @@
 """Builds, with no GPU, every binary that the launchers can ask for, and reports what each needs.
 
-`python -m tests.gpu.ahead_of_time 90` prints one JSON line per binary. TRITON_INTERPRET must not be set.
+`python -m tests.gpu.ahead_of_time 90` prints one JSON line per binary; with `90 2 8` it builds only
+share 2 of 8. TRITON_INTERPRET must not be set.
 """
 
 import contextlib
@@ -96,7 +97,6 @@ def build(variant, arguments, architecture):
         "kernel": variant.kernel.__name__.lstrip("_"),
         "dtype": str(variant.dtypes[0]).removeprefix("torch."),
         "constants": {name: value for name, value in variant.all_constants().items() if name != "STEPS"},
-        "hot": variant in variants(CARDS[architecture], run_the_papers_shapes),
         "shared": binary.metadata.shared,
         "registers": int(re.search(r"REG:(\d+)", dump)[1]),
         "spilled": int(re.search(r"STACK:(\d+)", dump)[1]),
@@ -104,8 +104,12 @@ def build(variant, arguments, architecture):
     }
 
 
+def main(architecture, share=0, shares=1):
+    card = CARDS.get(architecture, tuning.H100)
+    for variant, arguments in list(variants(card).items())[share::shares]:
+        hot = variant in variants(card, run_the_papers_shapes)
+        print(json.dumps(build(variant, arguments, architecture) | {"hot": hot}), flush=True)
+
+
 if __name__ == "__main__":
-    architecture, *names = sys.argv[1:]
-    for variant, arguments in variants(CARDS[int(architecture)]).items():
-        if not names or variant.kernel.__name__.lstrip("_") in names:
-            print(json.dumps(build(variant, arguments, int(architecture))), flush=True)
+    main(*map(int, sys.argv[1:]))

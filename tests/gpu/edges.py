@@ -154,6 +154,7 @@ FACTORS = [
         factor_and_solve(d, rank, F32)
         for d, rank in ((1, 1), (16, 16), (17, 9), (32, 32), (33, 33), (128, 5))
     ),
+    factor_and_solve(15, 4, F64),
     factor_and_solve(64, 20, F64),
     factor_and_solve(129, 3, F64),
     factor_and_solve(65, 65, F64, slow=True),
@@ -162,6 +163,8 @@ FACTORS = [
 ]
 SMALL_FEATURES = [
     loss(16, 17, 3, "feature", entries=2),
+    loss(65, 33, 16, "feature"),
+    loss(32, 31, 17, "feature"),
     loss(64, 65, 32, "feature", needs=X_ONLY),
     loss(256, 257, 33, "feature", needs=Y_ONLY),
     loss(300, 140, 65, "feature", entries=2, slow=True),

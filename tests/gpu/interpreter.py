@@ -103,14 +103,6 @@ def _skip_repeated_work(interpreter):
     interpreter._patch_lang = patch_from_record
     interpreter.InterpretedFunction.__call__ = lambda self, *args, **kwargs: self.rewrite()(*args, **kwargs)
 
-    execute = interpreter.GridExecutor.__call__
-
-    def quietly(self, *args, **kwargs):
-        with np.errstate(all="ignore"):  # a card does not warn about the lanes that `tl.where` drops
-            return execute(self, *args, **kwargs)
-
-    interpreter.GridExecutor.__call__ = quietly
-
 
 def _remember_types(core):
     """Every intermediate value builds its type and its shape anew, which takes half of the remaining time."""

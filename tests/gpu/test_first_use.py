@@ -13,8 +13,10 @@ from bures_ops.backends import cuda_launch, first_use
 from bures_ops.backends.cupy import CupyBackend
 from bures_ops.backends.reference import Backend
 from bures_ops.backends.triton import TritonBackend
+from bures_ops.kernels.tuning import H100
 from bures_ops.linalg import trial
 
+from .ahead_of_time import recording, run_the_papers_shapes, variants
 from .interpreter import tf32
 
 CPU, CARD = torch.device("cpu"), torch.device("cuda", 0)
@@ -51,6 +53,14 @@ def test_the_trial_finds_a_fault(backend, cause):
         reason = verdict(backend())
     assert cause in reason
     assert len(reason) < 500
+
+
+def test_the_trial_runs_every_kernel_and_every_build_that_the_papers_shapes_use(monkeypatch):
+    monkeypatch.setattr(trial, "_compare", lambda *_: None)
+    with recording(H100) as tried:
+        assert verdict(TritonBackend(), torch.device("meta")) is None
+    assert {variant.kernel for variant in tried} == {variant.kernel for variant in variants(H100)}
+    assert variants(H100, run_the_papers_shapes).keys() <= tried.keys()
 
 
 def test_the_trial_leaves_the_random_stream_alone():

@@ -115,11 +115,19 @@ def test_a_device_that_is_not_the_current_one(call):
     assert_same(found, run(*inputs(2)))
 
 
-@pytest.mark.parametrize(("entries", "n", "d"), [(70_000, 8, 4), (70_000, 4, 8), (2**15 + 1, 16, 4096)])
-def test_more_entries_than_a_grid_axis_and_more_elements_than_32_bits(gpu_backend, entries, n, d):
-    torch.cuda.empty_cache()
-    if torch.cuda.mem_get_info()[0] < 24 * entries * n * d:
+@pytest.mark.parametrize(("n", "d"), [(8, 4), (4, 8)])
+def test_more_entries_than_a_grid_axis_holds(gpu_backend, n, d):
+    check_the_last_entry(gpu_backend, 70_000, n, d)
+
+
+def test_more_elements_than_32_bits_count(triton_backend):
+    if torch.cuda.mem_get_info()[0] < 24 * 2**31:
         pytest.skip("the card has too little memory")
+    check_the_last_entry(triton_backend, 2**15 + 1, 16, 4096)
+    torch.cuda.empty_cache()
+
+
+def check_the_last_entry(gpu_backend, entries, n, d):
     real, fake = (torch.randn(entries, n, d, device="cuda") for _ in range(2))
     real[-1], fake[-1] = real[0], fake[0]
     value = bures_ops.distance(real, fake.requires_grad_(), backend=gpu_backend.backend.name)
