@@ -30,8 +30,9 @@ TESTS = [f"tests/test_{name}.py" for name in CONTRACT.split()]
 TESTS += [f"tests/gpu/test_{name}.py" for name in KERNELS.split()]
 # The rest of them take too long in the interpreter, and CI runs them anyway.
 REHEARSED = "test_a_new_batch_size or test_a_graph_replays or (test_cuda and polar and not reverse)"
-# The shares of the whole time by which the first two stages must end.
-BACKENDS_END, TESTS_END = 0.25, 0.6
+# The shares of the whole time by which the stages before the timings must end.
+BUILDS_END, BACKENDS_END, TESTS_END = 0.2, 0.35, 0.65
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
 SECONDS_TO_STOP = 5
 
 
@@ -77,13 +78,25 @@ class Run:
         request = json.dumps({"keys": keys, "results": str(results), "rehearsal": self.rehearsal})
         return self.start(log, "-m", "bench.gpu_worker", request, **variables)
 
+    def build(self) -> None:
+        """Fills Triton's cache on all cores. Whatever this misses is compiled when it is first needed."""
+        major, minor = (9, 0) if self.rehearsal else torch.cuda.get_device_capability()
+        shares = 1000 if self.rehearsal else min(CORES, 12)
+        command = ["builds.txt", "-m", "tests.gpu.ahead_of_time", f"{major}{minor}"]
+        builders = [
+            self.start(*command, str(share), str(shares), TRITON_INTERPRET="0", OMP_NUM_THREADS="1")
+            for share in range(1 if self.rehearsal else shares)
+        ]
+        for process in builders:
+            self.finish(process, BUILDS_END)
+
     def backends(self) -> tuple[bool, str]:
         status = self.finish(self.start("backends.txt", "-m", "bures_ops"), BACKENDS_END)
         return status == 0, (self.out / "backends.txt").read_text().strip()
 
     def tests(self) -> tuple[bool, str]:
         """Meanwhile other processes fill torch.compile's cache, so that the timings need not wait for it."""
-        workers = 1 if self.rehearsal else max(1, min(6, (os.cpu_count() or 1) // 3))
+        workers = 1 if self.rehearsal else max(1, min(6, CORES // 3))
         options = ["-q", "-rfE", "--tb=short", "-p", "no:cacheprovider", "--continue-on-collection-errors"]
         if self.rehearsal:
             options += ["-k", REHEARSED]
@@ -141,6 +154,7 @@ def report(run: Run) -> bool:
 
     if run.rehearsal:
         say("A rehearsal on the CPU. Its times say nothing about a GPU.")
+    run.build()
     started, backends = run.backends()
     say(f"```\n{backends}\n```")
     passed, tests = run.tests()

@@ -30,6 +30,7 @@ def test_a_rehearsal_passes_every_stage(tmp_path):
         row["value_error"] < 1e-3 for row in rows if "value_error" in row and "paper" not in row["route"]
     )
     assert " passed" in done.stdout
+    assert '"registers"' in (tmp_path / "builds.txt").read_text()
     assert done.stdout.endswith((tmp_path / "report.md").read_text() + "\n")
 
 
