@@ -7,14 +7,14 @@ import sys
 import pytest
 import torch
 
-from bench import gpu, gpu_problems, gpu_report, gpu_worker
+from bench import gpu, gpu_problems, gpu_report, gpu_run, gpu_worker
 from bench.contests import OURS
 from bench.gpu_problems import GRAPHED, ITERATION, TORCH
 
 
 def command(*arguments):
     return subprocess.run(
-        [sys.executable, "-m", "bench.gpu", *arguments], cwd=gpu.ROOT, capture_output=True, text=True
+        [sys.executable, "-m", "bench.gpu", *arguments], cwd=gpu_run.ROOT, capture_output=True, text=True
     )
 
 
@@ -34,7 +34,7 @@ def test_a_rehearsal_passes_every_stage(tmp_path):
     assert done.stdout.endswith((tmp_path / "report.md").read_text() + "\n")
 
 
-class Scripted(gpu.Run):
+class Scripted(gpu_run.Run):
     """Its workers record one task and then do as `ending` says."""
 
     ending = ""
@@ -47,8 +47,10 @@ class Scripted(gpu.Run):
 
 
 def outcomes(tmp_path, monkeypatch, ending, seconds):
-    monkeypatch.setattr(gpu, "measurements", lambda _: {("topic", "problem", name): None for name in "abcde"})
-    run = Scripted(tmp_path, seconds + 2 * gpu.SECONDS_TO_STOP, rehearsal=True)
+    monkeypatch.setattr(
+        gpu_run, "measurements", lambda _: {("topic", "problem", name): None for name in "abcde"}
+    )
+    run = Scripted(tmp_path, seconds + 2 * gpu_run.SECONDS_TO_STOP, rehearsal=True)
     run.ending = ending
     rows = run.timings()
     assert [row["route"] for row in rows] == list("abcde")
@@ -98,7 +100,7 @@ def test_the_real_run_names_every_size_and_only_tests_that_exist():
     assert {("distance", shape) for shape in ("256x128", "256x4096", "1024x2048", "4096x256")} < problems
     assert {("sqrtm", f"{2**power}x{2**power}") for power in range(6, 12)} < problems
     assert "frechet" in {topic for topic, _ in problems}
-    assert [path for path in gpu.TESTS if not (gpu.ROOT / path).exists()] == []
+    assert [path for path in gpu_run.TESTS if not (gpu_run.ROOT / path).exists()] == []
 
 
 @pytest.mark.parametrize(
