@@ -30,7 +30,7 @@ def gather_shapes(
     return records
 
 
-@torch.compiler.disable
+@torch._disable_dynamo  # torch.compiler.disable would import the whole compiler with this package
 def global_batch(name: str, shard: Tensor, group: "dist.ProcessGroup | None") -> Tensor:
     """All ranks' rows in rank order, differentiable for this rank's. Shards may be uneven or empty."""
     _require_group()

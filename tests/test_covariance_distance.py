@@ -1,4 +1,3 @@
-import ot
 import pytest
 import torch
 from hypothesis import strategies as st
@@ -29,6 +28,8 @@ def gram(rows):
 
 
 def test_matches_pot(backend):
+    ot = pytest.importorskip("ot")
+
     @backend.for_all(pairs(4, singular=False), cases.dtypes)
     def _(recipes, dtype):
         a, b = (recipe.exact().div(recipe.scale).to(dtype) for recipe in recipes)

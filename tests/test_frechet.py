@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import scipy.linalg
 import torch
-from pytorch_fid.fid_score import calculate_frechet_distance
 from torchmetrics.image.fid import _compute_fid
 
 import bures_ops
@@ -24,6 +23,7 @@ def expected_distance(x, y):
 
 
 def test_agrees_with_torchmetrics_and_pytorch_fid_on_real_features(matrix_backend, data_dir, monkeypatch):
+    calculate_frechet_distance = pytest.importorskip("pytorch_fid.fid_score").calculate_frechet_distance
     x, y = (t[:, ::64] for t in cases.real_features(data_dir, "cifar10", F64))
     statistics = [x.mean(0), x.mT.cov(), y.mean(0), y.mT.cov()]
     assert torch.linalg.matrix_rank(statistics[1]) == torch.linalg.matrix_rank(statistics[3]) == 64

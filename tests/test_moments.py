@@ -5,7 +5,6 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from pytorch_fid.fid_score import compute_statistics_of_path
 
 from bures_ops import Moments
 
@@ -70,7 +69,8 @@ def test_saved_statistics_can_grow_and_pytorch_fid_reads_them(tmp_path):
     rows, path = gaussian(0, 30, 4), tmp_path / "real.npz"
     Moments().update(rows[:20]).save(path)
     assert_describes(Moments.load(path).update(rows[20:]), rows)
-    mu, sigma = compute_statistics_of_path(str(path), None, 1, 4, "cpu")
+    pytorch_fid = pytest.importorskip("pytorch_fid.fid_score")
+    mu, sigma = pytorch_fid.compute_statistics_of_path(str(path), None, 1, 4, "cpu")
     np.testing.assert_allclose(mu, rows[:20].mean(0))
     np.testing.assert_allclose(sigma, rows[:20].mT.cov())
     assert list(tmp_path.iterdir()) == [path]
