@@ -82,6 +82,8 @@ OVERLAP_ALONE = 2**18
 MISFIT_ALONE = 256
 # A Cholesky factor up to the first size is one panel. Larger ones go by panels of the second.
 ONE_PANEL, PANEL_ROWS = 128, 64
+# The tiled iteration sums along M's longer side. Past this length, float32 sums of equal terms drift.
+LONGEST_FLOAT32_SIDE = 2**15
 # A program's share of a split reduction is at least this long.
 LEAST_SHARE = 256
 

@@ -102,7 +102,10 @@ class TritonBackend(Backend):
         return solve.solve(panels.Pivoted(*factor), b.contiguous())
 
     def polar(self, m: Tensor, schedule: Schedule) -> Tensor:
-        config = tuning.polar_on_chip(m.dtype, max(m.shape[-2:]), m.device)
+        size = max(m.shape[-2:])
+        if size > tuning.LONGEST_FLOAT32_SIDE:
+            return polar_tiled.polar_tiled(m.double().contiguous(), schedule).to(m.dtype)
+        config = tuning.polar_on_chip(m.dtype, size, m.device)
         if config is None:
             return polar_tiled.polar_tiled(m.contiguous(), schedule)
         return polar_on_chip.polar_on_chip(m.contiguous(), schedule, config)

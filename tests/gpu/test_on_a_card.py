@@ -137,6 +137,17 @@ def check_the_last_entry(gpu_backend, entries, n, d):
     assert_same([gradient[-1]], [gradient[0]])
 
 
+@pytest.mark.parametrize("n", [2**15, 200_000, 400_000])
+def test_the_iteration_does_not_drift_along_a_long_side(gpu_backend, n):
+    tall = (0.7 * gaussian(n, 1, dtype=F32).sign()) * torch.tensor([1.0, -1.0])
+    options = {"center": False, "normalize": False}
+    value = bures_ops.distance(
+        tall.cuda(), tall[:2].cuda(), expression="kernel", backend=gpu_backend.backend.name, **options
+    )
+    traces, nuclear = oracle.terms(tall, tall[:2], **options)
+    assert abs(value.item() - (traces - nuclear)) <= 1e-5 * traces
+
+
 def test_a_first_call_inside_a_capture_takes_torch():
     script = """
 import torch, bures_ops
