@@ -11,6 +11,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
+from gan.errors import UserError
+
 
 def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "bures-ops"
@@ -45,7 +47,13 @@ def read_rows(path: Path) -> list[dict[str, Any]]:
     """The rows of a JSON Lines file, less a last one that a kill cut short."""
     if not path.exists():
         return []
-    return [json.loads(line) for line in path.read_text(encoding="utf-8").split("\n")[:-1] if line.strip()]
+    rows = []
+    for number, line in enumerate(path.read_bytes().split(b"\n")[:-1], start=1):
+        try:
+            rows += [json.loads(line)] if line.strip() else []
+        except ValueError:
+            raise UserError(f"Line {number} of {path} is damaged. Delete that line and try again.") from None
+    return rows
 
 
 def write_rows(path: Path, rows: list[dict[str, Any]]) -> None:

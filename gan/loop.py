@@ -13,7 +13,7 @@ from gan import checkpoint, ranks
 from gan.config import Config
 from gan.console import progress, say, warn
 from gan.data import load_source
-from gan.errors import Diverged, Interrupted
+from gan.errors import Diverged, Interrupted, UserError
 from gan.files import write_json
 from gan.logbook import Logbook
 from gan.methods import method_for
@@ -32,6 +32,7 @@ def train(config: Config, run: RunFolder, runtime: Runtime, resume: bool = False
     architecture(config)
     if not resume:
         ranks.from_first(run.require_unused)
+        ranks.from_first(lambda: run.require_apart_from(config.data))
     source = load_source(config, runtime)
     loop = _Loop(Trainer(config, source, runtime.device), run, runtime, Scorer(config, runtime, source))
     with run.locked():
@@ -67,6 +68,12 @@ class _Loop:
 
     def restore(self) -> None:
         _, state = checkpoint.load(self.run.checkpoint)
+        before, now = state.get("images"), self.scorer.image_count()
+        if before not in (None, now) and not self.runtime.data_may_differ:
+            raise UserError(
+                f"This run trained on {before:,} images, and {self.config.data} now has {now:,}. "
+                "To go on with these, name them with --data."
+            )
         self.trainer.load_state_dict(state)
         self.window.load_state_dict(state["window"])
         self.saved_step = self.trainer.step
@@ -77,6 +84,8 @@ class _Loop:
         say(f"{config.method} on {config.data} ({network}), on {trainer.device}, in {self.run.path}")
         if self.runtime.compile:
             trainer.compile()
+        if self.runtime.score and ranks.index() == 0 and (obstacle := self.scorer.obstacle_to_best()):
+            warn(f"Scores during training will fail, so the best one will be unknown: {obstacle}")
         self._write_checkpoint()  # first of all, so that whatever is in the folder can be resumed
         if ranks.index() == 0:
             write_json(self.run.config, asdict(config))
@@ -107,7 +116,8 @@ class _Loop:
                 if stop or trainer.step == end or trainer.step % self.save_every == 0:
                     self._save()
                 if stop := stop or (trainer.step == end and ranks.largest(max(received, default=0))):
-                    command = f"python -m gan.train --resume --out {shlex.quote(str(self.run.path))}"
+                    words = ["--resume", "--out", str(self.run.path), *self.runtime.flags()]
+                    command = f"python -m gan.train {shlex.join(words)}"
                     raise Interrupted(
                         f"Stopped and saved at step {trainer.step:,}. To go on: {command}", stop
                     )
@@ -145,6 +155,7 @@ class _Loop:
         state = self.trainer.state_dict() | {
             "window": self.window.state_dict(),
             "setup": self.runtime.setup(),
+            "images": self.scorer.image_count(),
         }
         ranks.from_first(lambda: checkpoint.save(self.run.checkpoint, self.config, state))
         self.saved_step = self.trainer.step
@@ -156,6 +167,7 @@ class _Loop:
         step = self.trainer.step
         if scores := self.scorer.known(self.run, step):
             say(describe(scores))
+            write_json(self.run.scores, scores)
             return
         if not self.config.is_points:
             say(f"Step {step:,} is saved. Scoring it now; Ctrl-C is safe.")

@@ -34,6 +34,12 @@ class RunFolder:
             if own != self.path and own.exists():
                 raise UserError(f"{own} exists and would be overwritten. Change --out.")
 
+    def require_apart_from(self, data: str) -> None:
+        """A run folder is left out of the data around it, so it must hold none of that data."""
+        here = self.path.resolve()
+        if Path(data).is_absolute() and here.is_relative_to(data) and here.is_dir() and any(here.iterdir()):
+            raise UserError(f"--out {self.path} holds training images. Give the run a folder of its own.")
+
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Keep other processes from writing here. The system frees the lock if this one dies."""

@@ -24,6 +24,17 @@ class Runtime:
     score: bool = True
     extractor: str = STANDARD_EXTRACTOR
     extractor_weights: Path | None = None
+    data_may_differ: bool = False  # from what a resumed run trained on
+
+    def flags(self) -> list[str]:
+        """The options that no checkpoint remembers."""
+        avoids_gpu = self.device.type == "cpu" and torch.cuda.is_available()
+        flags = (
+            ["--device", "cpu"] * avoids_gpu
+            + ["--compile"] * self.compile
+            + ["--no-score"] * (not self.score)
+        )
+        return flags + (["--save-every", str(self.save_every)] if self.save_every else [])
 
     def setup(self) -> dict[str, str | None]:
         """What a checkpoint remembers, so that resuming and scoring need only the run folder."""
@@ -38,16 +49,21 @@ def choose_runtime(
     extractor_weights: Path | None,
     setup: dict[str, Any] | None = None,
 ) -> Runtime:
-    """The user's choices, else a checkpoint's `setup` as far as its paths still exist, else the defaults."""
+    """The user's choices, else a checkpoint's `setup`, else the defaults."""
     setup = setup or {}
-
-    def remembered(key: str) -> Path | None:
-        return Path(setup[key]) if setup.get(key) and os.path.exists(setup[key]) else None
 
     if extractor is None:
         extractor = setup.get("extractor", STANDARD_EXTRACTOR)
-        extractor_weights = extractor_weights or remembered("weights")
-    root = (data_root or remembered("data_root") or cache_folder()).expanduser()
+        if extractor_weights is None and setup.get("weights"):
+            extractor_weights = Path(setup["weights"])
+            if not extractor_weights.exists():  # other weights must not quietly take their place
+                raise UserError(
+                    f"This run is scored with {extractor_weights}, which is gone. Give its new place with "
+                    "--extractor-weights, or choose an --extractor."
+                )
+    if data_root is None and os.path.exists(setup.get("data_root") or ""):
+        data_root = Path(setup["data_root"])
+    root = (data_root or cache_folder()).expanduser()
     return Runtime(device, root, extractor=extractor, extractor_weights=extractor_weights)
 
 

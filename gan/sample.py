@@ -44,6 +44,11 @@ def sample(
         raise UserError(f"--out must end in .png or .npz, or for images have no ending: {out}")
     if out.is_file() or (out.is_dir() and (kind or any(out.iterdir()))):
         raise UserError(f"{out} exists and would be overwritten. Change --out.")
+    among_data = Path(config.data).is_absolute() and out.resolve().is_relative_to(config.data)
+    if among_data and not out.resolve().is_relative_to(run.resolve()):
+        raise UserError(
+            f"{out} is inside the training data, where samples would pass for real. Change --out."
+        )
     if kind == ".png" and not config.is_points and count > MOST_IN_A_SHEET:
         raise UserError(f"One picture holds at most {MOST_IN_A_SHEET:,} images. Use an .npz or a folder.")
 

@@ -28,11 +28,12 @@ def generate(generator: nn.Module, config: Config, count: int, seed: int) -> Ten
     was_training = generator.training
     generator.eval()
     try:
-        batches = []
-        for _ in range(0, count, size):
+        shape = config.sample_shape if config.is_points else (*config.sample_shape[1:], 3)
+        samples = torch.empty(count, *shape, dtype=torch.float32 if config.is_points else torch.uint8)
+        for part in samples.split(size):
             # `forward` skips the compiled version, which would have to compile again for eval mode.
             batch = generator.forward(torch.randn(size, config.latent_size, generator=random).to(device))
-            batches.append((batch if config.is_points else to_pixels(batch).permute(0, 2, 3, 1)).cpu())
+            part.copy_((batch if config.is_points else to_pixels(batch).permute(0, 2, 3, 1))[: len(part)])
     finally:
         generator.train(was_training)
-    return torch.cat(batches)[:count].contiguous()
+    return samples

@@ -92,6 +92,25 @@ class Scorer:
             write_json(run.scores, scores)
         return scores
 
+    def image_count(self) -> int | None:
+        return len(self.source.pixels) if isinstance(self.source, Images) else None
+
+    def obstacle_to_best(self) -> str | None:
+        """Why scores during training would fail. Past weights are not kept to score later."""
+        if not self.config.score_every or self._feature_scores not in self.parts:
+            return None
+        try:
+            _ = self._extractor
+        except Exception as error:
+            return str(error)
+        return None
+
+    def missed_steps(self, run: RunFolder) -> list[int]:
+        """The steps that `best` should cover and does not."""
+        due = range(self.config.score_every, self.config.steps, self.config.score_every or self.config.steps)
+        scored = {row["step"] for row in self._comparable(run) if "errors" not in row}
+        return [step for step in due if step and step not in scored]
+
     def _comparable(self, run: RunFolder) -> list[Scores]:
         return [row for row in read_rows(run.score_history) if self.basis.items() <= row.items()]
 

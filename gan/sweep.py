@@ -47,12 +47,16 @@ class Sweep:
         if started:
             _require_same(run, config)
         if not scorer.known(run, config.steps) and not self.report_only and not diverged.exists():
+            if obstacle := scorer.obstacle_to_best():
+                raise UserError(f"This table needs scores during training, which would fail: {obstacle}")
             try:
                 loop.train(config, run, self.runtime, resume=started)
             except Diverged as error:
                 warn(str(error))
                 diverged.write_text(f"{error}\n", encoding="utf-8")
         if scores := scorer.known(run, config.steps):
+            if missed := scorer.missed_steps(run):
+                warn(f"{run.path}: its best score leaves out {len(missed)} steps with no such score.")
             return scores | scores.get("best", {})
         return DIVERGED if diverged.exists() else None
 

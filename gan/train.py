@@ -83,7 +83,8 @@ def train(
         run = RunFolder(folder.expanduser())
         config, setup = _resumed(run, choices) if resume else (configure(**choices), None)
         runtime = choose_runtime(place, data_root, extractor, extractor_weights, setup)
-        loop.train(config, run, replace(runtime, compile=compile, save_every=save_every, score=score), resume)
+        runtime = replace(runtime, compile=compile, save_every=save_every, score=score)
+        loop.train(config, run, replace(runtime, data_may_differ=data is not None), resume)
 
 
 def _default_folder(config: Config, resume: bool) -> Path:

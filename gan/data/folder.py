@@ -16,6 +16,7 @@ from gan.data.table import allocate, as_bytes, square_rgb
 from gan.errors import UserError
 
 _CHUNK = 256
+_NEARLY_BLACK = 16  # what 12 bits of 16 come to, out of 255
 
 
 def read_folder(folder: Path, side: int) -> NDArray[np.uint8]:
@@ -39,6 +40,11 @@ def read_folder(folder: Path, side: int) -> NDArray[np.uint8]:
         raise UserError(
             f"There are no images in {folder}: none of its {len(paths):,} files can be read as one."
         )
+    if all(image.max() <= _NEARLY_BLACK for image in table[:count]):
+        raise UserError(
+            f"Every image in {folder} is nearly black. If they are 16-bit files with 8 to 12 bits in use, "
+            "scale them to the full range."
+        )
     say(f"Read {count:,} images at {side} x {side} pixels; skipped {len(paths) - count:,} files.")
     return table[:count]
 
@@ -51,7 +57,7 @@ def _files(folder: Path) -> Iterator[Path]:
     ):
         real = os.path.realpath(parent)
         # A run kept inside the data folder would otherwise feed on its own pictures.
-        if real in seen or (parent != str(folder) and "checkpoint.pt" in names):
+        if real in seen or ("checkpoint.pt" in names and "snapshots" in folders):
             folders.clear()
             continue
         seen.add(real)

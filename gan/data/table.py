@@ -61,14 +61,19 @@ def as_bytes(values: NDArray) -> NDArray[np.uint8]:
     low, high = float(values.min()), float(values.max())
     if not np.isfinite([low, high]).all():
         raise ValueError("it holds NaN or infinite values")
-    if low >= -1.001 and high <= 1.001:
-        offset, scale = (1, 127.5) if low < -0.001 else (0, 255.0)
+    # Resampling overshoots a little, so a slightly negative value does not mean the range -1 to 1.
+    if low >= -0.1 and high <= (1.001 if values.dtype.kind != "f" else 1.2):
+        offset, scale = 0, 255.0
+    elif -1.2 <= low <= -0.4 and high <= 1.2:
+        offset, scale = 1, 127.5
     elif values.dtype == np.uint8:
         return values
     # Below 32 the values are more likely standardised or scaled features than very dark pictures.
     elif low >= 0 and 32 <= high < 255.5:
         offset, scale = 0, 1.0
     elif low >= 0 and values.dtype.kind == "u" and values.dtype.itemsize == 2 and high > 255:
+        if high < 4096:
+            raise ValueError(f"its 16-bit values end at {high:g}; scale 10- or 12-bit data to 0 to 1")
         offset, scale = 0, 1 / 257
     else:
         raise ValueError(f"its values run from {low:g} to {high:g}, not 0 to 255, 0 to 1 or -1 to 1")

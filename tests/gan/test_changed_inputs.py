@@ -1,0 +1,79 @@
+"""A run notices when what it depends on has changed, and never feeds on its own output."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from gan import checkpoint
+from gan.data.table import as_bytes
+
+QUICK = "--image-size 8 --batch-size 4 --steps 1 --no-score"
+
+
+@pytest.fixture
+def photos(pixels):
+    Path("photos/cats").mkdir(parents=True)
+    for number, image in enumerate(pixels):
+        Image.fromarray(image).save(f"photos/cats/{number}.png")
+
+
+def said(output):
+    return " ".join(output.split())
+
+
+@pytest.mark.usefixtures("photos")
+def test_runs_and_samples_stay_apart_from_the_data(run):
+    for out in ("photos", "photos/cats"):
+        assert "holds training images" in said(run(f"train --data photos {QUICK} --out {out}", status=1))
+    Path("photos/cats/checkpoint.pt").touch()  # another program's
+    run(f"train --data photos {QUICK} --out photos/run")
+    assert "inside the training data" in said(run("sample photos/run --out photos/fakes", status=1))
+    run("sample photos/run")
+    assert "Read 12 images" in run("train --resume --out photos/run --steps 2 --no-score")
+
+
+@pytest.mark.usefixtures("photos")
+def test_resuming_on_other_images_must_be_asked_for(run):
+    run(f"train --data photos {QUICK} --out r")
+    Path("photos/cats/0.png").unlink()
+    assert "trained on 12 images" in said(run("train --resume --out r --steps 2 --no-score", status=1))
+    run("train --resume --out r --steps 2 --no-score --data photos")
+    assert checkpoint.load(Path("r/checkpoint.pt"))[1]["images"] == 11
+
+
+def test_a_missing_weights_file_is_not_forgotten(run, own):
+    weights = Path("weights.pth")
+    weights.touch()
+    run(f"train {own} --steps 1 --no-score --extractor-weights weights.pth --out r")
+    weights.unlink()
+    for command in ("train --resume --out r --steps 2", "evaluate r"):
+        assert "weights.pth, which is gone" in said(run(command, status=1))
+    run("train --resume --out r --steps 2 --no-score --extractor inception-2015")
+
+
+def test_a_damaged_log_line_is_named(run):
+    run("train --steps 2 --log-every 1 --out r")
+    log = Path("r/log.jsonl")
+    log.write_bytes(log.read_bytes() + b"\0\0\0\n")
+    assert "Line 3 of" in run("train --resume --out r --steps 3", status=1)
+
+
+def test_a_table_of_best_scores_does_not_start_without_its_extractor(run):
+    assert "needs scores during training" in said(run("tables 5 --seeds 0 --out t", status=1))
+    assert not list(Path().glob("t/**/checkpoint.pt"))
+
+
+def test_overshoot_keeps_the_range_and_an_unclear_range_is_refused():
+    assert as_bytes(np.array([-0.07, 0.2, 1.1])).tolist() == [0, 51, 255]
+    assert as_bytes(np.array([-1.05, -0.6, 1.0])).tolist() == [0, 51, 255]
+    for values in (np.array([-0.25, 1.0]), np.array([0, 4095], np.uint16)):
+        with pytest.raises(ValueError, match="values"):
+            as_bytes(values)
+
+
+def test_twelve_bit_files_are_refused_by_name(run):
+    Path("scans").mkdir()
+    Image.fromarray(np.full((8, 8), 4095, np.uint16)).save("scans/0.png")
+    assert "nearly black" in said(run(f"train --data scans {QUICK}", status=1))
