@@ -86,6 +86,7 @@ ONE_PANEL, PANEL_ROWS = 128, 64
 LONGEST_FLOAT32_SIDE = 2**15
 # A program's share of a split reduction is at least this long.
 LEAST_SHARE = 256
+LONGEST_SHARE = 2**15  # a float32 sum of equal terms drifts past the contract at about twice this
 
 
 def strip(dtype: torch.dtype, rows: int, d: int) -> Config:
@@ -149,6 +150,7 @@ def split(length: int, tiles: int, device: torch.device) -> tuple[int, int]:
     """The number of parts of a reduction, and their length, so that `tiles` results fill the card twice."""
     wanted = max(2 * card(device).multiprocessors // tiles, 1)
     share = -(-length // (wanted * LEAST_SHARE)) * LEAST_SHARE
+    share = min(share, LONGEST_SHARE)
     return -(-length // share), share
 
 

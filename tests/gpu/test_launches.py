@@ -92,3 +92,9 @@ def test_a_new_batch_size_needs_no_new_build(triton_backend):
         builds([(*leading, n, 1024) for leading in ((), (1,), (3,)) for n in (129, 144, 255, 256, 400)])
         <= known
     )
+
+
+def test_a_long_reduction_is_cut_even_when_tiles_fill_the_card():
+    parts, share = tuning.split(300_000, 10_000, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+    assert share <= 2**15
+    assert (parts - 1) * share < 300_000 <= parts * share
