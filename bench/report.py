@@ -10,7 +10,9 @@ from matplotlib.figure import Figure
 
 from . import measure, tables
 from .cases import PAPER_SHAPES
+from .contests import CONTESTS
 
+TOPICS = ("distance", "frechet", "sqrtm")
 ROOT = Path(__file__).parents[1]
 RESULTS, PAGE, PLOT = (
     ROOT / "bench/results/cpu.json",
@@ -31,7 +33,7 @@ def filled(page: str, record: dict[str, Any]) -> str:
         "memory": tables.memory(record["memory"]),
         "growth": tables.growth(record["growth"]),
     }
-    for topic in ("distance", "frechet", "sqrtm"):
+    for topic in TOPICS:
         parts[topic] = tables.speeds([row for row in record["speeds"] if row["topic"] == topic])
     return re.sub(
         r"<!-- (\w+) -->\n.*?<!-- end -->",
@@ -66,10 +68,16 @@ def plot(record: dict[str, Any]) -> Figure:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.report", description=__doc__)
     parser.add_argument("--stored", action="store_true", help="measure nothing; use the stored results")
-    if not parser.parse_args().stored:
+    parser.add_argument("--only", choices=TOPICS, help="measure one topic again, on the same machine")
+    arguments = parser.parse_args()
+    if arguments.stored or arguments.only:
+        record = json.loads(RESULTS.read_text())
+    else:
         record = measure.everything(lambda step: print(step, flush=True))
-        RESULTS.write_text(json.dumps(record, indent=1) + "\n")
-    record = json.loads(RESULTS.read_text())
+    if arguments.only:
+        record["speeds"] = [row for row in record["speeds"] if row["topic"] != arguments.only]
+        record["speeds"] += [row for c in CONTESTS if c.topic == arguments.only for row in measure.speeds(c)]
+    RESULTS.write_text(json.dumps(record, indent=1) + "\n")
     PAGE.write_text(filled(PAGE.read_text(encoding="utf-8"), record), encoding="utf-8")
     plot(record).savefig(PLOT, dpi=100)
     print(tables.headline(record["speeds"]))

@@ -11,6 +11,8 @@ from torch import Tensor
 TURN_SECONDS = 0.02
 # Slow calls get fewer rounds, down to three, to keep a race near this long.
 RACE_SECONDS = 15
+# SciPy's threads spin for a while after a call, and would take a core from the next round's first turn.
+SETTLE_SECONDS = 0.15
 
 
 def forward_backward(function: Callable[..., Tensor], *inputs: Tensor) -> Callable[[], tuple[Tensor, Tensor]]:
@@ -66,6 +68,7 @@ def interleaved(
     for _ in range(race.rounds(rounds)):
         for name in calls:
             race.turn(name)
+        time.sleep(SETTLE_SECONDS)
     return race.medians()
 
 

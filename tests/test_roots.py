@@ -190,3 +190,10 @@ def test_a_cpu_takes_every_matrix_that_is_nearly_semi_definite():
 def test_one_negative_eigenvalue_does_not_erase_small_positive_ones():
     a = torch.diag(torch.tensor([1] + [3e-6] * 254 + [-2e-6]))
     assert relative_error(bures_ops.sqrtm(a), oracle.root(a)) <= 2e-3
+
+
+@pytest.mark.parametrize("small", [1e-2, 1e-4, 1e-6, 1e-7, 1e-8, 1e-10])
+def test_the_gradient_at_a_tiny_eigenvalue(cpp, small):
+    a = torch.diag(torch.tensor([1, 0.5, small]))
+    s = a.double().diagonal().sqrt()
+    torch.testing.assert_close(gradients(cpp.sqrtm, a)[1], (1 / (s + s[:, None])).float(), rtol=3e-5, atol=0)

@@ -49,6 +49,14 @@ void sign_iteration(const Team& team, Matrix<T> x, Matrix<T> e, Index d, Schedul
   }
 }
 
+// To rounding, and false for NaN. The sign of a positive definite matrix is the identity.
+template <class T>
+bool is_identity(Matrix<T> x, Index d) {
+  double gap = 0;
+  for (Index i = 0; i < d; i++) gap += 2 * dot(x[i], x[i], i) + (x[i][i] - 1.0) * (x[i][i] - 1.0);
+  return std::sqrt(gap / d) <= (sizeof(T) == 4 ? 5e-7 : 2e-14);
+}
+
 template <class T>
 void sylvester(const Team& team, const Tensor& s, const Tensor& g, const Tensor& out, Schedule schedule) {
   const Index d = s.rows;
@@ -58,9 +66,15 @@ void sylvester(const Team& team, const Tensor& s, const Tensor& g, const Tensor&
   unit_g.scale = reciprocal_or_zero(size_g);
   Scratch scratch(team);
   const Matrix<T> x = scratch.matrix<T>(d, d), e = scratch.matrix<T>(d, d);
-  pack(team, unit_s, d, d, x);
-  pack(team, unit_g, d, d, e);
-  sign_iteration(team, x, e, d, schedule);
+  // The first steps only lift tiny eigenvalues, which most roots do not have. Try without them, and see.
+  for (const Index skipped : {schedule.length * 3 / 7, Index{0}}) {
+    pack(team, unit_s, d, d, x);
+    pack(team, unit_g, d, d, e);
+    sign_iteration(team, x, e, d, {schedule.steps + skipped, schedule.length - skipped});
+    const bool converged = is_identity(x, d);
+    team.barrier();
+    if (converged) break;
+  }
   unpack(team, e, out, 0.5 * size_g * unit_s.scale);
 }
 
