@@ -12,24 +12,29 @@ SOLVER_NOISE = 8 * torch.finfo(torch.float64).eps
 
 
 def root(backend: Backend, a: Tensor, inverse: bool, rtol: float) -> list[Tensor]:
-    """The root of A, its eigenvectors, and the eigenvalues of the root, which are zero past the rank."""
+    """The root of A, its eigenvectors as rows, and the root's eigenvalues, which are zero past the rank."""
     # The bookkeeping is in NumPy: at d = 64, torch's cost per call would add a third to the solver's.
     with np.errstate(all="ignore"):
         matrix = a.numpy(force=True)
-        peak = np.abs(matrix).max((-2, -1), keepdims=True).astype(np.float64)
-        unit = matrix / peak
-        unit[~((peak > 0) & (peak < np.inf))[..., 0, 0]] = 0  # the solver would raise on NaN
-        symmetric = symmetric_part(torch.from_numpy(unit))
-        eigenvalues, vectors = torch.linalg.eigh(symmetric)
-        values, peak = eigenvalues.numpy(), peak[..., 0]
-        misfit = np.square(np.minimum(values, 0)).sum(-1) + np.square(unit - symmetric.numpy()).sum((-2, -1))
-        fits = (misfit <= INDEFINITE**2 * np.square(values).sum(-1))[..., None] & (peak < np.inf)
+        flat = matrix.reshape(*matrix.shape[:-2], -1)
+        peak = np.maximum(flat.max(-1, keepdims=True), -flat.min(-1, keepdims=True), dtype=np.float64)
+        unit = matrix / peak[..., None]
+        if not (solvable := (peak > 0) & (peak < np.inf)).all():
+            unit[~solvable[..., 0]] = 0  # the solver would raise on NaN
+        asymmetry = np.zeros_like(peak)
+        if not np.array_equal(matrix, matrix.swapaxes(-2, -1)):
+            skew = (unit - unit.swapaxes(-2, -1)) / 2
+            unit, asymmetry = unit - skew, np.square(skew).sum((-2, -1))[..., None]
+        eigenvalues, columns = torch.linalg.eigh(torch.from_numpy(unit).mT)
+        values = eigenvalues.numpy()
+        misfit = np.square(np.minimum(values, 0)).sum(-1, keepdims=True) + asymmetry
+        fits = (misfit <= INDEFINITE**2 * np.square(values).sum(-1, keepdims=True)) & (peak < np.inf)
         cut = rtol * values[..., -1:] if inverse else _noise_floor(values, noise_level(a.dtype, a.shape[-1]))
         roots = np.sqrt(values) * np.sqrt(peak)
         roots = np.where(fits, np.where(values > cut, 1 / roots if inverse else roots, 0), np.nan)
         spectrum = torch.from_numpy(roots.astype(matrix.dtype, order="C"))
-    vectors = vectors.contiguous().to(a.dtype)
-    result = backend.matmul(vectors * spectrum.unsqueeze(-2), vectors.mT, a.dtype)
+    vectors = columns.mT.to(a.dtype).contiguous()
+    result = backend.matmul(vectors.mT, vectors * spectrum.unsqueeze(-1), a.dtype)
     return [symmetric_part(result), vectors, spectrum]
 
 
@@ -39,9 +44,9 @@ def root_gradient(backend: Backend, g: Tensor, vectors: Tensor, spectrum: Tensor
     slope = (si + sj).reciprocal_().nan_to_num_(nan=torch.nan, posinf=0)
     if inverse:
         slope = torch.where((si == 0) | (sj == 0), (si + sj) ** 3, -(si * sj) * slope * (si * sj))
-    dtype, turned = g.dtype, vectors.mT
-    rotated = backend.matmul(turned, backend.matmul(g, vectors, dtype), dtype).mul_(slope)
-    return symmetric_part(backend.matmul(vectors, backend.matmul(rotated, turned, dtype), dtype))
+    dtype, columns = g.dtype, vectors.mT
+    rotated = backend.matmul(vectors, backend.matmul(g, columns, dtype), dtype).mul_(slope)
+    return symmetric_part(backend.matmul(columns, backend.matmul(rotated, vectors, dtype), dtype))
 
 
 def nuclear_norm(backend: Backend, m: Tensor, allowed_error: float) -> Tensor:
