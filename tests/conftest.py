@@ -73,8 +73,7 @@ def _stand_ins_for_a_gpu():
     if torch.cuda.is_available() or importlib.util.find_spec("triton") is None:
         return
     for module in ("interpreter", "emulation"):
-        if Path(__file__).with_name("gpu").joinpath(f"{module}.py").exists():
-            importlib.import_module(f"tests.gpu.{module}").install()
+        importlib.import_module(f"tests.gpu.{module}").install()
 
 
 @pytest.fixture
