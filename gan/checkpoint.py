@@ -13,7 +13,7 @@ from gan.config import Config
 from gan.errors import UserError
 from gan.files import replacing
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def save(path: Path, config: Config, state: dict[str, Any]) -> None:
@@ -45,8 +45,16 @@ def load(path: Path) -> tuple[Config, dict[str, Any]]:
             f"{FORMAT_VERSION}. Upgrade bures-ops."
         )
     try:
-        return Config(**state["config"]), state
+        settings = _from_version_1(state["config"]) if state["format_version"] == 1 else state["config"]
+        return Config(**settings), state
     except (KeyError, TypeError) as error:
         raise UserError(
             f"{path} is not a checkpoint of gan.train: its settings do not fit ({error})."
         ) from None
+
+
+def _from_version_1(settings: dict[str, Any]) -> dict[str, Any]:
+    """Version 1's weight multiplies the diversity term beside half of G's loss, so lambda is twice it."""
+    if settings["method"] not in ("bures", "frobenius", "gdpp"):
+        return settings
+    return settings | {"weight": 2 * (1.0 if settings["weight"] is None else settings["weight"])}

@@ -56,4 +56,4 @@ class StandardGan(Method):
         if self.term_name is None:
             return {"generator": fooling / 2 if self.config.alternate else fooling}
         term = self.diversity(phi_real, phi_fake)
-        return {"generator": fooling / 2 + self.weight * term, self.term_name: term}
+        return {"generator": (fooling + self.weight * term) / 2, self.term_name: term}

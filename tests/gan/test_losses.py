@@ -84,7 +84,7 @@ def expected(method, phase, nets, x, z, uniform):
     term = {"bures": bures, "frobenius": frobenius, "gdpp": gdpp}.get(method)
     if term:
         value = term(d.phi(x[0]), d.phi(g(z[0])))
-        generator = sp(-d(g(z[0]))) / 2 + value
+        generator = (sp(-d(g(z[0]))) + value) / 2
         return {"generator": generator, method: value, "discriminator": halved(d, x[0], g(z[0]))}
     match method, phase:
         case ("gan", 0) | ("alt-bures", 1):
@@ -159,11 +159,14 @@ def test_losses_follow_the_definition(method):
         assert_losses(losses, expected(method, number, copies(trainer), *drawn))
 
 
-def test_weight_scales_only_the_diversity_term():
-    trainer = warmed("bures", weight=3.0)
-    losses, *drawn = record(trainer, trainer.phases[0])
-    reference = expected("bures", 0, copies(trainer), *drawn)
-    assert_losses(losses, reference | {"generator": reference["generator"] + 2 * reference["bures"]})
+@pytest.mark.parametrize("method", ["bures", "frobenius", "gdpp"])
+def test_weight_is_the_papers_lambda(method):
+    """Algorithm 1 minimises V_G + lambda B^2. Halving the sum leaves the balance of the two alone."""
+    trainer = warmed(method, weight=3.0)
+    losses, x, z, _ = record(trainer, trainer.phases[0])
+    g, d = copies(trainer).values()
+    term = expected(method, 0, copies(trainer), x, z, None)[method]
+    assert 2 * losses["generator"].item() == pytest.approx(sp(-d(g(z[0]))) + 3 * term, rel=2e-5, abs=2e-5)
 
 
 @pytest.mark.parametrize(("method", "term"), [("gan", None), ("bures", bures), ("gdpp", gdpp)])
@@ -173,7 +176,7 @@ def test_the_resnet_schedule_averages_two_groups_against_one_real_batch(method, 
     losses, (x,), groups, _ = record(trainer, trainer.phases[0])
     assert len(groups) == 2
     terms = {method: np.mean([term(d.phi(x), d.phi(g(z))) for z in groups])} if term else {}
-    assert_losses(losses, {"generator": sp(-d(g(np.vstack(groups)))) / 2 + sum(terms.values())} | terms)
+    assert_losses(losses, {"generator": (sp(-d(g(np.vstack(groups)))) + sum(terms.values())) / 2} | terms)
     losses, (), (z,), _ = record(trainer, trainer.phases[1])
     assert_losses(losses, {"discriminator": halved(d, x, g(z))})
 

@@ -159,7 +159,7 @@ def test_a_run_follows_its_data_to_a_new_place(run, own):
     ("write", "cause"),
     [
         (lambda path: torch.save({"format_version": 1, "config": Trap()}, path), "more than tensors"),
-        (lambda path: torch.save({"format_version": 2}, path), "format version 2"),
+        (lambda path: torch.save({"format_version": 3}, path), "format version 3"),
         (lambda path: torch.save([1], path), "not a checkpoint"),
         (lambda path: path.write_bytes(b"PK\x03\x04 cut"), "damaged"),
         (lambda path: None, "There is no run in"),
@@ -182,3 +182,26 @@ def test_a_version_1_checkpoint_still_opens(run):
     run("train --resume --steps 5 --out r")
     assert int(saved("r")["optimizers"]["generator"][0]["step"]) == 5
     assert read_json("r/scores.json")["step"] == 5
+
+
+@pytest.mark.parametrize(
+    ("method", "stored", "weight"),
+    [
+        ("bures", None, 2.0),
+        ("frobenius", 0.0, 0.0),
+        ("gdpp", 3.0, 6.0),
+        ("wgan-gp", 3.0, 3.0),
+        ("gan", None, None),
+    ],
+)
+def test_a_version_1_run_goes_on_with_the_loss_it_had(run, method, stored, weight):
+    settings = f"{QUICK} --method {method} --no-score" + ("" if weight is None else f" --weight {weight}")
+    run(f"{settings} --steps 12 --out whole")
+    run(f"{settings} --steps 4 --out old")
+    state = saved("old")
+    state["config"]["weight"], state["format_version"] = stored, 1
+    torch.save(state, "old/checkpoint.pt")
+    for steps in (8, 12):  # the second resume must not convert the weight again
+        run(f"train --resume --no-score --steps {steps} --out old")
+    assert_same_run("whole", "old")
+    assert read_json("old/config.json")["weight"] == weight
