@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from torch import Tensor
+
 from gan.draws import Draws
 from gan.methods.base import (
     MOVE_D,
+    MOVE_G,
     Losses,
     Method,
     Networks,
@@ -22,17 +25,24 @@ class MdganV1(Method):
         return Method.build(architecture) | {"encoder": architecture.encoder()}
 
     def phases(self) -> list[Phase]:
-        # E reaches G's loss only through the regulariser, so one backward pass serves both.
-        return [Phase(self.losses, {"generator": ("generator", "encoder")} | MOVE_D)]
+        return [
+            Phase(self.discriminator_losses, MOVE_D),
+            Phase(self.encoder_losses, {"regulariser": ("encoder",)}),
+            Phase(self.generator_losses, MOVE_G),
+        ]
 
-    def losses(self, draws: Draws) -> Losses:
-        real = draws.real()
-        real_logits = self.discriminator(real)[0]
-        fake_logits = self.discriminator(self.generator(draws.latents()))[0]
-        rebuilt = self.generator(self.networks["encoder"](real))
-        regulariser = 0.2 * squared_error(real, rebuilt) + 0.4 * fooling_loss(self.discriminator(rebuilt)[0])
-        return {
-            "generator": fooling_loss(fake_logits) + regulariser,
-            "regulariser": regulariser,
-            "discriminator": separating_loss(real_logits, fake_logits),
-        }
+    def discriminator_losses(self, draws: Draws) -> Losses:
+        """Draws the batch of all three phases. G moves last, so its samples and their graph stay valid."""
+        self._real, self._fake = draws.real(), self.generator(draws.latents())
+        real_logits, fake_logits = (self.discriminator(x)[0] for x in (self._real, self._fake.detach()))
+        return {"discriminator": separating_loss(real_logits, fake_logits)}
+
+    def encoder_losses(self, draws: Draws) -> Losses:
+        return {"regulariser": self._regulariser()}
+
+    def generator_losses(self, draws: Draws) -> Losses:
+        return {"generator": fooling_loss(self.discriminator(self._fake)[0]) + self._regulariser()}
+
+    def _regulariser(self) -> Tensor:
+        rebuilt = self.generator(self.networks["encoder"](self._real))
+        return 0.2 * squared_error(self._real, rebuilt) + 0.4 * fooling_loss(self.discriminator(rebuilt)[0])

@@ -30,27 +30,30 @@ class MdganV2(Method):
         }
 
     def phases(self) -> list[Phase]:
-        moves = {
-            "autoencoder": ("generator", "encoder"),
-            "manifold_discriminator": ("manifold_discriminator",),
-        }
-        return [Phase(self.manifold, moves), Phase(self.diffusion, MOVE_G | MOVE_D)]
+        # Each discriminator steps first, and G then meets it on the same samples.
+        return [
+            Phase(self.judge_manifold, {"manifold_discriminator": ("manifold_discriminator",)}),
+            Phase(self.fit_manifold, {"autoencoder": ("generator", "encoder")}),
+            Phase(self.judge_diffusion, MOVE_D),
+            Phase(self.diffuse, MOVE_G),
+        ]
 
-    def manifold(self, draws: Draws) -> Losses:
-        real, judge = draws.real(), self.networks["manifold_discriminator"]
-        rebuilt = self.generator(self.networks["encoder"](real))
-        real_logits, rebuilt_logits = judge(real)[0], judge(rebuilt)[0]
-        return {
-            "autoencoder": squared_error(real, rebuilt) + self.weight * fooling_loss(rebuilt_logits),
-            "manifold_discriminator": separating_loss(real_logits, rebuilt_logits),
-        }
+    def judge_manifold(self, draws: Draws) -> Losses:
+        self._real, judge = draws.real(), self.networks["manifold_discriminator"]
+        self._rebuilt = self.generator(self.networks["encoder"](self._real))
+        real_logits, rebuilt_logits = judge(self._real)[0], judge(self._rebuilt.detach())[0]
+        return {"manifold_discriminator": separating_loss(real_logits, rebuilt_logits)}
 
-    def diffusion(self, draws: Draws) -> Losses:
+    def fit_manifold(self, draws: Draws) -> Losses:
+        fooling = fooling_loss(self.networks["manifold_discriminator"](self._rebuilt)[0])
+        return {"autoencoder": squared_error(self._real, self._rebuilt) + self.weight * fooling}
+
+    def judge_diffusion(self, draws: Draws) -> Losses:
         with torch.no_grad():
             rebuilt = self.generator(self.networks["encoder"](draws.real()))
-        rebuilt_logits = self.discriminator(rebuilt)[0]
-        fake_logits = self.discriminator(self.generator(draws.latents()))[0]
-        return {
-            "generator": fooling_loss(fake_logits),
-            "discriminator": separating_loss(rebuilt_logits, fake_logits),
-        }
+        self._fake = self.generator(draws.latents())
+        rebuilt_logits, fake_logits = (self.discriminator(x)[0] for x in (rebuilt, self._fake.detach()))
+        return {"discriminator": separating_loss(rebuilt_logits, fake_logits)}
+
+    def diffuse(self, draws: Draws) -> Losses:
+        return {"generator": fooling_loss(self.discriminator(self._fake)[0])}

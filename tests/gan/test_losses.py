@@ -102,16 +102,20 @@ def expected(method, phase, nets, x, z, uniform):
             penalty = ((np.linalg.norm(slope, axis=1) - 1) ** 2).mean()
             return {"discriminator": d(g(z[0])).mean() - d(x[0]).mean() + 10 * penalty, "penalty": penalty}
         case "mdgan-v1", 0:
+            return {"discriminator": halved(d, x[0], g(z[0]))}
+        case "mdgan-v1", 1 | 2:
             r = g(e(x[0]))
             extra = 0.2 * ((x[0] - r) ** 2).sum(1).mean() + 0.4 * sp(-d(r))
-            generator = sp(-d(g(z[0]))) + extra
-            return {"generator": generator, "regulariser": extra, "discriminator": halved(d, x[0], g(z[0]))}
+            return {"regulariser": extra} if phase == 1 else {"generator": sp(-d(g(z[0]))) + extra}
         case "mdgan-v2", 0:
-            r, d1 = g(e(x[0])), nets["manifold_discriminator"]
-            error = ((x[0] - r) ** 2).sum(1).mean()
-            return {"autoencoder": error + 0.01 * sp(-d1(r)), "manifold_discriminator": halved(d1, x[0], r)}
+            return {"manifold_discriminator": halved(nets["manifold_discriminator"], x[0], g(e(x[0])))}
         case "mdgan-v2", 1:
-            return {"generator": sp(-d(g(z[0]))), "discriminator": halved(d, g(e(x[0])), g(z[0]))}
+            r, d1 = g(e(x[0])), nets["manifold_discriminator"]
+            return {"autoencoder": ((x[0] - r) ** 2).sum(1).mean() + 0.01 * sp(-d1(r))}
+        case "mdgan-v2", 2:
+            return {"discriminator": halved(d, g(e(x[0])), g(z[0]))}
+        case "mdgan-v2", 3:
+            return {"generator": sp(-d(g(z[0])))}
         case "veegan", 0:
             f = nets["reconstructor"]
             fake, real = d(np.hstack([z[0], g(z[0])])), d(np.hstack([f(x[0]) + z[1], x[0]]))
@@ -153,10 +157,45 @@ def assert_losses(losses, reference):
 
 @pytest.mark.parametrize("method", [name for name in METHODS if name != "unrolled"])
 def test_losses_follow_the_definition(method):
+    """Each phase meets the networks as the one before left them."""
     trainer = warmed(method)
+    draws, reusing = trainer.draws, {"mdgan-v1": (1, 2), "mdgan-v2": (1, 3)}.get(method, ())
     for number, phase in enumerate(trainer.phases):
-        losses, *drawn = record(trainer, phase)
-        assert_losses(losses, expected(method, number, copies(trainer), *drawn))
+        before, trainer.draws = copies(trainer), Tape(draws)
+        losses = trainer.run_phase(phase)
+        if number not in reusing:
+            drawn = [trainer.draws.kept[kind] for kind in ("real", "latents", "uniform")]
+        assert_losses(losses, expected(method, number, before, *drawn))
+
+
+@pytest.mark.parametrize(
+    ("method", "number", "loss", "network"),
+    [
+        ("wgan-gp", 0, "discriminator", "discriminator"),
+        ("mdgan-v1", 1, "regulariser", "encoder"),
+        ("mdgan-v1", 2, "generator", "generator"),
+        ("mdgan-v2", 1, "autoencoder", "encoder"),
+        ("mdgan-v2", 1, "autoencoder", "generator"),
+        ("mdgan-v2", 3, "generator", "generator"),
+    ],
+)
+def test_gradients_through_a_penalty_or_a_kept_batch_follow_the_definition(method, number, loss, network):
+    trainer = warmed(method)
+    trainer.draws = tape = Tape(trainer.draws)
+    for phase in trainer.phases[: number + 1]:
+        nets = copies(trainer)
+        trainer.run_phase(phase)
+    drawn = [tape.kept[kind][-1:] for kind in ("real", "latents", "uniform")]
+    weights, gradients = nets[network].weights, [p.grad.double().numpy() for p in trainer.parameters[network]]
+    rng = np.random.default_rng(0)
+    # Along our own gradient alone, a missing part at right angles to it would not show.
+    for direction in (gradients, [rng.standard_normal(w.shape) for w in weights]):
+        ends = []
+        for h in (1e-6, -1e-6):
+            nets[network].weights = [w + h * step for w, step in zip(weights, direction, strict=True)]
+            ends.append(expected(method, number, nets, *drawn)[loss])
+        ours = sum((gradient * step).sum() for gradient, step in zip(gradients, direction, strict=True))
+        assert ours == pytest.approx((ends[0] - ends[1]) / 2e-6, rel=1e-3)
 
 
 @pytest.mark.parametrize("method", ["bures", "frobenius", "gdpp"])

@@ -14,8 +14,8 @@ MOVES = {
     **{name: [G | D] for name in ("gan", "bures", "frobenius", "gdpp", "pacgan2", "unrolled")},
     "alt-bures": [G, G | D],
     "wgan-gp": [D, D, D, D, D, G],
-    "mdgan-v1": [G | D | {"encoder"}],
-    "mdgan-v2": [G | {"encoder", "manifold_discriminator"}, G | D],
+    "mdgan-v1": [D, {"encoder"}, G],
+    "mdgan-v2": [{"manifold_discriminator"}, G | {"encoder"}, D, G],
     "veegan": [G | D | {"reconstructor"}],
 }
 ALTERNATING = {name: [G, D] for name in ("gan", "bures", "frobenius", "gdpp", "pacgan2")} | {
@@ -51,15 +51,6 @@ def test_the_bures_term_reaches_only_the_generator():
         flat_weights(diverse.networks["discriminator"])
     )
     assert not flat_weights(plain.networks["generator"]).equal(flat_weights(diverse.networks["generator"]))
-
-
-def test_mdgans_encoder_steps_on_the_regulariser_alone():
-    trainer = small_trainer("mdgan-v1")
-    trainer.draws.seek(0)
-    encoder = trainer.parameters["encoder"]
-    wanted = torch.autograd.grad(trainer.phases[0].losses(trainer.draws)["regulariser"], encoder)
-    trainer.advance()
-    torch.testing.assert_close([p.grad for p in encoder], list(wanted))
 
 
 @pytest.mark.parametrize("family", ["mlp", "dcgan", "resnet"])
