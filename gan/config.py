@@ -16,6 +16,7 @@ _LIMITS = {
     "image_size": (8, 256),
     "seed": (0, 2**32 - 1),
     "weight": (0, math.inf),
+    "critic_steps": (1, 1_000),
     "learning_rate": (0, math.inf),
     "log_every": (1, 10**9),
     "score_samples": (2, 10**6),
@@ -36,6 +37,7 @@ class Config(Preset):
     network: str
     method: str = "bures"
     weight: float | None = None  # None: the method's own lambda
+    critic_steps: int | None = None  # None: the method's own
     seed: int = 0
     amp: bool = False
 

@@ -44,6 +44,9 @@ def train(
         float | None,
         Option(help="Lambda: 1 for bures, frobenius and gdpp, 10 for wgan-gp, 0.01 for mdgan-v2."),
     ] = None,
+    critic_steps: Annotated[
+        int | None, Option(help="For wgan-gp: the critic's steps to each of G's.", show_default="5")
+    ] = None,
     learning_rate: Annotated[
         float | None, Option(help="Adam's, for all networks.", show_default=PRESET)
     ] = None,
@@ -73,9 +76,8 @@ def train(
     Ctrl-C saves and stops. For several GPUs: torchrun --nproc-per-node N -m gan.train
     """
     choices = cli.given(data=data, method=method, network=network, steps=steps, seed=seed, amp=amp or None)
-    choices |= cli.given(
-        batch_size=batch_size, weight=weight, learning_rate=learning_rate, image_size=image_size
-    )
+    choices |= cli.given(batch_size=batch_size, learning_rate=learning_rate, image_size=image_size)
+    choices |= cli.given(weight=weight, critic_steps=critic_steps)
     choices |= cli.given(log_every=log_every, score_every=score_every, score_samples=samples)
     place = choose_device(device)
     with ranks.joined(place):
@@ -103,8 +105,8 @@ def _resumed(run: RunFolder, choices: dict[str, Any]) -> tuple[Config, dict[str,
             free.add("data")
     for field, value in choices.items():
         current = getattr(saved, field)
-        if field == "weight" and current is None:
-            current = METHODS[saved.method].default_weight
+        if current is None:
+            current = getattr(METHODS[saved.method], f"default_{field}", None)
         if field not in free and value != current:
             raise UserError(
                 f"{run.path} has {flag(field)} {current}, which --resume cannot change to {value}."

@@ -38,4 +38,6 @@ def method_for(config: Config) -> type[Method]:
     method = METHODS[config.method]
     if config.weight is not None and method.default_weight is None:
         raise UserError(f"--weight does not apply to {config.method}, which has no lambda.")
+    if config.critic_steps is not None and method.default_critic_steps is None:
+        raise UserError(f"--critic-steps does not apply to {config.method}, which has no critic.")
     return method

@@ -31,6 +31,7 @@ MOVE_D: dict[str, tuple[str, ...]] = {"discriminator": ("discriminator",)}
 
 class Method(ABC):
     default_weight: ClassVar[float | None] = None  # the lambda that --weight overrides, if there is one
+    default_critic_steps: ClassVar[int | None] = None  # likewise for --critic-steps
     differentiated_twice: ClassVar[tuple[str, ...]] = ()  # networks that torch.compile must leave alone
 
     def __init__(self, config: Config, networks: Networks, optimizers: dict[str, Adam]) -> None:

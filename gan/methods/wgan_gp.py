@@ -8,11 +8,10 @@ from gan.draws import Draws
 from gan.methods.base import MOVE_D, MOVE_G, Losses, Method, Networks, Phase
 from gan.networks.base import Architecture
 
-CRITIC_STEPS = 5
-
 
 class WganGp(Method):
     default_weight = 10.0
+    default_critic_steps = 5
     differentiated_twice = ("discriminator",)
 
     @staticmethod
@@ -21,7 +20,8 @@ class WganGp(Method):
         return {"generator": generator, "discriminator": architecture.discriminator(with_batch_norm=False)}
 
     def phases(self) -> list[Phase]:
-        return [Phase(self.critic_losses, MOVE_D)] * CRITIC_STEPS + [Phase(self.generator_losses, MOVE_G)]
+        critic_steps = self.config.critic_steps or self.default_critic_steps
+        return [Phase(self.critic_losses, MOVE_D)] * critic_steps + [Phase(self.generator_losses, MOVE_G)]
 
     def critic_losses(self, draws: Draws) -> Losses:
         real = draws.real()

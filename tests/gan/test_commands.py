@@ -17,7 +17,7 @@ from gan.config import configure
 from gan.paper import TABLES
 from gan.report import render
 from gan.trainer import Trainer
-from tests.gan.builders import CHILD_ENVIRONMENT, read_json, read_log
+from tests.gan.builders import CHILD_ENVIRONMENT, read_json, read_log, saved
 
 
 def test_the_defaults_are_the_papers():
@@ -78,6 +78,8 @@ def test_seeds_differ(run):
         ("train --batch-size 1", "--batch-size must be from 2"),
         ("train --weight nan", "--weight must be finite"),
         ("train --method gan --weight 1", "has no lambda"),
+        ("train --critic-steps 2", "bures, which has no critic"),
+        ("train --method wgan-gp --critic-steps 0", "--critic-steps must be from 1"),
         ("train --image-size 32", "does not apply to grid"),
         ("train --data cifar10 --image-size 5000", "--image-size must be from 8 to 256"),
         ("train --data cifar10 --network resnet --image-size 40", "multiple of 16"),
@@ -198,3 +200,13 @@ def test_the_default_run_finds_every_mode_of_the_grid(run):
     assert (scores["step"], scores["modes"]) == (25_000, 25)
     # The paper's mean is 82%. This is one run, and each kind of CPU rounds its way to another.
     assert scores["high_quality"] > 0.75
+
+
+@pytest.mark.parametrize(("option", "critic_steps"), [("", 5), ("--critic-steps 3", 3)])
+def test_critic_steps_are_taken_and_kept_on_resume(run, option, critic_steps):
+    run(f"train --method wgan-gp {option} --steps 1 --batch-size 8 --out r")
+    run("train --resume --steps 2 --out r")
+    run(f"train --resume --critic-steps {critic_steps} --steps 3 --out r")
+    assert f"--critic-steps {critic_steps}, which" in run("train --resume --critic-steps 4 --out r", status=1)
+    taken = {name: int(state[0]["step"]) for name, state in saved("r")["optimizers"].items()}
+    assert taken == {"generator": 3, "discriminator": 3 * critic_steps}
