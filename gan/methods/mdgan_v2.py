@@ -16,6 +16,7 @@ from gan.methods.base import (
     separating_loss,
     squared_error,
 )
+from gan.methods.mdgan_v1 import reconstruct
 from gan.networks.base import Architecture
 
 
@@ -40,7 +41,7 @@ class MdganV2(Method):
 
     def judge_manifold(self, draws: Draws) -> Losses:
         self._real, judge = draws.real(), self.networks["manifold_discriminator"]
-        self._rebuilt = self.generator(self.networks["encoder"](self._real))
+        self._rebuilt = reconstruct(self.networks, self._real)
         real_logits, rebuilt_logits = judge(self._real)[0], judge(self._rebuilt.detach())[0]
         return {"manifold_discriminator": separating_loss(real_logits, rebuilt_logits)}
 
@@ -50,7 +51,7 @@ class MdganV2(Method):
 
     def judge_diffusion(self, draws: Draws) -> Losses:
         with torch.no_grad():
-            rebuilt = self.generator(self.networks["encoder"](draws.real()))
+            rebuilt = reconstruct(self.networks, draws.real())
         self._fake = self.generator(draws.latents())
         rebuilt_logits, fake_logits = (self.discriminator(x)[0] for x in (rebuilt, self._fake.detach()))
         return {"discriminator": separating_loss(rebuilt_logits, fake_logits)}

@@ -68,6 +68,22 @@ def test_updates_equal_plain_adam_on_the_same_gradients(family):
     torch.testing.assert_close(twins, ours, rtol=0, atol=1e-6)
 
 
+@pytest.mark.parametrize("backend", [None, pytest.param("aot_eager", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("method", ["mdgan-v1", "mdgan-v2"])
+def test_the_statistics_that_samples_use_follow_the_prior_alone(method, backend):
+    trainer = small_trainer(method, "dcgan", learning_rate=0.0)
+    generator, latents = trainer.networks["generator"], torch.randn(4, trainer.config.latent_size)
+    twin, trainer.draws.latents = copy.deepcopy(generator), lambda: latents
+    if backend:
+        torch.compiler.reset()
+        trainer.compile(backend=backend)
+    for _ in range(2):
+        trainer.advance()
+        twin(latents)
+    assert any("running_var" in name for name in twin.state_dict())
+    torch.testing.assert_close(generator.state_dict(), twin.state_dict())
+
+
 def test_alt_bures_has_one_adam_state_for_both_generator_steps():
     trainer = small_trainer("alt-bures")
     trainer.advance()
@@ -120,12 +136,17 @@ def test_a_step_never_waits_for_the_gpu(method, amp):
 @pytest.mark.parametrize("family", ["mlp", "dcgan"])
 @pytest.mark.parametrize("method", METHODS)
 def test_amp_stays_close_to_float32(method, family):
-    exact, mixed = (small_trainer(method, family, batch_size=16, amp=amp) for amp in (False, True))
-    wanted, got = exact.run_phase(exact.phases[0]), mixed.run_phase(mixed.phases[0])
+    # With the weights held still, every phase meets the same networks in both precisions.
+    exact, mixed = (
+        small_trainer(method, family, batch_size=16, amp=amp, learning_rate=0.0) for amp in (False, True)
+    )
+    wanted, got = exact.advance(), mixed.advance()
     torch.testing.assert_close(got, wanted, rtol=0.05, atol=0.05)
     assert any(got[name] != wanted[name] for name in got)
-    mixed.advance()
-    assert mixed.is_finite()
+    moving = small_trainer(method, family, batch_size=16, amp=True)
+    for _ in range(2):
+        moving.advance()
+    assert moving.is_finite()
 
 
 @pytest.mark.slow
