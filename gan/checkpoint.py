@@ -53,6 +53,11 @@ def load(path: Path) -> tuple[Config, dict[str, Any]]:
         ) from None
 
 
+def method_has_changed(config: Config, state: dict[str, Any]) -> bool:
+    """Whether the same settings would train differently now: version 1 moved MDGAN's networks at once."""
+    return state["format_version"] == 1 and config.method in ("mdgan-v1", "mdgan-v2")
+
+
 def _from_version_1(settings: dict[str, Any]) -> dict[str, Any]:
     """Version 1's weight multiplies the diversity term beside half of G's loss, so lambda is twice it."""
     if settings["method"] not in ("bures", "frobenius", "gdpp"):

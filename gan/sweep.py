@@ -74,7 +74,9 @@ class Sweep:
 
 
 def _require_same(run: RunFolder, config: Config) -> None:
-    saved = vars(checkpoint.load(run.checkpoint)[0])
-    different = [field for field, value in vars(config).items() if saved[field] != value]
+    saved, state = checkpoint.load(run.checkpoint)
+    if checkpoint.method_has_changed(saved, state):
+        raise UserError(f"{run.path} was trained by an older {saved.method}. Move it, or change --out.")
+    different = [field for field, value in vars(config).items() if getattr(saved, field) != value]
     if different := [field for field in different if field != "score_samples"]:
         raise UserError(f"{run.path} holds a run with another {different[0]}. Move it, or change --out.")

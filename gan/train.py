@@ -107,6 +107,8 @@ def _resumed(run: RunFolder, choices: dict[str, Any]) -> tuple[Config, dict[str,
         current = getattr(saved, field)
         if current is None:
             current = getattr(METHODS[saved.method], f"default_{field}", None)
+        if field not in free and current is None:
+            raise UserError(f"{flag(field)} does not apply to {run.path}, {saved.method} on {saved.network}.")
         if field not in free and value != current:
             raise UserError(
                 f"{run.path} has {flag(field)} {current}, which --resume cannot change to {value}."

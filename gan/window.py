@@ -17,8 +17,8 @@ class LossWindow:
         self.count = 0
 
     def add(self, losses: Losses) -> None:
-        self.names = list(losses)
-        self.sums = self.sums + torch.stack(list(losses.values())).double()
+        self.names = self.names or list(losses)  # restored sums keep their own order
+        self.sums = self.sums + torch.stack([losses[name] for name in self.names]).double()
         self.count += 1
 
     def means(self) -> dict[str, float]:

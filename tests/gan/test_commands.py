@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 from rich.text import Text
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -152,6 +153,26 @@ def test_a_table_counts_diverged_runs(run, monkeypatch):
     monkeypatch.setattr(Trainer, "is_finite", lambda trainer: trainer.config.seed == 1)
     output = run("tables 8 --data ring --methods frobenius --seeds 0,1 --steps 1")
     assert cells(output, "frobenius")[1] == "1 (+1 diverged)"
+
+
+@pytest.mark.parametrize(
+    ("method", "status", "text"),
+    [("bures", 1, "another weight"), ("mdgan-v2", 1, "an older mdgan-v2"), ("gan", 0, "Table 1")],
+)
+def test_a_table_keeps_a_version_1_run_only_if_it_is_the_papers_row(run, method, status, text):
+    line, folder = (
+        f"tables 1 --data grid --methods {method} --seeds 0 --steps 1",
+        "runs/tables/grid-mlp-1steps",
+    )
+    run(line)
+    folder += f"/{method}-seed0"
+    torch.save(saved(folder) | {"format_version": 1}, f"{folder}/checkpoint.pt")
+    assert text in run(line, status=status)
+
+
+def test_resume_refuses_an_option_that_the_method_lacks(run):
+    run("train --steps 1 --batch-size 8 --out r")
+    assert "--critic-steps does not apply" in run("train --resume --critic-steps 3 --out r", status=1)
 
 
 def test_a_table_refuses_a_run_with_other_settings(run):

@@ -172,6 +172,18 @@ def test_a_bad_checkpoint_is_refused_without_running_it(run, write, cause, line)
     assert not Path("code-ran").exists()
 
 
+def test_stored_loss_sums_are_matched_by_name(run):
+    run(f"{QUICK} --method mdgan-v2 --steps 4 --out whole")
+    run(f"{QUICK} --method mdgan-v2 --steps 2 --out r")
+    state = saved("r")
+    window = state["window"]
+    assert window["count"] == 2
+    window["names"], window["sums"] = window["names"][::-1], window["sums"].flip(0)
+    torch.save(state, "r/checkpoint.pt")
+    run("train --resume --steps 4 --out r")
+    assert read_log("r") == read_log("whole")
+
+
 def test_a_version_1_checkpoint_still_opens(run):
     """A run of 3 steps, with its tensors coarsely rounded so that it compresses. Never remake it."""
     Path("r").mkdir()
