@@ -60,7 +60,7 @@ def test_the_eta_and_the_losses_both_fit_a_narrow_terminal(run, monkeypatch):
     output = Text.from_ansi(
         run("train --method mdgan-v2 --batch-size 8 --steps 2 --log-every 1").replace("\r", "")
     )
-    assert re.search(r"2/2 \S+ ETA \d:\d\d:\d\d *\nautoencoder \d", output.plain)
+    assert re.search(r"2/2 \S+ ETA \d:\d\d:\d\d *\nmanifold_discriminator \d", output.plain)
 
 
 def test_seeds_differ(run):
