@@ -53,9 +53,14 @@ def load(path: Path) -> tuple[Config, dict[str, Any]]:
         ) from None
 
 
+def first_version(state: dict[str, Any]) -> int:
+    """The format version that the run began in, which outlasts its later saves."""
+    return int(state.get("first_format_version", state["format_version"]))
+
+
 def method_has_changed(config: Config, state: dict[str, Any]) -> bool:
     """Whether the same settings would train differently now: version 1 moved MDGAN's networks at once."""
-    return state["format_version"] == 1 and config.method in ("mdgan-v1", "mdgan-v2")
+    return first_version(state) == 1 and config.method in ("mdgan-v1", "mdgan-v2")
 
 
 def _from_version_1(settings: dict[str, Any]) -> dict[str, Any]:

@@ -64,6 +64,7 @@ class _Loop:
         self.window = LossWindow(trainer.device)
         self.save_every = runtime.save_every or min(1_000, max(self.config.steps // 5, 50))
         self.saved_step = 0
+        self.first_version = checkpoint.FORMAT_VERSION
         self.logbook: Logbook | None = None
 
     def restore(self) -> None:
@@ -76,6 +77,7 @@ class _Loop:
             )
         self.trainer.load_state_dict(state)
         self.window.load_state_dict(state["window"])
+        self.first_version = checkpoint.first_version(state)
         self.saved_step = self.trainer.step
 
     def finish(self) -> None:
@@ -156,6 +158,7 @@ class _Loop:
             "window": self.window.state_dict(),
             "setup": self.runtime.setup(),
             "images": self.scorer.image_count(),
+            "first_format_version": self.first_version,
         }
         ranks.from_first(lambda: checkpoint.save(self.run.checkpoint, self.config, state))
         self.saved_step = self.trainer.step

@@ -166,7 +166,12 @@ def test_a_table_keeps_a_version_1_run_only_if_it_is_the_papers_row(run, method,
     )
     run(line)
     folder += f"/{method}-seed0"
-    torch.save(saved(folder) | {"format_version": 1}, f"{folder}/checkpoint.pt")
+    state = saved(folder) | {"format_version": 1}
+    del state["first_format_version"]
+    torch.save(state, f"{folder}/checkpoint.pt")
+    assert text in run(line, status=status)
+    for _ in range(2):  # each resume saves the run in the current format
+        run(f"train --resume --out {folder}")
     assert text in run(line, status=status)
 
 
