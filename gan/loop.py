@@ -118,6 +118,8 @@ class _Loop:
                 if stop or trainer.step == end or trainer.step % self.save_every == 0:
                     self._save()
                 if stop := stop or (trainer.step == end and ranks.largest(max(received, default=0))):
+                    if self.logbook:
+                        self.logbook.draw(trainer.step, self.generator)
                     words = ["--resume", "--out", str(self.run.path), *self.runtime.flags()]
                     command = f"python -m gan.train {shlex.join(words)}"
                     raise Interrupted(

@@ -60,6 +60,7 @@ def test_a_signal_saves_and_the_run_resumes_exactly(run, own, after_step, stop, 
     after_step(2, lambda _: os.kill(os.getpid(), stop))
     assert "--resume --out 'my run'" in run(f"{line} --out", "my run", status=128 + stop)
     assert saved("my run")["step"] == 2
+    assert {"samples.png", "progress.png"} <= {path.name for path in Path("my run").iterdir()}
     assert signal.getsignal(stop) == handler
     run(f"{line} --resume --out", "my run")
     assert_same_run("whole", "my run")
