@@ -76,6 +76,12 @@ def _stand_ins_for_a_gpu():
         importlib.import_module(f"tests.gpu.{module}").install()
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _empty_inductor_cache(tmp_path_factory):
+    """Inductor reuses code made for another CPU's vector width, which then writes past its buffers."""
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(tmp_path_factory.mktemp("inductor"))
+
+
 @pytest.fixture
 def threads():
     """Sets torch's thread count until the test ends."""
