@@ -68,6 +68,7 @@ setup(
     packages=[
         *find_packages(include=["bures_ops*", "gan*"]),
         "bures_ops.kernels",
+        *(f"bures_ops.kernels.{name}" for name in find_packages("kernels")),
         "bures_ops.cuda",
     ],
     package_dir={"bures_ops.kernels": "kernels", "bures_ops.cuda": "csrc/cuda"},

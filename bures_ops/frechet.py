@@ -7,9 +7,9 @@ from torch import Tensor
 
 from .backends.operands import wide_dtype
 from .functional import BackendName, distance
-from .moments import Moments
 from .ops import checks
 from .ops.covariance import factor_distance
+from .statistics.moments import Moments
 
 
 def frechet_distance(x: Tensor | Moments, y: Tensor | Moments, *, backend: BackendName = "auto") -> Tensor:

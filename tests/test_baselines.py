@@ -6,7 +6,7 @@ import torch
 from bench import baselines, oracle
 from bench.timing import forward_backward
 
-from .cases import gaussian, oracle_distance
+from .operators.cases import gaussian, oracle_distance
 
 
 @pytest.mark.parametrize("name", ["paper", "svdvals", "eigvalsh", "pot"])

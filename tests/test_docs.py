@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from bench import report
+from bench.report import page as report
 
 ROOT = Path(__file__).parents[1]
 PAGES = ["README.md", "docs/gan-loss.md", "docs/fid.md", "docs/frechet-loss.md", "docs/roots.md"]

@@ -23,6 +23,10 @@ print(f"{y.grad.norm():.6f}", f"{bures_ops.covariance_distance(x.mT.cov(), y.mT.
 """
 
 
+def files_under(folder):
+    return {path.relative_to(folder) for path in folder.rglob("*")}
+
+
 def run(*arguments, cwd, **environment):
     environment = {
         key: value for key, value in (os.environ | environment).items() if key != "TRITON_INTERPRET"
@@ -48,7 +52,7 @@ def test_a_wheel_computes_without_scipy(tmp_path, compiler):
         "gan",
     ]
     for shipped, source in (("bures_ops/kernels", "kernels"), ("bures_ops/cuda", "csrc/cuda")):
-        assert set(os.listdir(site / shipped)) == set(os.listdir(tmp_path / "source" / source))
+        assert files_under(site / shipped) == files_under(tmp_path / "source" / source)
 
     # -S and an explicit path keep an editable install of the checkout from filling any gap in the wheel.
     path = os.pathsep.join(

@@ -12,7 +12,7 @@ from .operands import Schedule
 from .triton import TritonBackend
 
 if TYPE_CHECKING:
-    from ..kernels.panels import Panel
+    from ..kernels.factor.panels import Panel
 
 
 class CupyBackend(TritonBackend):

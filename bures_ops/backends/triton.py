@@ -11,25 +11,18 @@ from .reference import Backend
 from .scaling import frobenius, reciprocal_or_zero
 
 try:
-    from ..kernels import (
-        cholesky,
+    from ..kernels.batch import (
         combine,
         covariance,
         cross,
         feature_gradient,
         kernel_gradient,
-        launch,
-        matmul,
-        matrix_input,
-        panels,
-        polar_on_chip,
-        polar_tiled,
         rows,
-        solve,
         statistics,
-        sylvester,
-        tuning,
     )
+    from ..kernels.common import launch, matmul, tuning
+    from ..kernels.factor import cholesky, matrix_input, panels, solve
+    from ..kernels.iteration import polar_on_chip, polar_tiled, sylvester
 
     IMPORT_PROBLEM = None
 except Exception as error:  # a broken installation raises more than ImportError

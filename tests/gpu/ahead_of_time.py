@@ -20,7 +20,7 @@ from triton.backends.compiler import GPUTarget
 
 from bench.cases import PAPER_SHAPES
 from bures_ops.backends.triton import TritonBackend
-from bures_ops.kernels import launch, tuning
+from bures_ops.kernels.common import launch, tuning
 from bures_ops.linalg import covariance, distance, roots
 
 CARDS = {

@@ -10,7 +10,7 @@ from unittest import mock
 import numpy as np
 from triton.runtime.interpreter import InterpreterBuilder
 
-from bures_ops.kernels import launch
+from bures_ops.kernels.common import launch
 
 NEVER = 0
 

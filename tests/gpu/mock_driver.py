@@ -19,7 +19,7 @@ import torch
 import triton
 
 from bures_ops.backends.triton import TritonBackend
-from bures_ops.kernels import launch
+from bures_ops.kernels.common import launch
 
 from . import edges
 

@@ -7,9 +7,13 @@ import sys
 import pytest
 import torch
 
-from bench import gpu, gpu_problems, gpu_report, gpu_run, gpu_worker
 from bench.contests import OURS
-from bench.gpu_problems import GRAPHED, ITERATION, TORCH
+from bench.gpu import command as gpu
+from bench.gpu import problems as gpu_problems
+from bench.gpu import report as gpu_report
+from bench.gpu import run as gpu_run
+from bench.gpu import worker as gpu_worker
+from bench.gpu.problems import GRAPHED, ITERATION, TORCH
 
 
 def command(*arguments):

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from bures_ops.kernels import tuning
+from bures_ops.kernels.common import tuning
 
 from .ahead_of_time import CARDS, variants
 

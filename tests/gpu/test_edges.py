@@ -5,7 +5,7 @@ import torch
 
 from bench.oracle import relative_error
 from bures_ops.backends.triton import TritonBackend
-from bures_ops.kernels import tuning
+from bures_ops.kernels.common import tuning
 
 from . import edges, emulation
 from .ahead_of_time import CARDS, recording, variants

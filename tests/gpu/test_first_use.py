@@ -13,7 +13,7 @@ from bures_ops.backends import cuda_launch, first_use
 from bures_ops.backends.cupy import CupyBackend
 from bures_ops.backends.reference import Backend
 from bures_ops.backends.triton import TritonBackend
-from bures_ops.kernels.tuning import H100
+from bures_ops.kernels.common.tuning import H100
 from bures_ops.linalg import trial
 
 from .ahead_of_time import recording, run_the_papers_shapes, variants

@@ -6,7 +6,7 @@ from torch.profiler import ProfilerActivity, profile
 
 import bures_ops
 from bures_ops.backends import cuda_launch
-from bures_ops.kernels import launch, tuning
+from bures_ops.kernels.common import launch, tuning
 
 from .ahead_of_time import recording
 

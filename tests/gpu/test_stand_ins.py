@@ -8,8 +8,8 @@ from triton.runtime.errors import InterpreterError
 
 from bench.oracle import relative_error
 from bures_ops.backends import cuda_kernels
-from bures_ops.kernels import launch, matmul
-from bures_ops.kernels.tuning import Config
+from bures_ops.kernels.common import launch, matmul
+from bures_ops.kernels.common.tuning import Config
 
 from . import edges, emulation
 from .memory_checker import checking_memory

@@ -1,0 +1,1 @@
+"""Tests and timings on a GPU: `python -m bench.gpu`."""

@@ -1,0 +1,1 @@
+"""The CPU figures of docs/performance.md: `python -m bench.report`."""

@@ -1,0 +1,1 @@
+"""Streaming statistics and their files."""

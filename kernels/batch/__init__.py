@@ -1,0 +1,1 @@
+"""Kernels that read batches of rows: their statistics, products and gradients."""

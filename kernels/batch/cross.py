@@ -1,0 +1,56 @@
+"""M = X Y^T of the unit rows, straight from the raw values.
+
+Tiling: a program makes one TILE x TILE tile from its share of the d features; a long d is split so that the
+few tiles of M still fill the card. Cost: 2 n m d flops, three times over in float16; 1 or 2 launches.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..common import tuning
+from ..common.launch import launch
+from ..common.partial_sums import sum_parts
+from ..common.products import LIFT, bounded_dot
+from ..common.tiles import aligned, count, locate, store_tile
+from .rows import Rows, scaled_tile, unit_scales
+
+
+def cross(x: Rows, y: Rows) -> Tensor:
+    values = x.data
+    d, entries = values.shape[-1], x.trace.numel()
+    config = tuning.product(values.dtype, max(x.n, y.n))
+    tiles = entries * config.count("TILE", x.n) * config.count("TILE", y.n)
+    parts, share = tuning.split(d, tiles, values.device)
+    m: Tensor = values.new_empty((*values.shape[:-1], y.n))
+    out = m if parts == 1 else m.new_empty((entries, parts, x.n, y.n))
+    launch(_cross, config, tiles * parts, x, y, out, d, parts, share, ALIGN=tuning.alignment(config, d))
+    if parts > 1:
+        sum_parts(out, m)
+    return m
+
+
+@triton.jit
+def _cross(
+    x: Rows,
+    y: Rows,
+    out: tl.tensor,
+    d: tl.tensor,
+    parts: tl.tensor,
+    share: tl.tensor,
+    TILE: tl.constexpr,
+    DEPTH: tl.constexpr,
+    ALIGN: tl.constexpr,
+) -> None:
+    matrix, i, j = locate(tl.program_id(0), count(x.n, TILE), count(y.n, TILE))
+    entry, first = matrix // parts, (matrix % parts).to(tl.int32) * aligned(share, DEPTH)
+    d = aligned(d, ALIGN)
+    rows, columns = i * TILE + tl.arange(0, TILE), j * TILE + tl.arange(0, TILE)
+    x_scales, y_scales = unit_scales(x, entry, rows) * LIFT, unit_scales(y, entry, columns) * LIFT
+    total = tl.full((TILE, TILE), 0, out.dtype.element_ty)
+    for start in range(0, tl.minimum(share, d - first), DEPTH):
+        inner = first + start + tl.arange(0, DEPTH)
+        left = scaled_tile(x, entry, rows, inner, d, x_scales).to(total.dtype)
+        right = scaled_tile(y, entry, columns, inner, d, y_scales).to(total.dtype)
+        total += bounded_dot(left, tl.trans(right))
+    store_tile(out + matrix * x.n * y.n, rows, columns, x.n, y.n, total * (1 / (LIFT * LIFT)))

@@ -1,0 +1,1 @@
+"""The pivoted Cholesky factor and its solve."""
