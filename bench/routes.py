@@ -3,11 +3,10 @@
 import torch
 from torch import Tensor
 
-from bures_ops.backends import select
-from bures_ops.linalg.covariance import SPECTRAL_LATER
-from bures_ops.linalg.distance import cheaper_expression
-from bures_ops.linalg.factor import takes_spectral_route
+from bures_ops.linalg import covariance, spectral
 from bures_ops.linalg.schedule import polar_schedule
+from bures_ops.selection.routes import cheaper_expression, for_covariances, for_root
+from bures_ops.selection.table import select
 
 
 def of_distance(real: Tensor, fake: Tensor) -> str:
@@ -17,13 +16,14 @@ def of_distance(real: Tensor, fake: Tensor) -> str:
 
 def of_sqrtm(a: Tensor) -> str:
     backend = select("auto", a.device)
-    return f"{backend.name}, {'eigh' if takes_spectral_route(backend, a, a.dtype) else 'Newton-Schulz'}"
+    route = for_root("sqrtm", a.shape[-1], a.dtype, a.device, "auto")
+    return f"{backend.name}, {'eigh' if route is spectral.ROOT else 'Newton-Schulz'}"
 
 
 def of_covariance_distance(a: Tensor) -> str:
     backend = select("auto", a.device)
-    spectral = takes_spectral_route(backend, a, a.dtype, SPECTRAL_LATER)
-    return f"{backend.name}, Cholesky, {'eigvalsh' if spectral else 'Newton-Schulz'}"
+    route = for_covariances(a.shape[-1], a.dtype, a.device, "auto")
+    return f"{backend.name}, Cholesky, {'eigvalsh' if route is covariance.SPECTRAL else 'Newton-Schulz'}"
 
 
 def distance_operations(n: int, d: int) -> float:

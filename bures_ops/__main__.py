@@ -2,7 +2,7 @@
 
 import torch
 
-from .backends import TABLE, load, select
+from .selection.table import TABLE, load, refusal, select
 
 
 def report() -> str:
@@ -13,7 +13,7 @@ def report() -> str:
         lines.append(f"{device} ({label}): auto takes {select('auto', device).name}")
         for name in TABLE:
             backend = load(name)
-            reason = backend.decline(device)
+            reason = refusal(name, device)
             verdict = f"usable: {backend.describe()}" if reason is None else f"not usable: {reason}"
             lines.append(f"  {name:<7}{verdict}")
     if not gpus:

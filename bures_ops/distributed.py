@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .ops import checks
+from .ops import checks, compat
 
 # Shapes travel in a record of fixed size, so that ranks which disagree get an error and not a hang.
 MOST_DIMENSIONS = 8
@@ -30,7 +30,7 @@ def gather_shapes(
     return records
 
 
-@torch._disable_dynamo  # torch.compiler.disable would import the whole compiler with this package
+@compat.not_compiled
 def global_batch(name: str, shard: Tensor, group: "dist.ProcessGroup | None") -> Tensor:
     """All ranks' rows in rank order, differentiable for this rank's. Shards may be uneven or empty."""
     _require_group()

@@ -8,17 +8,20 @@ from torch import Tensor
 from .backends.operands import wide_dtype
 from .functional import BackendName, distance
 from .ops import checks
-from .ops.covariance import factor_distance
+from .ops.distance import finished
 from .statistics.moments import Moments
 
 
-def frechet_distance(x: Tensor | Moments, y: Tensor | Moments, *, backend: BackendName = "auto") -> Tensor:
+def frechet_distance(
+    x: Tensor | Moments, y: Tensor | Moments, *, squared: bool = True, backend: BackendName = "auto"
+) -> Tensor:
     """The squared Fréchet distance, as in FID: |mean x - mean y|^2 plus the squared Bures distance between
     the unbiased covariances (Dowson and Landau, 1982).
 
     Args:
         x: Features of shape (..., n, d), or `Moments`.
         y: Features of shape (..., m, d), or `Moments`. Leading dimensions broadcast.
+        squared: False gives the metric itself, whose gradient at 0 is zero.
         backend: "auto" takes the fastest that works on the device.
 
     Returns:
@@ -26,11 +29,11 @@ def frechet_distance(x: Tensor | Moments, y: Tensor | Moments, *, backend: Backe
     """
     if isinstance(x, Moments):
         if isinstance(y, Moments):
-            return _between_moments(x, y, backend)
-        return _against_moments("y", y, x, backend)
+            return finished(_between_moments(x, y, backend), squared)
+        return finished(_against_moments("y", y, x, backend), squared)
     if isinstance(y, Moments):
-        return _against_moments("x", x, y, backend)
-    result: Tensor = torch.ops.bures.frechet_distance.default(x, y, backend=backend)
+        return finished(_against_moments("x", x, y, backend), squared)
+    result: Tensor = torch.ops.bures.frechet_distance.default(x, y, squared=squared, backend=backend)
     return result
 
 
@@ -39,7 +42,7 @@ def _between_moments(x: Moments, y: Moments, backend: BackendName) -> Tensor:
     _check_widths(x.features, y.features)
     mean = x.mean
     (mean_x, rx), (mean_y, ry) = (side.factored(mean.dtype, mean.device, backend) for side in (x, y))
-    spread: Tensor = factor_distance(rx, ry, backend)
+    spread: Tensor = torch.ops.bures._between_factors.default(*rx, *ry, backend)
     return spread + (mean_x - mean_y).square().sum()
 
 
@@ -50,7 +53,7 @@ def _against_moments(name: str, batch: Tensor, fixed: Moments, backend: BackendN
     batch = checks.batch(name, batch, least_rows=2)
     m, d = batch.shape[-2:]
     _check_widths(d, fixed.features)
-    fixed_mean, r = fixed.factored(batch.dtype, batch.device, backend)
+    fixed_mean, (r, _) = fixed.factored(batch.dtype, batch.device, backend)
     mean = batch.mean(-2, dtype=wide_dtype(batch.device))
     # The d rows of R act as a batch. "sum" compares R^T R sqrt(m / d) with Y^T Y sqrt(d / m), so the
     # scale of Y and the final factor below turn that into R^T R against the unbiased covariance.

@@ -21,6 +21,7 @@ def distance(
     covariance: Covariance = "sum",
     eps: float = 1e-6,
     expression: Expression = "auto",
+    squared: bool = True,
     backend: BackendName = "auto",
 ) -> Tensor:
     """The squared Bures distance between the covariances of two batches of features.
@@ -39,6 +40,8 @@ def distance(
             divides by n - 1 and m - 1.
         eps: The least divisor of a row.
         expression: "feature" works on d x d matrices, "kernel" on n x m; "auto" takes the cheaper.
+            Without `normalize` or `squared`, batches of at least d rows always take "feature".
+        squared: False gives the metric itself, whose gradient at 0 is zero.
         backend: "auto" takes the fastest that works on the device.
 
     Returns:
@@ -52,37 +55,41 @@ def distance(
         covariance=covariance,
         eps=eps,
         expression=expression,
+        squared=squared,
         backend=backend,
     )
     return result
 
 
-def covariance_distance(a: Tensor, b: Tensor, *, backend: BackendName = "auto") -> Tensor:
+def covariance_distance(
+    a: Tensor, b: Tensor, *, squared: bool = True, backend: BackendName = "auto"
+) -> Tensor:
     """The squared Bures distance Tr A + Tr B - 2 Tr (A^(1/2) B A^(1/2))^(1/2).
 
     Args:
-        a: Symmetric positive semi-definite, shape (..., d, d).
+        a: Symmetric or Hermitian, and positive semi-definite, shape (..., d, d).
         b: Likewise. Leading dimensions broadcast, and each matrix is factored once.
+        squared: False gives the metric itself, whose gradient at 0 is zero.
         backend: "auto" takes the fastest that works on the device.
 
     Returns:
-        Shape (...); NaN where a matrix is not symmetric positive semi-definite.
+        Shape (...); NaN where a matrix is not near such a one.
     """
-    result: Tensor = torch.ops.bures.covariance_distance.default(a, b, backend=backend)
+    result: Tensor = torch.ops.bures.covariance_distance.default(a, b, squared=squared, backend=backend)
     return result
 
 
 def sqrtm(a: Tensor, *, backend: BackendName = "auto") -> Tensor:
-    """The symmetric positive semi-definite S with S S = A.
+    """The positive semi-definite S with S S = A.
 
     At a singular matrix the gradient is the finite one along matrices of the same rank.
 
     Args:
-        a: Symmetric positive semi-definite, shape (..., d, d).
+        a: Symmetric or Hermitian, and positive semi-definite, shape (..., d, d).
         backend: "auto" takes the fastest that works on the device.
 
     Returns:
-        Shape (..., d, d); NaN where a matrix is not symmetric positive semi-definite.
+        Shape (..., d, d); NaN where a matrix is not near such a one.
     """
     result: Tensor = torch.ops.bures.sqrtm.default(a, backend=backend)
     return result
@@ -92,13 +99,14 @@ def inv_sqrtm(a: Tensor, *, rtol: float | None = None, backend: BackendName = "a
     """The pseudo-inverse of `sqrtm(a)`.
 
     Args:
-        a: Symmetric positive semi-definite, shape (..., d, d).
-        rtol: Eigenvalues of A up to this share of the largest count as zero. The default is the input's
-            rounding level: 4e-6 for float32, and max(d, 48) * 2e-16 for float64.
+        a: Symmetric or Hermitian, and positive semi-definite, shape (..., d, d).
+        rtol: Eigenvalues of A up to this share of the largest count as zero. By default a
+            positive definite A loses nothing, whatever its units. A singular one is cut at its rounding
+            level: 4e-6 for float32, and max(d, 48) * 2e-16 for float64.
         backend: "auto" takes the fastest that works on the device.
 
     Returns:
-        Shape (..., d, d); NaN where a matrix is not symmetric positive semi-definite.
+        Shape (..., d, d); NaN where a matrix is not near such a one.
     """
     result: Tensor = torch.ops.bures.inv_sqrtm.default(a, rtol=rtol, backend=backend)
     return result

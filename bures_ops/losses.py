@@ -23,6 +23,8 @@ class BuresLoss(nn.Module):
     The other arguments are those of `distance`.
     """
 
+    squared = True  # for a pickled module that has no such attribute
+
     def __init__(
         self,
         *,
@@ -34,6 +36,7 @@ class BuresLoss(nn.Module):
         covariance: Covariance = "sum",
         eps: float = 1e-6,
         expression: Expression = "auto",
+        squared: bool = True,
         backend: BackendName = "auto",
     ) -> None:
         super().__init__()
@@ -42,10 +45,12 @@ class BuresLoss(nn.Module):
         if process_group is not None and not distributed:
             raise ValueError("process_group has no effect without distributed=True")
         self.reduction, self.distributed, self.process_group = reduction, distributed, process_group
-        self.center, self.normalize, self.eps = center, normalize, eps
+        self.center, self.normalize, self.eps, self.squared = center, normalize, eps, squared
         self.covariance, self.expression, self.backend = covariance, expression, backend
 
     def forward(self, phi_real: Tensor, phi_fake: Tensor) -> Tensor:
+        _refuse_feature_maps("phi_real", phi_real)
+        _refuse_feature_maps("phi_fake", phi_fake)
         if self.distributed:
             phi_real = global_batch("phi_real", phi_real, self.process_group)
             phi_fake = global_batch("phi_fake", phi_fake, self.process_group)
@@ -57,6 +62,7 @@ class BuresLoss(nn.Module):
             covariance=self.covariance,
             eps=self.eps,
             expression=self.expression,
+            squared=self.squared,
             backend=self.backend,
         )
         if self.reduction == "none" or values.dim() == 0:
@@ -72,6 +78,16 @@ class BuresLoss(nn.Module):
             "covariance",
             "eps",
             "expression",
+            "squared",
             "backend",
         )
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in shown)
+
+
+def _refuse_feature_maps(name: str, phi: Tensor) -> None:
+    """Read as a stack of tiny problems, they would give a plausible and meaningless loss."""
+    if isinstance(phi, Tensor) and phi.dim() > 3:
+        raise ValueError(
+            f"{name} has shape {tuple(phi.shape)}, which looks like feature maps: flatten them with "
+            f"{name}.flatten(1). For stacks of problems in 4 or more dimensions, call bures_ops.distance"
+        )

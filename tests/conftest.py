@@ -9,8 +9,8 @@ import torch
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
-from bures_ops.backends import TABLE, load
 from bures_ops.backends.cpp import instruction_sets
+from bures_ops.selection.table import TABLE, load, refusal
 
 from .subject import Subject
 
@@ -22,9 +22,9 @@ def _names(variable, default=()):
 CHOSEN = _names("BURES_TEST_BACKENDS", TABLE)
 REQUIRED = _names("BURES_REQUIRE_BACKENDS")
 
-# "cpp-avx2" forces an instruction set and "cpp-spectral" the eigendecomposition.
-# All others force the iteration.
-EVERYWHERE = ["torch", "cpp", "cpp-avx2", "cpp-portable", "triton", "cupy"]
+# A bare name is the configuration that ships. "avx2" and "portable" force an instruction set, "iterated" and
+# "spectral" a route, and "blind" what a GPU must do, which cannot look at a value without waiting for it.
+EVERYWHERE = ["torch", "torch-blind", "cpp", "cpp-avx2", "cpp-portable", "triton", "cupy"]
 if torch.cuda.is_available():
     EVERYWHERE.append("torch-cuda")
 
@@ -41,10 +41,14 @@ def _subject(variant, monkeypatch):
     on_gpu = torch.cuda.is_available() and (name in ("triton", "cupy") or option == "cuda")
     device = torch.device("cuda" if on_gpu else "cpu")
     backend = load(name)
-    reason = backend.decline(device)
+    reason = refusal(name, device)
     if reason is not None:
         (pytest.fail if name in REQUIRED else pytest.skip)(f"{name}: {reason}")
-    monkeypatch.setattr(backend, "spectral_from", 0 if option == "spectral" else None)
+    if option:
+        crossovers = dict.fromkeys(TABLE[name].crossovers, 0) if option == "spectral" else {}
+        monkeypatch.setitem(TABLE, name, TABLE[name]._replace(crossovers=crossovers))
+    if option == "blind":
+        monkeypatch.setattr(backend, "can_look", lambda _: False)
     if option in ("avx2", "portable"):
         if option not in instruction_sets():
             pytest.skip(f"this processor has no {option}")
@@ -57,7 +61,7 @@ def backend(request, monkeypatch):
     return _subject(request.param, monkeypatch)
 
 
-@pytest.fixture(params=_params([*EVERYWHERE, "cpp-spectral", "torch-spectral"]))
+@pytest.fixture(params=_params([*EVERYWHERE, "cpp-iterated", "cpp-spectral", "torch-iterated"]))
 def matrix_backend(request, monkeypatch):
     """For matrix inputs, which have a second route on a CPU."""
     return _subject(request.param, monkeypatch)
@@ -65,6 +69,23 @@ def matrix_backend(request, monkeypatch):
 
 @pytest.fixture(params=_params(["cpp", "cpp-avx2", "cpp-portable"]))
 def cpp(request, monkeypatch):
+    return _subject(request.param, monkeypatch)
+
+
+@pytest.fixture(params=_params(["cpp", "torch"]))
+def shipped(request, monkeypatch):
+    """The backends that change their route with the size, as users get them."""
+    return _subject(request.param, monkeypatch)
+
+
+@pytest.fixture(params=_params(["triton", "cupy"]))
+def gpu(request, monkeypatch):
+    return _subject(request.param, monkeypatch)
+
+
+@pytest.fixture(params=_params(["triton-blind", "cupy-blind"]))
+def blind(request, monkeypatch):
+    """The GPU kernels, launched as on a card."""
     return _subject(request.param, monkeypatch)
 
 

@@ -1,5 +1,6 @@
 """A backend under test, called with CPU tensors wherever it runs."""
 
+import contextlib
 import functools
 import os
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ import torch
 from hypothesis import HealthCheck, given, settings
 
 import bures_ops
+from bures_ops.selection.table import load
 
 # Multiplies the number of Hypothesis examples, for a deeper search.
 DEPTH = float(os.environ.get("BURES_TEST_DEPTH", "1"))
@@ -26,6 +28,10 @@ class Subject:
     def skip_if_interpreted(self):
         if self.interpreted:
             pytest.skip("too many kernel calls for the interpreter")
+
+    def warns_on_a_cpu(self, cause):
+        can_look = load(self.name).can_look(torch.empty(0, device=self.device))
+        return pytest.warns(RuntimeWarning, match=cause) if can_look else contextlib.nullcontext()
 
     def call(self, function, *inputs, **options):
         moved = [t.to(self.device) if isinstance(t, torch.Tensor) else t for t in inputs]

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 import bures_ops
-from bures_ops.backends import select
 from bures_ops.linalg.schedule import polar_schedule
+from bures_ops.selection.table import select
 
 from .. import baselines, cases, oracle
 from ..cases import Case

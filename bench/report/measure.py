@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 import bures_ops
-from bures_ops.backends import select
+from bures_ops.selection.table import select
 
 from .. import cases, routes
 from ..cases import Case

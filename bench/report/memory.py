@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import threading
+from collections.abc import Callable
 from pathlib import Path
 
 import bures_ops
@@ -39,6 +40,11 @@ def _measure(route: str, case: cases.Case) -> int:
     warm_up.start()
     warm_up.join()
     threading.Event().wait(0.2)
+    return peak_during(call)
+
+
+def peak_during(call: Callable[[], object]) -> int:
+    """How far this process's resident memory rises during `call`, in bytes."""
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # resets this process's high-water mark
     before = _status("VmRSS")

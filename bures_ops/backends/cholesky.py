@@ -1,8 +1,11 @@
 """Pivoted Cholesky and its solve in plain torch, with fixed shapes and no branch on the data."""
 
+import functools
+
 import torch
 from torch import Tensor
 
+from .interruptible import interruptible
 from .operands import Cutoff, Factor
 
 
@@ -37,11 +40,12 @@ def pivoted_cholesky(a: Tensor, cutoff: Cutoff) -> Factor:
 def pivoted_solve(factor: Factor, b: Tensor) -> Tensor:
     r, pivots = factor
     d = r.shape[-1]
-    live = (pivots >= 0)[..., None]
-    order = pivots.clamp_min(0).long()
+    live = ((pivots >= 0) & (pivots < d))[..., None]
+    order = pivots.clamp(0, d - 1).long()
     identity = torch.eye(d, dtype=r.dtype, device=r.device)
     triangle = torch.where(live & live.mT, r.take_along_dim(order[..., None, :], -1), identity)
-    w = torch.linalg.solve_triangular(triangle, b.to(r.dtype) * live, upper=True)
+    back_substitute = functools.partial(torch.linalg.solve_triangular, upper=True)
+    w = interruptible(back_substitute, d * b.numel() // 8, triangle, b.to(r.dtype) * live)
     # Rows past the rank go to a spare row, which is dropped.
     targets = torch.where(live, order[..., None], d).expand_as(w)
     spread = w.new_zeros(*w.shape[:-2], d + 1, w.shape[-1]).scatter(-2, targets, w)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .operands import DIAGONAL_LIFT, Batch, Cutoff, Factor, Preparation, Schedule
+from .operands import Batch, Cutoff, Factor, Preparation, Schedule
 from .reference import Backend
 
 F64 = torch.float64
@@ -24,7 +24,7 @@ def instruction_sets() -> list[str]:
 
 class CppBackend(Backend):
     name = "cpp"
-    spectral_from = 88
+    grades_float32 = True
 
     def __init__(self) -> None:
         self.instruction_set = os.environ.get("BURES_CPU_ISA", "")
@@ -66,8 +66,8 @@ class CppBackend(Backend):
         self.native.prepare(*_call(x), _batch(batches[0]), _batch(batches[1]))
         return batches
 
-    def cross(self, x: Batch, y: Batch) -> Tensor:
-        out = x.values.new_empty((*x.norms.shape, y.values.shape[-2]))
+    def cross(self, x: Batch, y: Batch, dtype: torch.dtype) -> Tensor:
+        out = x.values.new_empty((*x.norms.shape, y.values.shape[-2]), dtype=dtype)
         self.native.cross(*_call(out), _batch(x), _batch(y), _tensor(out))
         return out
 
@@ -76,9 +76,14 @@ class CppBackend(Backend):
         self.native.factor(*_call(x.values), _batch(x), _batch(y), cutoff, *map(_factor, factors))
         return factors
 
-    def checked_cholesky(self, a: Tensor, cutoff: Cutoff, limit: float) -> Factor:
+    def cholesky(self, a: Tensor, cutoff: Cutoff) -> Factor:
         out = _new_factor(a)
-        self.native.checked_cholesky(*_call(a), _tensor(a), cutoff, DIAGONAL_LIFT, limit, _factor(out))
+        self.native.cholesky(*_call(a), _tensor(a), cutoff, _factor(out))
+        return out
+
+    def checked_cholesky(self, a: Tensor, cutoff: Cutoff, lift: float, limit: float) -> Factor:
+        out = _new_factor(a)
+        self.native.checked_cholesky(*_call(a), _tensor(a), cutoff, lift, limit, _factor(out))
         return out
 
     def solve(self, factor: Factor, b: Tensor) -> Tensor:
@@ -86,9 +91,9 @@ class CppBackend(Backend):
         self.native.solve(*_call(b), _factor(factor), _tensor(b), out.data_ptr())
         return out
 
-    def polar(self, m: Tensor, schedule: Schedule) -> Tensor:
+    def polar(self, m: Tensor, schedule: Schedule, trim: bool = False) -> Tensor:
         out = m.new_empty(m.shape)
-        self.native.polar(*_call(m), _tensor(m), _packed(schedule), _tensor(out))
+        self.native.polar(*_call(m), _tensor(m), _packed(schedule), trim, _tensor(out))
         return out
 
     def sylvester(self, s: Tensor, g: Tensor, schedule: Schedule) -> Tensor:

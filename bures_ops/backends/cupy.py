@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from . import cuda_kernels, cuda_launch, load
-from .first_use import summary
+from . import cuda_kernels, cuda_launch
 from .operands import Schedule
+from .reasons import summary
 from .triton import TritonBackend
 
 if TYPE_CHECKING:
@@ -19,7 +19,6 @@ class CupyBackend(TritonBackend):
     name = "cupy"
 
     def __init__(self) -> None:
-        super().__init__()
         self.installed = _is_installed()
 
     def decline(self, device: torch.device) -> str | None:
@@ -27,8 +26,7 @@ class CupyBackend(TritonBackend):
             return f"it needs CUDA tensors, and these are on {device}"
         if not self.installed:  # CuPy is optional, so this is no cause for a warning
             return "CuPy is not installed: add the extra cuda12 or cuda13, whichever matches torch's CUDA"
-        reason = load("triton").decline(device)
-        return super().decline(device) if reason is None else f"it builds on triton, and {reason}"
+        return None
 
     def obstacle(self, device: torch.device) -> str | None:
         try:
@@ -49,7 +47,7 @@ class CupyBackend(TritonBackend):
         else:
             cuda_launch.launch(resident, matrices, a, *first, *second, entries, d, *cutoff)
 
-    def polar(self, m: Tensor, schedule: Schedule) -> Tensor:
+    def polar(self, m: Tensor, schedule: Schedule, trim: bool = False) -> Tensor:
         height, width = m.shape[-2:]
         kernel = cuda_kernels.warp_polar(max(height, width), m.dtype, schedule)
         if kernel is None:

@@ -27,6 +27,11 @@ class Batch(NamedTuple):
     trace: Tensor  # (...), wide: |X|_F^2
     how: Preparation
 
+    @property
+    def size(self) -> Tensor:
+        """The root of this side's trace term."""
+        return (self.how.weight * self.trace).sqrt()
+
 
 class Factor(NamedTuple):
     """A pivoted Cholesky factor, A = R^T R, with the columns of R in their original order.
@@ -37,6 +42,10 @@ class Factor(NamedTuple):
     r: Tensor  # (..., d, d), wide
     pivots: Tensor  # (..., d), int32
 
+    @property
+    def rank(self) -> Tensor:
+        return (self.pivots >= 0).sum(-1)
+
 
 class Cutoff(NamedTuple):
     """Column j can be a pivot while its remainder exceeds `own * A[j, j] + largest * max(diag A)`."""
@@ -44,10 +53,6 @@ class Cutoff(NamedTuple):
     own: float
     largest: float
 
-
-# A matrix input is factored at about unit diagonal, which shows its rank best. This share of the largest
-# diagonal entry is added to each scale, so that a column of pure rounding noise is not blown up.
-DIAGONAL_LIFT = 1e-4
 
 # Coefficients (a, b, c) per step: each singular value s in (0, 1] becomes a s + b s^3 + c s^5.
 Schedule = tuple[tuple[float, float, float], ...]

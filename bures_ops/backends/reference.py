@@ -5,36 +5,71 @@ docstring allows it. Results are new contiguous tensors. No primitive writes an 
 device, or lets a NaN cross from one batch entry to another.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import compress
 
 import torch
 from torch import Tensor
 
 from .cholesky import pivoted_cholesky, pivoted_solve
-from .operands import DIAGONAL_LIFT, Batch, Cutoff, Factor, Preparation, Schedule, wide_dtype
+from .interruptible import interruptible
+from .operands import Batch, Cutoff, Factor, Preparation, Schedule, wide_dtype
 from .scaling import frobenius, reciprocal_or_zero, safe_norm
 
 
 class Backend:
     name = "torch"
-    # The size from which a float32 root on a CPU is quicker by eigendecomposition; None means never.
-    spectral_from: int | None = 32
+    # Whether `polar` is quicker in float32 and still keeps each entry's own accuracy, however small it is.
+    grades_float32 = False
 
     def decline(self, device: torch.device) -> str | None:
         """Why this backend cannot take tensors on `device`, or None if it can."""
+        return None
+
+    def obstacle(self, device: torch.device) -> str | None:
+        """What is wrong with a GPU that this backend did not decline. It is asked once, and announced."""
         return None
 
     def describe(self) -> str:
         """A few words for `python -m bures_ops`."""
         return "plain torch, any device"
 
+    def can_look(self, t: Tensor) -> bool:
+        """Whether reading a value of `t` is free. Anywhere but on a CPU it would wait for the device."""
+        return t.is_cpu
+
+    def amend(
+        self,
+        needed: Tensor,
+        results: Sequence[Tensor],
+        compute: Callable[..., Sequence[Tensor]],
+        *inputs: Tensor,
+    ) -> Sequence[Tensor]:
+        """`results`, with those of `compute(*inputs)` for the problems where `needed` is true.
+
+        A CPU computes only those. Another device is handed zeros for the rest, at which its iterations end.
+        """
+
+        def spread(t: Tensor) -> Tensor:
+            return needed[(..., *[None] * (t.dim() - needed.dim()))]
+
+        if not self.can_look(needed):
+            amended = compute(*(torch.where(spread(t), t, t.new_zeros(())) for t in inputs))
+            return [torch.where(spread(old), new, old) for new, old in zip(amended, results, strict=True)]
+        count = int(needed.count_nonzero() if needed.dim() else needed)
+        if count == 0:
+            return results
+        if count == needed.numel():
+            return compute(*inputs)
+        amended = compute(*(t[needed] for t in inputs))
+        return [old.index_put((needed,), new) for new, old in zip(amended, results, strict=True)]
+
     def matmul(self, a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
         """A B as `dtype`, to at least that precision. Either may be an `.mT`, and of either float dtype."""
         # float64 products are the only ones that neither autocast nor the TF32 switches can reach.
         wide = wide_dtype(a.device)
         if wide == torch.float64:
-            return (a.to(wide) @ b.to(wide)).to(dtype)
+            return interruptible(torch.matmul, a.numel() * b.shape[-1] // 8, a.to(wide), b.to(wide)).to(dtype)
         with torch.autocast(a.device.type, enabled=False):
             return a @ b
 
@@ -47,9 +82,9 @@ class Backend:
         scales = _row_scales(x) * reciprocal_or_zero(x.trace.sqrt())[..., None]
         return _centred(x.values, x.mean, x.how) * scales[..., None]
 
-    def cross(self, x: Batch, y: Batch) -> Tensor:
-        """X Y^T of the unit rows, in the dtype of the values."""
-        return self.matmul(self.unit_rows(x), self.unit_rows(y).mT, x.values.dtype)
+    def cross(self, x: Batch, y: Batch, dtype: torch.dtype) -> Tensor:
+        """X Y^T of the unit rows."""
+        return self.matmul(self.unit_rows(x), self.unit_rows(y).mT, dtype)
 
     def factor(self, x: Batch, y: Batch, cutoff: Cutoff) -> tuple[Factor, Factor]:
         """Factors of X^T X and Y^T Y of the unit rows, accumulated in float64. Values are float32."""
@@ -62,14 +97,15 @@ class Backend:
         """The factor of a wide symmetric matrix."""
         return pivoted_cholesky(a, cutoff)
 
-    def checked_cholesky(self, a: Tensor, cutoff: Cutoff, limit: float) -> Factor:
+    def checked_cholesky(self, a: Tensor, cutoff: Cutoff, lift: float, limit: float) -> Factor:
         """The factor of (A + A^T) / 2; its R is all NaN unless |A - R^T R|_F <= limit |A|_F.
 
-        Pivots and `cutoff` refer to A balanced as DIAGONAL_LIFT describes.
+        Pivots and `cutoff` refer to A at about unit diagonal, which shows its rank best: each variable is
+        divided by the root of its diagonal entry plus `lift` times the largest.
         """
         a = a.to(wide_dtype(a.device))
         diagonal = a.diagonal(dim1=-2, dim2=-1).abs()[..., None, :]
-        sizes = (diagonal + DIAGONAL_LIFT * diagonal.amax(-1, keepdim=True)).sqrt()
+        sizes = (diagonal + lift * diagonal.amax(-1, keepdim=True)).sqrt()
         shrink = reciprocal_or_zero(sizes)
         r, pivots = self.cholesky((torch.lerp(a, a.mT, 0.5) * shrink * shrink.mT).contiguous(), cutoff)
         r = r * sizes
@@ -80,8 +116,11 @@ class Backend:
         """The wide W that is zero outside the pivot rows and has R W = B in the rows up to the rank."""
         return pivoted_solve(factor, b)
 
-    def polar(self, m: Tensor, schedule: Schedule) -> Tensor:
-        """The polar factor U V^T of M = U S V^T by Newton-Schulz, for M of any scale. Zero gives zero."""
+    def polar(self, m: Tensor, schedule: Schedule, trim: bool = False) -> Tensor:
+        """The polar factor U V^T of M = U S V^T by Newton-Schulz, for M of any scale. Zero gives zero.
+
+        With `trim`, last rows and columns that are too small for the schedule may be taken as zero.
+        """
         wide = wide_dtype(m.device)
         is_tall = m.shape[-2] >= m.shape[-1]
         x = (m if is_tall else m.mT).to(wide)
@@ -113,7 +152,7 @@ class Backend:
 
     def combine(self, x: Batch, y: Batch, p: Tensor, m: Tensor) -> Tensor:
         """The distance a^2 + b^2 - 2 a b <P, M>, at least 0, where a and b are sqrt(weight * trace)."""
-        a, b = _size(x), _size(y)
+        a, b = x.size, y.size
         overlap = (p.to(a.dtype) * m).sum((-2, -1))
         return (a * a + b * b - 2 * a * b * overlap).clamp_min(0).to(x.values.dtype)
 
@@ -124,7 +163,7 @@ class Backend:
         """
         unit = self.unit_rows(own)
         gain = (2 * own.how.weight**0.5 * upstream.to(unit.dtype))[..., None, None]
-        g = gain * (_size(own)[..., None, None] * unit - _size(other)[..., None, None] * h)
+        g = gain * (own.size[..., None, None] * unit - other.size[..., None, None] * h)
         if own.how.eps is not None:
             rows = unit * own.trace.sqrt()[..., None, None]
             radial = (rows * g).sum(-1, keepdim=True) * (own.norms > own.how.eps)[..., None]
@@ -191,7 +230,3 @@ def _row_scales(x: Batch) -> Tensor:
     if x.how.eps is None:
         return torch.ones_like(x.norms)
     return torch.where(x.norms == 0, 0, x.norms.clamp_min(x.how.eps).reciprocal())
-
-
-def _size(x: Batch) -> Tensor:
-    return (x.how.weight * x.trace).sqrt()

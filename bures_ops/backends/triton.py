@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .first_use import FirstUse, summary
-from .operands import DIAGONAL_LIFT, Batch, Cutoff, Factor, Preparation, Schedule
+from .operands import Batch, Cutoff, Factor, Preparation, Schedule
+from .reasons import summary
 from .reference import Backend
 from .scaling import frobenius, reciprocal_or_zero
 
@@ -31,14 +31,10 @@ except Exception as error:  # a broken installation raises more than ImportError
 
 class TritonBackend(Backend):
     name = "triton"
-    spectral_from = None
-
-    def __init__(self) -> None:
-        self.first_use = FirstUse(self)
 
     def decline(self, device: torch.device) -> str | None:
         if device.type == "cuda":
-            return self.first_use.verdict(with_index(device), self.obstacle)
+            return None
         if device.type == "cpu" and IMPORT_PROBLEM is None and launch.INTERPRETED:
             return None
         return IMPORT_PROBLEM or f"it needs CUDA tensors (or TRITON_INTERPRET=1), and these are on {device}"
@@ -61,8 +57,8 @@ class TritonBackend(Backend):
         statistics.statistics(*map(_rows, batches))
         return batches
 
-    def cross(self, x: Batch, y: Batch) -> Tensor:
-        return cross.cross(_rows(x), _rows(y))
+    def cross(self, x: Batch, y: Batch, dtype: torch.dtype) -> Tensor:
+        return cross.cross(_rows(x), _rows(y), dtype)
 
     def factor(self, x: Batch, y: Batch, cutoff: Cutoff) -> tuple[Factor, Factor]:
         first, second = self.factor_stack(covariance.covariances(_rows(x), _rows(y)), cutoff, expendable=True)
@@ -71,11 +67,11 @@ class TritonBackend(Backend):
     def cholesky(self, a: Tensor, cutoff: Cutoff) -> Factor:
         return self.factor_stack(a.contiguous()[None], cutoff, expendable=False)[0]
 
-    def checked_cholesky(self, a: Tensor, cutoff: Cutoff, limit: float) -> Factor:
+    def checked_cholesky(self, a: Tensor, cutoff: Cutoff, lift: float, limit: float) -> Factor:
         if a.shape[-1] > tuning.MISFIT_ALONE:
-            return super().checked_cholesky(a, cutoff, limit)
+            return super().checked_cholesky(a, cutoff, lift, limit)
         a = a.contiguous()
-        balanced, sizes = matrix_input.balance(a, DIAGONAL_LIFT)
+        balanced, sizes = matrix_input.balance(a, float(lift))
         (factor,) = self.factor_stack(balanced[None], cutoff, expendable=True)
         r = factor.r.mul_(sizes)
         matrix_input.reject_misfits(a, r.mT @ r, r, float(limit))
@@ -94,7 +90,7 @@ class TritonBackend(Backend):
     def solve(self, factor: Factor, b: Tensor) -> Tensor:
         return solve.solve(panels.Pivoted(*factor), b.contiguous())
 
-    def polar(self, m: Tensor, schedule: Schedule) -> Tensor:
+    def polar(self, m: Tensor, schedule: Schedule, trim: bool = False) -> Tensor:
         size = max(m.shape[-2:])
         if size > tuning.LONGEST_FLOAT32_SIDE:
             return polar_tiled.polar_tiled(m.double().contiguous(), schedule).to(m.dtype)
@@ -109,7 +105,9 @@ class TritonBackend(Backend):
         if config is not None:
             return sylvester.sylvester_on_chip(s, g, schedule, config)
         shrink = reciprocal_or_zero(frobenius(s))
-        return sylvester.sign_corner(s * shrink, g, schedule) * (0.5 * shrink)
+        return torch.where(
+            shrink == 0, 0, sylvester.sign_corner(s * shrink, g, shrink, schedule) * (0.5 * shrink)
+        )
 
     def combine(self, x: Batch, y: Batch, p: Tensor, m: Tensor) -> Tensor:
         if m.shape[-2] * m.shape[-1] > tuning.OVERLAP_ALONE:
@@ -132,10 +130,6 @@ class TritonBackend(Backend):
     ) -> list[Tensor]:
         pivoted = [panels.Pivoted(*factor) for factor in factors]
         return feature_gradient.feature_gradients(_rows(x), _rows(y), p, pivoted, upstream, needs)
-
-
-def with_index(device: torch.device) -> torch.device:
-    return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
 
 
 def _new_batch(values: Tensor, how: Preparation) -> Batch:

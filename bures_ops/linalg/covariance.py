@@ -7,67 +7,143 @@ With the null-null block zero, Z = W + W^T - W Pi.
 """
 
 from collections.abc import Sequence
+from itertools import compress
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..backends.operands import Factor
 from ..backends.reference import Backend
-from . import spectral
-from .factor import factor_matrix, symmetric_part, takes_spectral_route
-from .schedule import polar_schedule
-
-# The distance needs one iteration where a root and its gradient need two, the second a long one.
-SPECTRAL_LATER = 8
-
-
-def forward(backend: Backend, a: Tensor, b: Tensor) -> list[Tensor]:
-    """The distance, then both factors and `from_factors`' second result. Leading dimensions broadcast."""
-    factor_a, factor_b = factor_matrix(backend, a), factor_matrix(backend, b)
-    value, core = from_factors(backend, factor_a.r, factor_b.r, a.dtype)
-    return [value, *factor_a, *factor_b, core]
+from ..backends.scaling import frobenius, reciprocal_or_zero
+from . import gap
+from .alignment import align
+from .factor import FAINTEST, factor_matrix
+from .nuclear import nuclear_norms
+from .pairs import PairRoute
+from .polar import resolved_polar
+from .route import Spec
+from .symmetric import graded_symmetric_part
 
 
-def from_factors(backend: Backend, ra: Tensor, rb: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """The distance and P. The spectral route needs no P for the value, and returns M in its place."""
-    traces = ra.square().sum((-2, -1)) + rb.square().sum((-2, -1))
-    if takes_spectral_route(backend, ra, dtype, SPECTRAL_LATER):
-        m = _broadcast_matmul(backend, ra, rb, ra.dtype, transpose=True)
-        share = 2e-8 if dtype == torch.float64 else 1e-6
-        pairs = zip(m.reshape(-1, *m.shape[-2:]), traces.flatten().tolist(), strict=True)
-        nuclear = torch.stack([spectral.nuclear_norm(backend, one, share * trace) for one, trace in pairs])
-        nuclear, core = nuclear.view(traces.shape), m.to(dtype)
-    else:
-        m = _broadcast_matmul(backend, ra.to(dtype), rb.to(dtype), dtype, transpose=True)
-        core = backend.polar(m, polar_schedule(dtype, m.shape[-1]))
-        nuclear = (core * m).sum((-2, -1), dtype=traces.dtype)
-    return (traces - 2 * nuclear).clamp_min(0).to(dtype), core
+class Options(NamedTuple):
+    backend: str
+    keeps: bool
 
 
-def backward(
-    backend: Backend, upstream: Tensor, saved: Sequence[Tensor], needs: Sequence[bool]
-) -> list[Tensor]:
-    ra, pivots_a, rb, pivots_b, p = saved
-    if takes_spectral_route(backend, ra, p.dtype, SPECTRAL_LATER):
-        p = backend.polar(p, polar_schedule(p.dtype, p.shape[-1]))
-    sides = ((Factor(ra, pivots_a), rb, p), (Factor(rb, pivots_b), ra, p.mT))
-    return [_gradient(backend, upstream, *side) for side, needed in zip(sides, needs, strict=True) if needed]
+class Factored(NamedTuple):
+    values: Tensor
+    r: Tensor  # of unit norm
+    pivots: Tensor
+    size: Tensor  # the root of the trace
+
+    @classmethod
+    def of(cls, values: Tensor, factor: Factor) -> "Factored":
+        size = frobenius(factor.r)
+        return cls(values, factor.r * reciprocal_or_zero(size), factor.pivots, size[..., 0, 0])
+
+    @property
+    def factor(self) -> Factor:
+        return Factor(self.r, self.pivots)
 
 
-def _gradient(backend: Backend, upstream: Tensor, own: Factor, other_r: Tensor, p: Tensor) -> Tensor:
-    dtype, wide = p.dtype, own.r.dtype
-    aligned = _broadcast_matmul(backend, p, other_r.to(dtype), dtype, transpose=False)
-    # Summing over the pairs first leaves one solve per matrix.
-    residual = (upstream[..., None, None] * (own.r - aligned)).sum_to_size(own.r.shape)
-    w = backend.solve(own, residual.contiguous())
-    if not (w.is_cpu and bool((own.pivots >= 0).all())):  # only a CPU can look at the rank for free
-        basis = backend.polar(own.r, polar_schedule(wide, w.shape[-1]))
-        projector = backend.matmul(basis.mT, basis, wide)
-        w = backend.matmul(projector, w, wide)
-        w = 2 * w - backend.matmul(w, projector, wide)
-    return symmetric_part(w).to(dtype)
+class Turn(NamedTuple):
+    p: Tensor
 
 
-def _broadcast_matmul(backend: Backend, a: Tensor, b: Tensor, dtype: torch.dtype, transpose: bool) -> Tensor:
-    a, b = (t.contiguous() for t in torch.broadcast_tensors(a, b))
-    return backend.matmul(a, b.mT if transpose else b, dtype)
+class Nothing(NamedTuple):
+    pass
+
+
+class CovarianceRoute(PairRoute):
+    Side = Factored
+
+    def turn(self, backend: Backend, a: Factored, b: Factored, meeting: Any) -> Tensor:
+        """P, as the gradient needs it."""
+        return _aligned(backend, a, b)[0]
+
+    def fitting(self, inputs: Sequence[Spec], wide: torch.dtype) -> list[Spec]:
+        d = inputs[0].shape[-1]
+        return [spec.each(d, d, dtype=inputs[0].dtype) for spec in inputs]
+
+    def side_layout(self, values: Spec, wide: torch.dtype) -> list[Spec]:
+        d = values.shape[-1]
+        return [values.each(d, d, dtype=wide), values.each(d, dtype=torch.int32), values.each(dtype=wide)]
+
+    def meeting_shape(self, x: Spec, y: Spec) -> tuple[int, int]:
+        return x.shape[-1], x.shape[-1]
+
+    def describe(self, backend: Backend, x: Tensor, y: Tensor, options: Options) -> tuple[Factored, Factored]:
+        return Factored.of(x, factor_matrix(backend, x)[0]), Factored.of(y, factor_matrix(backend, y)[0])
+
+    def slopes(
+        self,
+        backend: Backend,
+        upstream: Tensor,
+        x: Any,
+        y: Any,
+        meeting: Any,
+        needs: Sequence[bool],
+        options: Options,
+    ) -> list[Tensor]:
+        """Ra - P Rb, weighted. Summing it over the pairs first leaves one solve per matrix."""
+        p, slopes = self.turn(backend, x, y, meeting), []
+        for own, other, turn in compress(((x, y, p), (y, x, p.mT)), needs):
+            aligned = backend.matmul(turn, other.r, p.dtype)
+            weight_own, weight_other = ((upstream * side.size)[..., None, None] for side in (own, other))
+            slopes.append((weight_own * own.r).addcmul_(weight_other, aligned, value=-1))
+        return slopes
+
+    def gradient(self, backend: Backend, side: Factored, slope: Tensor) -> Tensor:
+        def on_the_range(a: Tensor, w: Tensor, r: Tensor, rank: Tensor) -> list[Tensor]:
+            basis = resolved_polar(backend, r, rank, FAINTEST**0.5)
+            projector = backend.matmul(basis.mT, basis, w.dtype)
+            w = backend.matmul(projector, w, w.dtype)
+            inside = backend.matmul(w, projector, w.dtype)
+            return [graded_symmetric_part(inside, a) + ((w - inside) + (w - inside).mT)]
+
+        a, rank = side.values, side.factor.rank
+        w = backend.solve(side.factor, slope).mul_(reciprocal_or_zero(side.size)[..., None, None])
+        (z,) = backend.amend(
+            rank < a.shape[-1], [graded_symmetric_part(w, a)], on_the_range, a, w, side.r, rank
+        )
+        return z.to(a.dtype).contiguous()
+
+
+def _aligned(backend: Backend, a: Factored, b: Factored) -> Sequence[Tensor]:
+    return align(backend, a.r, b.r, a.factor.rank.minimum(b.factor.rank), a.values.dtype)
+
+
+class Iterated(CovarianceRoute):
+    name, Meeting = "covariance", Turn
+
+    def turn(self, backend: Backend, a: Factored, b: Factored, meeting: Turn) -> Tensor:
+        return meeting.p
+
+    def meet(self, backend: Backend, x: Factored, y: Factored, options: Options) -> tuple[Tensor, Turn]:
+        p, overlap = _aligned(backend, x, y)
+        terms = gap.Terms(x.size, y.size, overlap, torch.zeros_like(x.size))
+        inputs = x.values, y.values
+        value = gap.distance(backend, terms, p.dtype, inputs, lambda ra, rb, p: (ra, rb, p), x.r, y.r, p)
+        return value, Turn(p.to(value.dtype))
+
+
+class Spectral(CovarianceRoute):
+    """The value from singular values alone. Only a gradient or a small distance pays for P."""
+
+    name, Meeting = "covariance_spectral", Nothing
+
+    def meet(self, backend: Backend, x: Factored, y: Factored, options: Options) -> tuple[Tensor, Nothing]:
+        def operands(*fields: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+            a, b = Factored(fields[0], *fields[:3]), Factored(fields[3], *fields[3:])  # wide values: a wide P
+            return a.r, b.r, _aligned(backend, a, b)[0]
+
+        m = backend.matmul(x.r, y.r.mT, x.r.dtype)
+        overlap = nuclear_norms(backend, m, x.size, y.size, x.values.dtype)
+        terms = gap.Terms(x.size, y.size, overlap, torch.zeros_like(x.size))
+        return gap.distance(
+            backend, terms, m.dtype, (x.values, y.values), operands, *x[1:], *y[1:]
+        ), Nothing()
+
+
+ITERATED, SPECTRAL = Iterated(), Spectral()

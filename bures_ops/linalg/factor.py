@@ -1,52 +1,125 @@
-"""How a matrix input is factored: where its rank ends, and when it is not semi-definite at all."""
+"""How a matrix input is factored: where its rank ends, and when it is not semi-definite at all.
+
+Rounding is relative to each entry, so rank is judged at unit diagonal, where no unit matters. The iteration
+wants the opposite, a factor whose rows fall in size. One factorisation serves both for a matrix of plainly
+full rank in like units. Any other gets a second look.
+"""
+
+import functools
+import warnings
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from ..backends.operands import DIAGONAL_LIFT, Cutoff, Factor
+from ..backends.operands import Cutoff, Factor, wide_dtype
 from ..backends.reference import Backend
 from ..backends.scaling import frobenius
+from .polar import resolved_polar
+from .symmetric import diagonal, symmetric_part
 
-# A matrix this far, relative to its norm, from symmetric positive semi-definite gives NaN.
-INDEFINITE = 1e-4
+# A matrix whose skew or negative part is a larger share of its norm gives NaN.
+SKEW, NEGATIVE = 1e-4, 1e-2
+# A variance below this share of the largest counts as zero.
+FAINTEST = 1e-32
+# Balancing stops this far short of unit diagonal, so that size and not rounding picks among equal pivots.
+LIFT = 1e-8
+# Variances within this ratio need no grading.
+EVEN = 256
 
 
 def noise_level(dtype: torch.dtype, d: int) -> float:
-    """Pivots below this share of their diagonal entry are the input's own rounding."""
+    """In a singular matrix, pivots below this share of their diagonal entry are the input's own rounding."""
     return 4e-6 if dtype == torch.float32 else max(d, 48) * 2e-16
 
 
-def factor_matrix(backend: Backend, a: Tensor, level: float | None = None) -> Factor:
-    """A = R^T R up to the detected rank; R is NaN where A is not symmetric positive semi-definite."""
-    own = noise_level(a.dtype, a.shape[-1]) if level is None else level
-    # Pivots below this would give singular values of R that the polar schedule does not reach.
-    largest = 1e-12 if a.dtype == torch.float32 else 1e-20
-    cutoff = Cutoff(own, largest / DIAGONAL_LIFT)
-    factor = backend.checked_cholesky(a, cutoff, INDEFINITE)
-    # Cholesky can magnify a slightly negative eigenvalue d times. A CPU can afford a second opinion.
-    if a.is_cpu and backend.spectral_from is not None and (refused := factor.r[..., 0, 0].isnan()).any():
-        second = backend.checked_cholesky(_nearest_semidefinite(a[refused].double()), cutoff, INDEFINITE)
-        factor.r[refused], factor.pivots[refused] = second
-    return factor
+def definite_margin(dtype: torch.dtype, d: int, inverse: bool) -> float:
+    """At unit diagonal, rounding alone does not lift every eigenvalue of a singular matrix above this.
 
-
-def _nearest_semidefinite(a: Tensor) -> Tensor:
-    """NaN where that is not near."""
-    values, vectors = torch.linalg.eigh(symmetric_part(a.nan_to_num(0, 0, 0)))
-    nearest = vectors * values.clamp_min(0)[..., None, :] @ vectors.mT
-    return torch.where(frobenius(a - nearest) <= INDEFINITE * frobenius(a), nearest, torch.nan).contiguous()
-
-
-def takes_spectral_route(backend: Backend, a: Tensor, dtype: torch.dtype, later: float = 1) -> bool:
-    """Eigensolvers wait for a GPU and are slow on it, but win on a CPU at large sizes.
-
-    `later` scales the size at which they do, relative to a float32 `sqrtm`. The float64 iteration has more
-    steps at half the rate, so it loses sooner.
+    The smallest matrices have few entries to round. An inverse magnifies a mistake, so it takes no risk.
     """
-    if not a.is_cpu or backend.spectral_from is None:
-        return False
-    return a.shape[-1] >= backend.spectral_from * later * (0.4 if dtype == torch.float64 else 1)
+    if dtype == torch.float64:
+        return 8 * torch.finfo(dtype).eps
+    return (4 if inverse else min(max(d - 2, 1), 4)) * torch.finfo(dtype).eps
 
 
-def symmetric_part(a: Tensor) -> Tensor:
-    return torch.add(a, a.mT, out=a.new_empty(a.shape)).mul_(0.5)
+def shortest_row(r: Tensor) -> Tensor:
+    """The least length of a factor's non-zero rows, which is about its least non-zero singular value."""
+    lengths = torch.linalg.vector_norm(r, dim=-1)
+    return torch.where(lengths > 0, lengths, lengths[..., :1]).amin(-1)
+
+
+def factor_matrix(backend: Backend, a: Tensor, inverse: bool = False) -> tuple[Factor, Tensor]:
+    """A graded R with R^T R = A up to the detected rank, and whether A is definite but for zero rows.
+
+    R is NaN where A is not near a symmetric positive semi-definite matrix.
+    """
+    d = a.shape[-1]
+    level, margin = noise_level(a.dtype, d), definite_margin(a.dtype, d, inverse)
+    r, pivots = backend.checked_cholesky(a, Cutoff(level, FAINTEST / LIFT), LIFT, SKEW)
+    variances = diagonal(a)
+    # The last pivot is at most about d times the least eigenvalue.
+    definite = (r[..., -1, :].square() / (4 * d * margin) > variances.abs()).any(-1)
+    least, largest = variances.aminmax(dim=-1)
+    uneven = least < largest / EVEN
+    look_again = functools.partial(_look_again, backend, level, margin)
+    r, pivots, definite = backend.amend(
+        uneven | ~definite, (r, pivots, definite), look_again, a, r, pivots, uneven
+    )
+    return Factor(r, pivots), definite
+
+
+def _look_again(
+    backend: Backend, level: float, margin: float, a: Tensor, r: Tensor, pivots: Tensor, uneven: Tensor
+) -> Sequence[Tensor]:
+    a, refused = a.to(wide_dtype(a.device)), r[..., 0, 0].isnan()
+    symmetric = symmetric_part(a)
+    variances = diagonal(symmetric)
+    live = (variances > FAINTEST * variances.amax(-1, keepdim=True)).sum(-1)
+    # Noise takes either sign and a ridge only one, so this tells them apart where no pivot's size can.
+    lowered = backend.cholesky(symmetric - margin * variances.diag_embed(), Cutoff(0, FAINTEST))
+    definite = (lowered.rank == live) & ~refused
+    rank = torch.where(definite, live, Factor(r, pivots).rank.minimum(live - 1))
+    beyond = torch.arange(a.shape[-1], device=a.device) >= rank[..., None]
+    first = Factor(r * ~beyond[..., None], pivots.masked_fill(beyond, -1))
+    # What remains is float64's rounding, and a definite matrix has no pivot below its margin.
+    cutoff = Cutoff(min(1e-11, margin / 2), FAINTEST)
+
+    def regrade(
+        symmetric: Tensor, r: Tensor, pivots: Tensor, definite: Tensor, rank: Tensor
+    ) -> Sequence[Tensor]:
+        cleaned = torch.where(definite[..., None, None], symmetric, backend.matmul(r.mT, r, r.dtype))
+        graded = backend.cholesky(cleaned, cutoff)
+        agrees = (graded.rank == rank)[..., None]
+        return torch.where(agrees[..., None], graded.r, r), torch.where(agrees, graded.pivots, pivots)
+
+    regraded = backend.amend(
+        (uneven | (first.rank < rank)) & ~refused, first, regrade, symmetric, *first, definite, rank
+    )
+    return *backend.amend(refused, regraded, functools.partial(_nearest, backend, level), a), definite
+
+
+def _nearest(backend: Backend, level: float, a: Tensor) -> Factor:
+    """The factor of the nearest semi-definite matrix, (A + sign(A) A) / 2, or NaN if that is not near."""
+    symmetric, norm = symmetric_part(a), frobenius(a)
+    rank = a.new_full(a.shape[:-2], a.shape[-1])
+    sign = resolved_polar(backend, symmetric, rank, 1e-10)
+    nearest = symmetric_part(symmetric + backend.matmul(sign, symmetric, a.dtype)) / 2
+    skew, negative = frobenius(a - symmetric) / norm, frobenius(symmetric - nearest) / norm
+    if backend.can_look(a):
+        _warn(skew, negative)
+    r, pivots = backend.cholesky(nearest, Cutoff(level, 1e-10))
+    return Factor(torch.where((skew <= SKEW) & (negative <= NEGATIVE), r, torch.nan), pivots)
+
+
+def _warn(skew: Tensor, negative: Tensor) -> None:
+    """A matrix that holds a NaN or inf is neither. The text has no figures, so Python shows it once."""
+    flaws = {
+        f"is not symmetric (its skew part is over {SKEW:g} of its norm)": skew > SKEW,
+        f"is not positive semi-definite (its negative part is over {NEGATIVE:g} of its norm)": negative
+        > NEGATIVE,
+    }
+    if causes := [cause for cause, found in flaws.items() if found.any()]:
+        warnings.warn(
+            f"bures_ops gives NaN for a matrix that {' or '.join(causes)}", RuntimeWarning, stacklevel=1
+        )

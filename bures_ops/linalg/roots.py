@@ -1,120 +1,220 @@
 """The square root and the pseudo-inverse root by Newton-Schulz, and their gradients.
 
-With A = R^T R and P the polar factor of R, the root is S = P^T R and Pi = P^T P projects on its range.
-Differentiating S S = A gives S dS + dS S = dA, an equation that is its own adjoint. In an eigenbasis, with
-s the eigenvalues of S, the gradient is G[i, j] times
+With A = R^T R and P the polar factor of R, the root is S = P^T R, its inverse is W = R^-1 P, and
+Pi = P^T P projects on the range. Differentiating S S = A gives S dS + dS S = dA, an equation that is its own
+adjoint. In an eigenbasis, with s the eigenvalues of S and l an eigenvalue of A that was dropped, the gradient
+is G[i, j] times
 
-                   range-range                range-null    null-null
-    root           1 / (si + sj)              1 / si        0
-    inverse root   -1 / (si sj (si + sj))     1 / si^3      0
+                   range-range                range-null             null-null
+    root           1 / (si + sj)              1 / si                 0
+    inverse root   -1 / (si sj (si + sj))     1 / (si (si^2 - l))    0
 """
 
-import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..backends.operands import wide_dtype
+from ..backends.operands import Cutoff, Factor, wide_dtype
 from ..backends.reference import Backend
 from ..backends.scaling import frobenius, reciprocal_or_zero
-from . import spectral
-from .factor import factor_matrix, noise_level, symmetric_part, takes_spectral_route
-from .schedule import polar_schedule, sylvester_schedule
+from .factor import FAINTEST, factor_matrix, noise_level, shortest_row
+from .polar import iteration_dtype, resolved_polar
+from .route import Route, Spec
+from .schedule import SYLVESTER_FLOOR, deepest_sylvester_schedule, sylvester_schedule
+from .symmetric import diagonal, graded_symmetric_part, identity, sandwich, symmetric_part
 
-# The smallest cut-off whose square root the float64 schedule can still tell from zero.
 SMALLEST_RTOL = 1e-18
 
 
-def forward(backend: Backend, a: Tensor, inverse: bool, rtol: float | None) -> list[Tensor]:
-    """The root, then a (d, d) and a (d,) tensor for `backward`: Pi and its diagonal, or the eigenpairs."""
-    level = noise_level(a.dtype, a.shape[-1])
-    rtol = level if rtol is None else max(rtol, SMALLEST_RTOL)
-    if _is_spectral(backend, a, inverse):
-        return spectral.root(backend, a, inverse, rtol)
-    if inverse:
-        root, projector = _inverse_root(backend, a, rtol, level)
-    else:
-        root, p = _root(backend, factor_matrix(backend, a).r.to(a.dtype))
-        projector = backend.matmul(p.mT, p, a.dtype)
-    diagonal = projector.diagonal(dim1=-2, dim2=-1).clone(memory_format=torch.contiguous_format)
-    return [t.to(a.dtype) for t in (root, projector, diagonal)]
+class Options(NamedTuple):
+    backend: str
+    rtol: float | None
 
 
-def backward(backend: Backend, upstream: Tensor, saved: list[Tensor], inverse: bool) -> Tensor:
-    root, projector, diagonal = saved
-    if _is_spectral(backend, root, inverse):
-        return spectral.root_gradient(backend, upstream, saved[1], saved[2], inverse)
-    g, dtype = symmetric_part(upstream), root.dtype
-    if inverse:
-        # -1 / (si sj (si + sj)) = -(yi yj)^2 / (yi + yj) with y = 1 / s. Unit norm keeps y^4 in range.
-        size = frobenius(root)
-        root = root * reciprocal_or_zero(size)
-        square = symmetric_part(backend.matmul(root, root, dtype))
-        inside = -_sandwich(backend, square, g)
-    else:
-        inside = g
-    # Only a CPU can look at the rank for free.
-    if root.is_cpu and bool((diagonal.sum(-1) > root.shape[-1] - 0.5).all()):
-        z = backend.sylvester(root, inside, sylvester_schedule(dtype))
-    else:
-        slope = backend.matmul(square, root, dtype) if inverse else _pseudo_inverse(backend, root, projector)
-        across = backend.matmul(slope, g - backend.matmul(g, projector, dtype), dtype)
-        z = _solve_on_range(backend, root, inside, projector) + across + across.mT
-    return (z * size * size * size if inverse else z).contiguous()
+class RootState(NamedTuple):
+    root: Tensor
+    projector: Tensor
+    least: Tensor  # about the least non-zero eigenvalue of the root
 
 
-def _is_spectral(backend: Backend, a: Tensor, inverse: bool) -> bool:
-    return takes_spectral_route(backend, a, a.dtype, later=0.1 if inverse else 1)
+class InverseState(NamedTuple):
+    inverse: Tensor
+    filled: Tensor  # the root, with its null space filled
+    least: Tensor
+    projector: Tensor  # wide
+    threshold: Tensor  # wide; it lies between the eigenvalues of A that are dropped and those that are kept
 
 
-def _root(backend: Backend, r: Tensor) -> tuple[Tensor, Tensor]:
-    p = _polar(backend, r)
-    return symmetric_part(backend.matmul(p.mT, r, r.dtype)), p
+def cut_share(a: Tensor, definite: Tensor, rtol: float | None) -> Tensor:
+    """The share of the largest eigenvalue up to which the inverse root drops them; 0 drops only zero rows."""
+    d, wide = a.shape[-1], wide_dtype(a.device)
+    if rtol is None:
+        return (~definite).to(wide) * noise_level(a.dtype, d)
+    return ((~definite).to(wide) * noise_level(wide, d)).clamp_min(max(rtol, SMALLEST_RTOL))
 
 
-def _inverse_root(backend: Backend, a: Tensor, rtol: float, level: float) -> tuple[Tensor, Tensor]:
-    wide = a.to(wide_dtype(a.device))
-    if a.dtype != wide.dtype and rtol >= level:
-        # A truncated factor would move the input's rounding into the small eigenvalues, so A is cut first.
-        nan_if_indefinite = 0 * factor_matrix(backend, a).r[..., :1, :1]
-        projector = _projector_above(backend, symmetric_part(wide), rtol)
-        r = factor_matrix(backend, _sandwich(backend, projector, wide)).r + nan_if_indefinite
-        root, projector = _root(backend, r.to(a.dtype))[0], projector.to(a.dtype)
-    else:  # so small a cut-off shows only after the root has halved its exponent
-        root = _root(backend, factor_matrix(backend, wide, min(level, rtol)).r)[0]
-        projector = _projector_above(backend, root, math.sqrt(rtol))
-        root = _sandwich(backend, projector, root)
-    return _pseudo_inverse(backend, root, projector), projector
+def root_of(backend: Backend, a: Tensor, factor: Factor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """S and P, in `dtype`."""
+    r = factor.r.to(dtype)
+    p = resolved_polar(backend, r, factor.rank, FAINTEST**0.5)
+    return graded_symmetric_part(backend.matmul(p.mT, r, dtype), a), p
 
 
-def _polar(backend: Backend, m: Tensor) -> Tensor:
-    return backend.polar(m, polar_schedule(m.dtype, m.shape[-1]))
+def inverse_root_of(
+    backend: Backend, a: Tensor, factor: Factor, share: Tensor, dtype: torch.dtype
+) -> InverseState:
+    """The roots are iterated in `dtype`, and returned wide."""
+    wide = factor.r.dtype
+
+    def cut(a: Tensor, share: Tensor, nan_if_refused: Tensor) -> Sequence[Tensor]:
+        # A truncated factor would move the input's rounding into the small eigenvalues, so A itself is cut.
+        a = symmetric_part(a.to(wide)) + nan_if_refused[..., None, None]
+        largest = _largest_eigenvalue(backend, a)
+        threshold = torch.where(largest > 0, share[..., None, None] * largest, 1)
+        sign = resolved_polar(
+            backend, a - threshold * identity(a), torch.full_like(share, a.shape[-1]), 1e-20
+        )
+        projector = symmetric_part(sign + identity(a)) / 2
+        for _ in range(2):  # rounding turns the sign a little among eigenvalues near the threshold
+            projector = sandwich(backend, projector, 3 * identity(a) - 2 * projector)
+        filled = sandwich(backend, projector, a) + largest * _null_projector(backend, projector)
+        r, pivots = backend.cholesky(filled, Cutoff(0, FAINTEST))
+        return r + nan_if_refused[..., None, None], pivots, projector, threshold[..., 0, 0]
+
+    def project(inverse: Tensor, projector: Tensor) -> list[Tensor]:
+        return [sandwich(backend, projector, inverse)]
+
+    is_cut, live = share > 0, factor.r.any(-2).to(wide)
+    uncut = (*factor, live.diag_embed(), share)
+    r, pivots, projector, threshold = backend.amend(is_cut, uncut, cut, a, share, 0 * factor.r[..., 0, 0])
+    factor = Factor(r, pivots)
+    root, p = root_of(backend, a, factor, dtype)
+    inverse = graded_symmetric_part(backend.solve(factor, p), a)
+    (inverse,) = backend.amend(is_cut, [inverse], project, inverse, projector)
+    least = reciprocal_or_zero(frobenius(inverse))[..., 0, 0]
+    filled = root.to(wide) + (least[..., None] * ~r.any(-2)).diag_embed()
+    return InverseState(inverse, filled, least, projector, threshold.maximum(least.square() / 2))
 
 
-def _identity(like: Tensor) -> Tensor:
-    return torch.eye(like.shape[-1], dtype=like.dtype, device=like.device)
+class Root(Route):
+    name, inputs, state = "root", ("a",), RootState._fields[1:]
+
+    def layout(self, inputs: Sequence[Spec], wide: torch.dtype, options: Options) -> list[Spec]:
+        (a,) = inputs
+        return [a, a, a.each()]
+
+    def forward(self, backend: Backend, inputs: Sequence[Tensor], options: Options) -> list[Tensor]:
+        (a,) = inputs
+        factor, _ = factor_matrix(backend, a)
+        root, p = root_of(backend, a, factor, iteration_dtype(backend, a.dtype, factor.r.dtype))
+        state = RootState(root, backend.matmul(p.mT, p, p.dtype), shortest_row(factor.r))
+        return [t.to(a.dtype).contiguous() for t in state]
+
+    def backward(
+        self,
+        backend: Backend,
+        upstream: Tensor,
+        inputs: Sequence[Tensor],
+        state: Sequence[Tensor],
+        needs: Sequence[bool],
+        options: Options,
+    ) -> list[Tensor]:
+        root, projector, least = RootState(*state)
+        g, dtype = symmetric_part(upstream), root.dtype
+
+        def fill(root: Tensor, projector: Tensor) -> list[Tensor]:
+            return [root + frobenius(root) / root.shape[-1] * _null_projector(backend, projector)]
+
+        def across(z: Tensor, g: Tensor, filled: Tensor, projector: Tensor, least: Tensor) -> list[Tensor]:
+            inverse = sandwich(
+                backend, projector, _sylvester(backend, filled, 2 * symmetric_part(projector), least)
+            )
+            cross = backend.matmul(inverse, g - backend.matmul(g, projector, dtype), dtype)
+            return [sandwich(backend, projector, z) + (cross + cross.mT)]
+
+        singular = diagonal(projector).sum(-1) < root.shape[-1] - 0.5
+        (filled,) = backend.amend(singular, [root], fill, root, projector)
+        z = _sylvester(backend, filled, g, least)
+        return [backend.amend(singular, [z], across, z, g, filled, projector, least)[0].contiguous()]
 
 
-def _sandwich(backend: Backend, outer: Tensor, inner: Tensor) -> Tensor:
-    return symmetric_part(backend.matmul(outer, backend.matmul(inner, outer, outer.dtype), outer.dtype))
+class InverseRoot(Route):
+    name, inputs, state = "inverse_root", ("a",), InverseState._fields[1:]
+
+    def layout(self, inputs: Sequence[Spec], wide: torch.dtype, options: Options) -> list[Spec]:
+        (a,) = inputs
+        return [a, a, a.each(), a._replace(dtype=wide), a.each(dtype=wide)]
+
+    def forward(self, backend: Backend, inputs: Sequence[Tensor], options: Options) -> list[Tensor]:
+        (a,) = inputs
+        factor, definite = factor_matrix(backend, a, inverse=True)
+        dtype = iteration_dtype(backend, a.dtype, factor.r.dtype)
+        found = inverse_root_of(backend, a, factor, cut_share(a, definite, options.rtol), dtype)
+        return [
+            *(t.to(a.dtype).contiguous() for t in found[:3]),
+            found.projector.contiguous(),
+            found.threshold,
+        ]
+
+    def backward(
+        self,
+        backend: Backend,
+        upstream: Tensor,
+        inputs: Sequence[Tensor],
+        state: Sequence[Tensor],
+        needs: Sequence[bool],
+        options: Options,
+    ) -> list[Tensor]:
+        inverse, filled, least, projector, threshold = InverseState(*state)
+        g, wide = symmetric_part(upstream), projector.dtype
+
+        def across(
+            z: Tensor, g: Tensor, a: Tensor, inverse: Tensor, projector: Tensor, t: Tensor
+        ) -> list[Tensor]:
+            # si^2 - l is the sum of their distances from the threshold, so this too is a Sylvester equation.
+            null = identity(a) - projector
+            shifted = symmetric_part(a.to(wide)) - t[..., None, None] * identity(a)
+            distances = symmetric_part(backend.matmul(projector - null, shifted, wide))
+            source = backend.matmul(inverse.to(wide), backend.matmul(g.to(wide), null, wide), wide)
+            cross = backend.sylvester(distances, 2 * symmetric_part(source), deepest_sylvester_schedule())
+            cross = backend.matmul(projector, backend.matmul(cross, null, wide), wide)
+            return [z + (cross + cross.mT).to(z.dtype)]
+
+        z = _sylvester(backend, filled, -sandwich(backend, inverse, g), least)
+        singular = diagonal(projector).sum(-1) < z.shape[-1] - 0.5
+        return [
+            backend.amend(singular, [z], across, z, g, inputs[0], inverse, projector, threshold)[
+                0
+            ].contiguous()
+        ]
 
 
-def _solve_on_range(backend: Backend, s: Tensor, g: Tensor, projector: Tensor) -> Tensor:
-    """Z = Pi Z Pi with S Z + Z S = Pi G Pi. Filling the null space of S makes the equation regular."""
-    filled = s + frobenius(s) / s.shape[-1] * (_identity(s) - symmetric_part(projector))
-    return _sandwich(backend, projector, backend.sylvester(filled, g, sylvester_schedule(s.dtype)))
+def _null_projector(backend: Backend, projector: Tensor) -> Tensor:
+    """I - Pi, squared so that its rounding on the range is too small to swamp a thin direction."""
+    null = identity(projector) - projector
+    return symmetric_part(backend.matmul(null, null, null.dtype))
 
 
-def _pseudo_inverse(backend: Backend, s: Tensor, projector: Tensor) -> Tensor:
-    return _solve_on_range(backend, s, 2 * symmetric_part(projector), projector)
+def _sylvester(backend: Backend, s: Tensor, g: Tensor, least: Tensor) -> Tensor:
+    """Z with S Z + Z S = G. Where `least` may lie below the usual schedule, a wide and longer one runs."""
+
+    def deeply(s: Tensor, g: Tensor) -> list[Tensor]:
+        wide = wide_dtype(s.device)
+        return [backend.sylvester(s.to(wide), g.to(wide), deepest_sylvester_schedule()).to(s.dtype)]
+
+    thin = least < 30 * SYLVESTER_FLOOR[s.dtype] * diagonal(s).sum(-1)
+    return backend.amend(thin, [backend.sylvester(s, g, sylvester_schedule(s.dtype))], deeply, s, g)[0]
 
 
-def _projector_above(backend: Backend, s: Tensor, share: float) -> Tensor:
-    """The projector on the eigenvalues of S above `share` of the largest: (I + sign(S - t I)) / 2."""
-    power = s = s * reciprocal_or_zero(frobenius(s))
-    for _ in range(8):  # S^512 weights the mean below so that it is within 1% of the largest eigenvalue
-        power = backend.matmul(power, power, s.dtype)
+def _largest_eigenvalue(backend: Backend, a: Tensor) -> Tensor:
+    size = frobenius(a)
+    power = a = a * reciprocal_or_zero(size)
+    for _ in range(8):  # A^512 weights the mean below so that it is within 1% of the largest eigenvalue
+        power = backend.matmul(power, power, a.dtype)
         power = power * reciprocal_or_zero(frobenius(power))
-    largest = (backend.matmul(s, power, s.dtype) * power).sum((-2, -1), keepdim=True)
-    threshold = torch.where(largest == 0, 1, share * largest)
-    return symmetric_part(_polar(backend, s - threshold * _identity(s)) + _identity(s)) / 2
+    return size * (backend.matmul(a, power, a.dtype) * power).sum((-2, -1), keepdim=True)
+
+
+ROOT, INVERSE_ROOT = Root(), InverseRoot()

@@ -22,17 +22,35 @@ MARGIN = 0.01
 NARROW = 2e-3
 
 
+# The least singular value, as a share of the norm, that the usual schedule resolves, and how well.
+POLAR_FLOOR = SYLVESTER_FLOOR = {torch.float32: 1e-7, torch.float64: 1e-11}
+TOLERANCE = {torch.float32: 1e-7, torch.float64: 1e-14}
+# Most problems need no more than this, or than twice as many decades.
+SHORT_FLOOR = 1e-5
+
+
+@functools.cache
 def polar_schedule(dtype: torch.dtype, k: int) -> Schedule:
-    """Quintic steps for a matrix with k singular values, each of which may cost about `lower` in error."""
-    if dtype == torch.float64:
-        return minimax_schedule(1e-11, 1e-14, 5)
-    return minimax_schedule(min(1e-7, 4e-5 / 2 ** (k - 1).bit_length()), 1e-7, 5)
+    """Quintic steps for a matrix with k singular values, each of which may cost about the floor in error."""
+    return minimax_schedule(min(POLAR_FLOOR[dtype], 4e-5 / 2 ** (k - 1).bit_length()), TOLERANCE[dtype], 5)
+
+
+@functools.cache
+def polar_rounds(dtype: torch.dtype, floor: float) -> tuple[Schedule, ...]:
+    """Schedules that together reach `floor`: two short ones, then long ones while they are needed."""
+    floors: list[float] = []
+    while (left := floor / math.prod(floors)) < 0.5:
+        floors.append(SHORT_FLOOR if len(floors) < 2 or left >= SHORT_FLOOR else POLAR_FLOOR[dtype])
+    return tuple(minimax_schedule(lower, TOLERANCE[dtype], 5) for lower in floors)
 
 
 def sylvester_schedule(dtype: torch.dtype) -> Schedule:
-    if dtype == torch.float64:
-        return minimax_schedule(1e-11, 1e-14, 3)
-    return minimax_schedule(1e-7, 1e-7, 3)
+    return minimax_schedule(SYLVESTER_FLOOR[dtype], TOLERANCE[dtype], 3)
+
+
+def deepest_sylvester_schedule() -> Schedule:
+    """For float64, down to the least eigenvalue that the root of a factored matrix can have."""
+    return minimax_schedule(1e-17, TOLERANCE[torch.float64], 3)
 
 
 @functools.cache

@@ -1,81 +1,124 @@
-"""The CPU's route for large matrix inputs: a float64 eigendecomposition in place of the iteration."""
+"""The roots of a large matrix by a float64 eigendecomposition, which is quicker than the iteration on a CPU.
 
-import numpy as np
+The rank still comes from the factor, so the size of a matrix never changes it. An eigensolver is accurate
+only relative to the largest eigenvalue. Where that is not enough, the root is iterated after all, and the
+eigenvectors for the gradient come from the root.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
+from ..backends.interruptible import interruptible
+from ..backends.operands import Factor
 from ..backends.reference import Backend
-from .factor import INDEFINITE, noise_level, symmetric_part
+from ..backends.scaling import reciprocal_or_zero
+from .factor import factor_matrix
+from .roots import Options, cut_share, inverse_root_of, root_of
+from .route import Route, Spec
+from .symmetric import diagonal, symmetric_part
 
-# What the eigensolver itself may add to an eigenvalue, relative to the largest.
-SOLVER_NOISE = 8 * torch.finfo(torch.float64).eps
-
-
-def root(backend: Backend, a: Tensor, inverse: bool, rtol: float) -> list[Tensor]:
-    """The root of A, its eigenvectors as rows, and the root's eigenvalues, which are zero past the rank."""
-    # The bookkeeping is in NumPy: at d = 64, torch's cost per call would add a third to the solver's.
-    with np.errstate(all="ignore"):
-        matrix = a.numpy(force=True)
-        flat = matrix.reshape(*matrix.shape[:-2], -1)
-        peak = np.maximum(flat.max(-1, keepdims=True), -flat.min(-1, keepdims=True), dtype=np.float64)
-        unit = matrix / peak[..., None]
-        if not (solvable := (peak > 0) & (peak < np.inf)).all():
-            unit[~solvable[..., 0]] = 0  # the solver would raise on NaN
-        asymmetry = np.zeros_like(peak)
-        if not np.array_equal(matrix, matrix.swapaxes(-2, -1)):
-            skew = (unit - unit.swapaxes(-2, -1)) / 2
-            unit, asymmetry = unit - skew, np.square(skew).sum((-2, -1))[..., None]
-        eigenvalues, columns = torch.linalg.eigh(torch.from_numpy(unit).mT)
-        values = eigenvalues.numpy()
-        misfit = np.square(np.minimum(values, 0)).sum(-1, keepdims=True) + asymmetry
-        fits = (misfit <= INDEFINITE**2 * np.square(values).sum(-1, keepdims=True)) & (peak < np.inf)
-        cut = rtol * values[..., -1:] if inverse else _noise_floor(values, noise_level(a.dtype, a.shape[-1]))
-        roots = np.sqrt(values) * np.sqrt(peak)
-        roots = np.where(fits, np.where(values > cut, 1 / roots if inverse else roots, 0), np.nan)
-        spectrum = torch.from_numpy(roots.astype(matrix.dtype, order="C"))
-    vectors = columns.mT.to(a.dtype).contiguous()
-    result = backend.matmul(vectors.mT, vectors * spectrum.unsqueeze(-1), a.dtype)
-    return [symmetric_part(result), vectors, spectrum]
+# An eigenvalue above this share of the largest has five digits or more.
+TRUSTED = 1e-11
 
 
-def root_gradient(backend: Backend, g: Tensor, vectors: Tensor, spectrum: Tensor, inverse: bool) -> Tensor:
-    """The table in `roots`, applied in the eigenbasis."""
-    si, sj = spectrum.unsqueeze(-1), spectrum.unsqueeze(-2)
-    slope = (si + sj).reciprocal_().nan_to_num_(nan=torch.nan, posinf=0)
-    if inverse:
-        slope = torch.where((si == 0) | (sj == 0), (si + sj) ** 3, -(si * sj) * slope * (si * sj))
-    dtype, columns = g.dtype, vectors.mT
-    rotated = backend.matmul(vectors, backend.matmul(g, columns, dtype), dtype).mul_(slope)
-    return symmetric_part(backend.matmul(columns, backend.matmul(rotated, vectors, dtype), dtype))
+class Eigenbasis(NamedTuple):
+    result: Tensor
+    vectors: Tensor  # as rows
+    spectrum: Tensor  # the result's eigenvalues, which are zero past the rank
+    dropped: Tensor  # the eigenvalues of A past the rank
+    threshold: Tensor  # wide, as in `InverseState`
 
 
-def nuclear_norm(backend: Backend, m: Tensor, allowed_error: float) -> Tensor:
-    """|M|_* of one float64 matrix.
+class Spectral(Route):
+    inputs, state = ("a",), Eigenbasis._fields[1:]
 
-    The eigenvalues of M M^T are the quick way, but their roots magnify rounding near zero. Where that
-    could exceed `allowed_error`, the singular values are computed as such.
-    """
-    peak = torch.maximum(m.amax(), -m.amin())
-    if not 0 < peak < torch.inf:
-        return peak
-    rows, columns = (int(m.any(dim).nonzero()[-1]) + 1 for dim in (1, 0))  # the factors' ranks
-    m = m[:rows, :columns] / peak
-    short = m if m.shape[0] <= m.shape[1] else m.mT
-    squares = torch.linalg.eigvalsh(backend.matmul(short, short.mT, m.dtype))
-    # Noise takes either sign, so the lowest eigenvalue shows its size. Pivoted factors grade M, which
-    # usually keeps it far below the solver's worst case.
-    noise = torch.minimum(2 * squares[0].abs(), SOLVER_NOISE * squares[-1])
-    squares = squares.clamp_min(0)
-    total = squares.sqrt().sum()
-    doubt = (squares + noise).sqrt().sum() - total
-    return peak * (total if peak * doubt <= allowed_error else torch.linalg.svdvals(m).sum())
+    def __init__(self, inverse: bool) -> None:
+        self.inverse, self.name = inverse, "inverse_root_spectral" if inverse else "root_spectral"
+
+    def layout(self, inputs: Sequence[Spec], wide: torch.dtype, options: Options) -> list[Spec]:
+        (a,) = inputs
+        return [a, a, a.each(a.shape[-1]), a.each(a.shape[-1]), a.each(dtype=wide)]
+
+    def forward(self, backend: Backend, inputs: Sequence[Tensor], options: Options) -> list[Tensor]:
+        (a,) = inputs
+        factor, definite = factor_matrix(backend, a, self.inverse)
+        r, rank, nan_if_refused = factor.r, factor.rank, 0 * factor.r[..., 0, :1]
+        if self.inverse:
+            share = cut_share(a, definite, options.rtol)
+            values, vectors = _eigh(symmetric_part(a.to(r.dtype)))
+            threshold = share * values[..., -1]
+            kept = torch.where(share[..., None] > 0, values > threshold[..., None], _last(rank, values))
+        else:
+            values, vectors = _eigh(backend.matmul(r.mT, r, r.dtype))
+            share = threshold = torch.zeros_like(values[..., 0])
+            kept = _last(rank, values)
+        spectrum = torch.where(kept, values.rsqrt() if self.inverse else values.sqrt(), 0) + nan_if_refused
+        if self.inverse:
+            threshold = threshold.maximum(reciprocal_or_zero(spectrum.amax(-1)).square() / 2)
+        vectors, spectrum, dropped = (t.to(a.dtype) for t in (vectors, spectrum, values * ~kept))
+        result = symmetric_part(backend.matmul(vectors.mT, vectors * spectrum[..., None], a.dtype))
+
+        faint = values < TRUSTED * values[..., -1:]
+        doubtful = (faint & kept).any(-1) | (
+            (faint & _last(rank, values)).any(-1) & definite & (share < TRUSTED)
+        )
+
+        def iterate(a: Tensor, r: Tensor, pivots: Tensor, share: Tensor) -> Eigenbasis:
+            return self._iterated(backend, a, Factor(r, pivots), share)
+
+        found = Eigenbasis(result, vectors, spectrum, dropped, threshold)
+        return [t.contiguous() for t in backend.amend(doubtful, found, iterate, a, *factor, share)]
+
+    def _iterated(self, backend: Backend, a: Tensor, factor: Factor, share: Tensor) -> Eigenbasis:
+        if self.inverse:
+            found = inverse_root_of(backend, a, factor, share, factor.r.dtype)
+            result, rank, threshold = (
+                found.inverse,
+                diagonal(found.projector).sum(-1).round(),
+                found.threshold,
+            )
+        else:
+            result, rank, threshold = root_of(backend, a, factor, factor.r.dtype)[0], factor.rank, share
+        values, vectors = _eigh(result)
+        spectrum = values.abs() * _last(rank, values)
+        return Eigenbasis(
+            *(t.to(a.dtype) for t in (result, vectors, spectrum, 0 * values)), threshold=threshold
+        )
+
+    def backward(
+        self,
+        backend: Backend,
+        upstream: Tensor,
+        inputs: Sequence[Tensor],
+        state: Sequence[Tensor],
+        needs: Sequence[bool],
+        options: Options,
+    ) -> list[Tensor]:
+        """The table in `roots`, applied in the eigenbasis."""
+        _, vectors, spectrum, dropped, _ = Eigenbasis(*state)
+        si, sj = spectrum.unsqueeze(-1), spectrum.unsqueeze(-2)
+        total = si + sj
+        slope = total.reciprocal().nan_to_num_(nan=torch.nan, posinf=0)
+        if self.inverse:
+            across = total**3 / (1 - (dropped.unsqueeze(-1) + dropped.unsqueeze(-2)) * total * total)
+            slope = torch.where((si == 0) | (sj == 0), across, -(si * sj) * slope * (si * sj))
+        dtype, columns = upstream.dtype, vectors.mT
+        rotated = backend.matmul(vectors, backend.matmul(upstream, columns, dtype), dtype).mul_(slope)
+        return [symmetric_part(backend.matmul(columns, backend.matmul(rotated, vectors, dtype), dtype))]
 
 
-def _noise_floor(values: np.ndarray, level: float) -> np.ndarray:
-    """Rounding noise reaches about as far above zero as the lowest eigenvalue does below it."""
-    largest = values[..., -1:]
-    from_rounding = level / 4 * np.sqrt(np.square(values).sum(-1, keepdims=True) / values.shape[-1])
-    seen = np.minimum(-2 * values[..., :1], from_rounding)
-    typical = level / values.shape[-1] * values.sum(-1, keepdims=True)
-    floor: np.ndarray = np.maximum(np.maximum(seen, typical), SOLVER_NOISE * largest)
-    return floor
+def _eigh(a: Tensor) -> tuple[Tensor, Tensor]:
+    """Rising eigenvalues, and eigenvectors as rows. A NaN in `a` is zeroed, or the solver would raise."""
+    values, columns = interruptible(torch.linalg.eigh, a.numel() * a.shape[-1], a.nan_to_num_(0, 0, 0).mT)
+    return values, columns.mT.contiguous()
+
+
+def _last(count: Tensor, values: Tensor) -> Tensor:
+    d = values.shape[-1]
+    return torch.arange(d, 0, -1, device=values.device) <= count[..., None]
+
+
+ROOT, INVERSE_ROOT = Spectral(inverse=False), Spectral(inverse=True)

@@ -1,5 +1,5 @@
 """Importing this package registers `torch.ops.bures`."""
 
-from . import covariance, distance, frechet, roots
+from . import covariance, distance, roots
 
-__all__ = ["covariance", "distance", "frechet", "roots"]
+__all__ = ["covariance", "distance", "roots"]

@@ -1,13 +1,23 @@
 """Argument checks. Each error names the argument as the caller knows it."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import torch
 from torch import Tensor
 
-from ..backends import TABLE
+from ..backends.scaling import frobenius
+from ..linalg.route import Spec
+from ..selection.table import TABLE
 
 BACKENDS = ("auto", *TABLE)
+# Each dtype that is accepted, and the one that it is computed in.
+REAL = {
+    torch.float16: torch.float32,
+    torch.bfloat16: torch.float32,
+    torch.float32: torch.float32,
+    torch.float64: torch.float64,
+}
+REAL_OR_COMPLEX = REAL | {torch.complex64: torch.complex64, torch.complex128: torch.complex128}
 
 
 def one_of(name: str, value: str, choices: Collection[str]) -> None:
@@ -15,26 +25,24 @@ def one_of(name: str, value: str, choices: Collection[str]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
 
 
-def computable(name: str, t: Tensor) -> Tensor:
+def computable(name: str, t: Tensor, dtypes: dict[torch.dtype, torch.dtype] = REAL) -> Tensor:
     """`t` in the dtype it is computed in."""
     if not isinstance(t, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(t).__name__}")
     if t.layout != torch.strided or t.is_nested:
         raise TypeError(f"{name} must be a dense tensor, not a sparse or nested one")
-    if t.dtype in (torch.float32, torch.float64):
-        return t
-    if t.dtype in (torch.float16, torch.bfloat16):
-        return t.float()
-    raise TypeError(f"{name} must have dtype float16, bfloat16, float32 or float64, got {t.dtype}")
+    dtype = dtypes.get(t.dtype)
+    if dtype is None:
+        *others, last = (str(dtype).removeprefix("torch.") for dtype in dtypes)
+        raise TypeError(f"{name} must have dtype {', '.join(others)} or {last}, got {t.dtype}")
+    return t if dtype is t.dtype else t.to(dtype)
 
 
 def batch(name: str, t: Tensor, least_rows: int = 1) -> Tensor:
     t = computable(name, t)
     shape = t.shape
-    if len(shape) < 2 or shape[-1] == 0:
-        raise ValueError(
-            f"{name} must have shape (..., rows, features) with features > 0, got {tuple(shape)}"
-        )
+    if len(shape) < 2:
+        raise ValueError(f"{name} must have shape (..., rows, features), got {tuple(shape)}")
     if shape[-2] < least_rows:
         need = "one row" if least_rows == 1 else "two rows for an unbiased covariance"
         raise ValueError(f"{name} needs at least {need}, got shape {tuple(shape)}")
@@ -42,31 +50,75 @@ def batch(name: str, t: Tensor, least_rows: int = 1) -> Tensor:
 
 
 def matrix(name: str, t: Tensor) -> Tensor:
-    t = computable(name, t)
-    if t.dim() < 2 or t.shape[-1] != t.shape[-2] or t.shape[-1] == 0:
-        raise ValueError(f"{name} must be square, with shape (..., d, d) and d > 0, got {tuple(t.shape)}")
-    return t
+    """`t` in the dtype it is computed in, less any asymmetry that half precision's rounding explains."""
+    a = computable(name, t, REAL_OR_COMPLEX)
+    if a.dim() < 2 or a.shape[-1] != a.shape[-2]:
+        raise ValueError(f"{name} must be square, with shape (..., d, d), got {tuple(a.shape)}")
+    if a.dtype == t.dtype or a.shape[-1] == 0:
+        return a
+    skew = (a - a.mT) / 2
+    is_rounding = frobenius(skew.detach()) <= 2 * torch.finfo(t.dtype).eps * frobenius(a.detach())
+    return torch.where(is_rounding, a - skew, a)
 
 
-def pair(names: str, a: Tensor, b: Tensor) -> tuple[int, ...]:
-    """Check that two computable tensors belong together, and return their common leading shape."""
+def pair(names: str, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """Two computable tensors that belong together, with the same number of dimensions."""
     shape_a, shape_b = a.shape, b.shape
     if shape_a[-1] != shape_b[-1]:
         raise ValueError(
             f"{names} must have the same number of features (last dimension), "
             f"got shapes {tuple(shape_a)} and {tuple(shape_b)}"
         )
-    if a.dtype != b.dtype:
-        which = "first" if a.dtype == torch.float64 else "second"
+    if a.dtype != b.dtype and a.dtype.to_real() != b.dtype.to_real():
+        which = "first" if a.dtype.to_real() == torch.float64 else "second"
         raise TypeError(f"{names} must have the same dtype if either is float64, and only the {which} is")
     if a.device != b.device:
         raise ValueError(f"{names} must be on the same device, got {a.device} and {b.device}")
     if len(shape_a) == len(shape_b) == 2:
-        return ()
+        return a, b
     try:
-        return torch.broadcast_shapes(shape_a[:-2], shape_b[:-2])
+        dims = len(torch.broadcast_shapes(shape_a[:-2], shape_b[:-2])) + 2
     except RuntimeError:
         raise ValueError(
             f"the leading dimensions of {names} must broadcast, "
             f"got shapes {tuple(shape_a)} and {tuple(shape_b)}"
         ) from None
+    return a[(None,) * (dims - a.dim())], b[(None,) * (dims - b.dim())]
+
+
+def leading(spec: Spec) -> Spec:
+    """The input of an internal operator by which the others are judged."""
+    if len(spec.shape) < 2:
+        raise ValueError(f"a kernel needs a stack of matrices, got shape {tuple(spec.shape)}")
+    if spec.dtype not in (torch.float32, torch.float64):
+        raise TypeError(
+            f"a kernel needs float32 or float64, got {spec.dtype}. A program that was exported and "
+            "decomposed takes only the dtypes of its example"
+        )
+    return spec
+
+
+def operands(
+    operator: str,
+    names: Sequence[str],
+    tensors: Sequence[Tensor],
+    given: Sequence[Spec],
+    expected: Sequence[Spec],
+) -> None:
+    """Kernels read raw memory, so nothing reaches one unless it is all that the kernel takes it for."""
+    device = tensors[0].device
+    for name, t, spec, wanted in zip(names, tensors, given, expected, strict=True):
+        if spec != wanted or t.device != device or t.layout is not torch.strided:
+            raise ValueError(
+                f"{name} of bures::{operator} must be a dense {wanted.dtype} tensor of shape "
+                f"{tuple(wanted.shape)} on {device}, got {t.dtype} and {tuple(t.shape)} on {t.device}. "
+                "Was it changed after the forward pass?"
+            )
+        if t.is_contiguous():
+            elements = t.numel()
+        else:
+            elements = 1 + sum((size - 1) * stride for size, stride in zip(t.shape, t.stride(), strict=True))
+        if elements and t.untyped_storage().nbytes() < (t.storage_offset() + elements) * spec.dtype.itemsize:
+            raise ValueError(
+                f"{name} of bures::{operator} has less storage than its shape needs. Was that freed?"
+            )

@@ -1,64 +1,70 @@
-"""`torch.ops.bures.covariance_distance`, and its two halves for callers that keep a factor."""
+"""`torch.ops.bures.covariance_distance`, and its second half for callers that keep a factor."""
+
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..backends import select
-from ..backends.operands import wide_dtype
-from ..linalg import covariance as maths
-from ..linalg.factor import factor_matrix
-from . import checks
-from .dispatch import Kernel
-from .registration import Differentiable
+from ..backends.operands import Factor
+from ..backends.reference import Backend
+from ..linalg import covariance
+from ..linalg.route import Spec
+from ..selection import routes
+from . import checks, hermitian
+from .distance import finished
+from .fused import Fused, guessed
+from .primitives import Options, factor, nuclear_norm
+from .registration import Derivatives, Operator, Tensors, publish
 
 
-def _covariance_distance(kernel: Kernel, a: Tensor, b: Tensor, *, backend: str = "auto") -> Tensor:
+@publish('covariance_distance(Tensor a, Tensor b, *, bool squared=True, str backend="auto") -> Tensor')
+def covariance_distance(a: Tensor, b: Tensor, *, squared: bool = True, backend: str = "auto") -> Tensor:
     checks.one_of("backend", backend, checks.BACKENDS)
-    a, b = checks.matrix("a", a), checks.matrix("b", b)
-    dims = len(checks.pair("a and b", a, b)) + 2
-    # Not expanded: the kernel factors each matrix once, however many pairs it is in.
-    return kernel([t[(None,) * (dims - t.dim())] for t in (a, b)], backend)[0]
+    a, b = checks.pair("a and b", checks.matrix("a", a), checks.matrix("b", b))
+    is_complex = a.is_complex() or b.is_complex()
+    if is_complex:
+        a, b = hermitian.as_real(a), hermitian.as_real(b)
+    spec_a, spec_b = guessed(a), guessed(b)
+    route = routes.for_covariances(spec_a.shape[-1], a.dtype, a.device, backend)
+    (square,) = _OPERATORS[route]((a, b), covariance.Options(backend, route.keeps_meetings(spec_a, spec_b)))
+    return finished(square / 2 if is_complex else square, squared)
 
 
-def _forward(inputs: list[Tensor], backend: str) -> list[Tensor]:
-    a, b = inputs
-    return maths.forward(select(backend, a.device), a, b)
+def _definition(_: Any, options: covariance.Options, a: Tensor, b: Tensor) -> Tensor:
+    ra, rb = factor(a, options.backend).r, factor(b, options.backend).r
+    return (
+        ra.square().sum((-2, -1)) + rb.square().sum((-2, -1)) - 2 * nuclear_norm(ra @ rb.mT, options.backend)
+    )
 
 
-def _backward(
-    upstream: Tensor, inputs: list[Tensor], saved: list[Tensor], needs: list[bool], backend: str
-) -> list[Tensor]:
-    return maths.backward(select(backend, upstream.device), upstream, saved, needs)
+_OPERATORS = {
+    route: Fused(route, covariance.Options, _definition)
+    for route in (covariance.ITERATED, covariance.SPECTRAL)
+}
 
 
-def _fake(inputs: list[Tensor], backend: str) -> list[Tensor]:
-    a, b = inputs
-    pairs = torch.broadcast_shapes(a.shape, b.shape)
-    outputs = [a.new_empty(pairs[:-2])]
-    for t in inputs:
-        outputs += [
-            t.new_empty(t.shape, dtype=wide_dtype(t.device)),
-            t.new_empty(t.shape[:-1], dtype=torch.int32),
-        ]
-    return [*outputs, a.new_empty(pairs)]
+class _BetweenFactors(Operator):
+    """For statistics, which carry no gradient."""
+
+    def signature(
+        self, given: Sequence[Spec], wide: torch.dtype, options: Options
+    ) -> tuple[list[Spec], list[Spec]]:
+        r = checks.leading(given[0])
+        d = r.shape[-1]
+        return [r.each(d, d, dtype=wide), r.each(d, dtype=torch.int32)] * 2, [r.each(dtype=wide)]
+
+    def kernel(self, backend: Backend, inputs: Tensors, options: Options) -> Tensors:
+        a, b = (covariance.Factored.of(r, Factor(r, pivots)) for r, pivots in (inputs[:2], inputs[2:]))
+        route = routes.for_covariances(a.r.shape[-1], a.r.dtype, a.r.device, options.backend)
+        return [route.meet(backend, a, b, options)[0]]
+
+    def vjp(self, *_: Any) -> Derivatives:
+        raise NotImplementedError("the distance between two Moments has no derivative")
+
+    jvp = vjp
 
 
-Differentiable("covariance_distance", "str backend", _forward, _fake, _backward).publish(
-    'covariance_distance(Tensor a, Tensor b, *, str backend="auto") -> Tensor', _covariance_distance
+_BETWEEN_FACTORS = _BetweenFactors(
+    "between_factors", ["ra", "pivots_a", "rb", "pivots_b"], ["value"], [], Options
 )
-
-
-@torch.library.custom_op("bures::_factor", mutates_args=())
-def factor(a: Tensor, backend: str) -> Tensor:
-    """The wide R with R^T R = A, or NaN. Not differentiable."""
-    return factor_matrix(select(backend, a.device), a.contiguous()).r
-
-
-@torch.library.custom_op("bures::_factor_distance", mutates_args=())
-def factor_distance(ra: Tensor, rb: Tensor, backend: str) -> Tensor:
-    """The distance between the covariances of two results of `factor`. Not differentiable."""
-    return maths.from_factors(select(backend, ra.device), ra, rb, ra.dtype)[0]
-
-
-factor.register_fake(lambda a, backend: a.new_empty(a.shape, dtype=wide_dtype(a.device)))
-factor_distance.register_fake(lambda ra, rb, backend: ra.new_empty(ra.shape[:-2]))

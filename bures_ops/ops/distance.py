@@ -1,17 +1,20 @@
-"""`torch.ops.bures.distance`."""
+"""`torch.ops.bures.distance` and `torch.ops.bures.frechet_distance`."""
 
+import functools
 import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..backends import select
-from ..backends.operands import wide_dtype
-from ..linalg import distance as maths
+from ..backends.operands import Preparation, wide_dtype
+from ..linalg import rows
+from ..linalg.pairs import PairRoute
+from ..selection import routes
 from . import checks
-from .dispatch import Kernel
-from .registration import Differentiable
+from .fused import Fused, guessed
+from .primitives import factor, nuclear_norm
+from .registration import publish
 
 
 def check_options(covariance: str, eps: float, expression: str, backend: str) -> None:
@@ -22,8 +25,12 @@ def check_options(covariance: str, eps: float, expression: str, backend: str) ->
         raise ValueError(f"eps must be positive and finite, got {eps}")
 
 
-def distance_through(
-    kernel: Kernel,
+@publish(
+    "distance(Tensor phi_real, Tensor phi_fake, *, bool center=True, bool normalize=True, "
+    'str covariance="sum", float eps=1e-6, str expression="auto", bool squared=True, '
+    'str backend="auto") -> Tensor'
+)
+def distance(
     phi_real: Tensor,
     phi_fake: Tensor,
     *,
@@ -32,77 +39,72 @@ def distance_through(
     covariance: str = "sum",
     eps: float = 1e-6,
     expression: str = "auto",
+    squared: bool = True,
     backend: str = "auto",
 ) -> Tensor:
     check_options(covariance, eps, expression, backend)
     least_rows = 2 if covariance == "unbiased" else 1
     x, y = checks.batch("phi_real", phi_real, least_rows), checks.batch("phi_fake", phi_fake, least_rows)
-    leading = checks.pair("phi_real and phi_fake", x, y)
-    if leading:
-        x, y = x.expand(*leading, -1, -1), y.expand(*leading, -1, -1)
-    if expression == "auto":
-        expression = _auto_expression(x.shape[-2], y.shape[-2], x.shape[-1])
-    return kernel([x, y], backend, center, eps if normalize else None, covariance, expression)[0]
+    measures = not (normalize and squared)
+    options = rows.Options(backend, True, center, eps if normalize else None, covariance, measures, False)
+    return finished(_between(*checks.pair("phi_real and phi_fake", x, y), expression, options), squared)
 
 
-def _auto_expression(n: Any, m: Any, d: Any) -> str:
-    # Either expression is right at any size, so a traced size is only consulted, never specialised on.
-    traced = [isinstance(size, torch.SymInt) for size in (n, m, d)]
-    if not any(traced):
-        return maths.cheaper_expression(n, m, d)
-    if torch.compiler.is_exporting():
-        sizes = zip((n, m, d), traced, strict=True)
-        return maths.cheaper_expression(*(size.node.hint or 1 if symbol else size for size, symbol in sizes))
-    return "feature" if d < n and d < m else "kernel"
+@publish('frechet_distance(Tensor x, Tensor y, *, bool squared=True, str backend="auto") -> Tensor')
+def frechet_distance(x: Tensor, y: Tensor, *, squared: bool = True, backend: str = "auto") -> Tensor:
+    checks.one_of("backend", backend, checks.BACKENDS)
+    x, y = checks.batch("x", x, least_rows=2), checks.batch("y", y, least_rows=2)
+    options = rows.Options(
+        backend, True, center=True, eps=None, covariance="unbiased", measures=True, means=True
+    )
+    return finished(_between(*checks.pair("x and y", x, y), "auto", options), squared)
 
 
-def _forward(inputs: list[Tensor], backend: str, *options: Any) -> list[Tensor]:
-    x, y = inputs
-    return maths.forward(select(backend, x.device), x, y, maths.Options(*options))
+def finished(square: Tensor, squared: bool) -> Tensor:
+    """The squared distance as it is, or its root, whose gradient at 0 is zero."""
+    if squared:
+        return square
+    is_zero = square == 0
+    return torch.where(is_zero, 0, torch.where(is_zero, 1, square).sqrt())
 
 
-def _backward(
-    upstream: Tensor,
-    inputs: list[Tensor],
-    saved: list[Tensor],
-    needs: list[bool],
-    backend: str,
-    *options: Any,
-) -> list[Tensor]:
-    x, y = inputs
-    return maths.backward(select(backend, x.device), upstream, x, y, saved, needs, maths.Options(*options))
+def _between(x: Tensor, y: Tensor, expression: str, options: rows.Options) -> Tensor:
+    spec_x, spec_y = guessed(x), guessed(y)
+    (n, d), m = spec_x.shape[-2:], spec_y.shape[-2]
+    if expression == "auto" and torch.SymInt in (type(n), type(m), type(d)):
+        # The full count of operations would tie a compiled graph to nearly these sizes.
+        expression = "feature" if d < n and d < m else "kernel"
+    route = routes.for_rows(n, m, d, x.dtype, x.device, expression, options.measures)
+    if not route.keeps_meetings(spec_x, spec_y):
+        options = options._replace(keeps=False)
+    return _OPERATORS[route]((x, y), options)[0]
 
 
-def _fake(inputs: list[Tensor], backend: str, *options: Any) -> list[Tensor]:
-    x, y = inputs
-    n, m, d = x.shape[-2], y.shape[-2], x.shape[-1]
-    wide = wide_dtype(x.device)
+def _prepared(values: Tensor, how: Preparation) -> Tensor:
+    x = values.to(wide_dtype(values.device))
+    if how.center:
+        x = x - x[..., :1, :].detach()  # so that equal rows centre to exactly zero
+        x = x - x.mean(-2, keepdim=True)
+    if how.eps is not None:
+        squares = x.square().sum(-1, keepdim=True)
+        x = x * torch.where(squares == 0, 0, squares.clamp_min(how.eps**2).rsqrt())
+    return x * how.weight**0.5
 
-    def new(*shape: int | torch.SymInt, dtype: torch.dtype = x.dtype) -> Tensor:
-        return x.new_empty((*x.shape[:-2], *shape), dtype=dtype)
 
-    statistics = [new(*shape, dtype=wide) for shape in ((d,), (n,), (), (d,), (m,), ())]
-    if maths.Options(*options).expression == "kernel":
-        kept = [new(n, m), new(n, m)]
-    elif maths.factors_by_qr(x):
-        rank_x, rank_y = torch.sym_min(n, d), torch.sym_min(m, d)
-        kept = [new(rank_x, rank_y), new(rank_x, d), new(n, rank_x), new(rank_y, d), new(m, rank_y)]
+def _definition(route: PairRoute, _: Any, options: rows.Options, real: Tensor, fake: Tensor) -> Tensor:
+    x, y = map(_prepared, (real, fake), rows.preparations(real.shape[-2], fake.shape[-2], options))
+    if route is rows.KERNEL:
+        nuclear = nuclear_norm(x @ y.mT, options.backend, floor=1e-10)
     else:
-        kept = [new(d, d)]
-        for _ in inputs:
-            kept += [new(d, d, dtype=wide), new(d, dtype=torch.int32)]
-    return [new(), *statistics, *kept]
+        rx, ry = (factor(z.mT @ z, options.backend).r for z in (x, y))
+        nuclear = nuclear_norm(rx @ ry.mT, options.backend)
+    value = x.square().sum((-2, -1)) + y.square().sum((-2, -1)) - 2 * nuclear
+    if options.means:
+        value = value + (real.to(x.dtype).mean(-2) - fake.to(x.dtype).mean(-2)).square().sum(-1)
+    return value
 
 
-DISTANCE = Differentiable(
-    "distance",
-    "str backend, bool center, float? eps, str covariance, str expression",
-    _forward,
-    _fake,
-    _backward,
-)
-DISTANCE.publish(
-    "distance(Tensor phi_real, Tensor phi_fake, *, bool center=True, bool normalize=True, "
-    'str covariance="sum", float eps=1e-6, str expression="auto", str backend="auto") -> Tensor',
-    distance_through,
-)
+_OPERATORS = {
+    route: Fused(route, rows.Options, functools.partial(_definition, route))
+    for route in (rows.KERNEL, rows.CHOLESKY, rows.QR)
+}

@@ -1,145 +1,227 @@
-"""One way to register an operator so that autograd, vmap, torch.func, compile and export all work.
+"""The one way to register an operator, so that autograd, torch.func, compile and export all work.
 
-A public operator checks its arguments and calls an opaque `_NAME_forward`, whose derivative is an opaque
-`_NAME_backward`. Differentiating that one raises, so a second derivative is never silently wrong.
+An `Operator` is an opaque kernel with two derivative rules. Rules are written in operators and plain torch,
+so they can be differentiated in their turn. `publish` puts a function of operators into `torch.ops.bures`.
 """
 
 import functools
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
-from .dispatch import LIBRARY, Kernel, define, with_derivative
-from .eager import is_unobserved
+from ..backends.operands import wide_dtype
+from ..backends.reference import Backend
+from ..linalg.route import Spec
+from ..selection.table import select
+from . import checks, compat
 
-Gradients = tuple[Tensor | None, ...]
+LIBRARY = torch.library.Library("bures", "DEF")
+SCHEMA_TYPES = {str: "str", bool: "bool", float: "float", float | None: "float?"}
 
-# Broadcast inputs with more elements than this are made contiguous a part at a time.
-LARGEST_COPY = 2**24
+Tensors = Sequence[Tensor]
+Derivatives = Sequence[Tensor | None]
 
 
-class Differentiable:
-    """A forward and a backward kernel as a pair of operators.
+def publish(schema: str) -> Callable[[compat.Function], compat.Function]:
+    """Decorates a function of operators, which becomes the public operator with this schema."""
 
-    `forward(inputs, *options)` and its `fake` return the result, then the tensors to save.
-    `backward(upstream, inputs, saved, needs, *options)` returns the gradients that `needs` asks for.
-    Kernels get contiguous tensors, none of them empty. All share their number of leading dimensions.
+    def register(front: compat.Function) -> compat.Function:
+        name = LIBRARY.define(schema)
+        LIBRARY.impl(name, front, "CompositeImplicitAutograd")
+        compat.register_before_transforms(LIBRARY, name, front)
+        return front
+
+    return register
+
+
+def or_zero(derivative: Tensor | None, like: Tensor) -> Tensor:
+    return torch.zeros_like(like) if derivative is None else derivative
+
+
+class Operator(ABC):
+    """`torch.ops.bures._NAME`. Leading dimensions are separate problems.
+
+    Its outputs are `results`, which are differentiable, and then `state`, which only its own rules see.
+    `Options` is a named tuple with a field `backend`.
     """
 
+    # Whether the rules are handed the results. If not, a caller may change those in place.
+    keeps_results = True
+    # Whether inputs may have leading dimensions of size 1 where others do not.
+    broadcasts = False
+
     def __init__(
-        self,
-        name: str,
-        options: str,
-        forward: Kernel,
-        fake: Kernel,
-        backward: Kernel,
-        saves_result: bool = False,
+        self, name: str, inputs: Sequence[str], results: Sequence[str], state: Sequence[str], options: Any
     ) -> None:
-        self._name, self._forward, self._fake, self._backward = name, forward, fake, backward
-        self._first_saved = 0 if saves_result else 1
-        self._forward_op = define(f"_{name}_forward", options, self._run_forward, fake)
-        self._backward_op = define(
-            f"_{name}_backward", f"bool[] needs, {options}", self._run_backward, _fake_backward
+        self.name, self.inputs, self.results, self.options_type = f"_{name}", inputs, len(results), options
+        arguments = [f"Tensor {name}" for name in inputs]
+        arguments += [f"{SCHEMA_TYPES[kind]} {name}" for name, kind in options.__annotations__.items()]
+        outputs = [f"Tensor {name}" for name in (*results, *state)]
+        LIBRARY.define(f"{self.name}({', '.join(arguments)}) -> ({', '.join(outputs)})")
+        self._op = getattr(torch.ops.bures, self.name).default
+        self._expected = functools.lru_cache(maxsize=256)(self.signature)
+        self._eager, self._general = _functions(self)
+
+        def flat(function: Callable[[Any, Any], Tensors]) -> Callable[..., Any]:
+            return lambda *flat: _as_returned(function(flat[: len(inputs)], options(*flat[len(inputs) :])))
+
+        def mapped(info: Any, dims: Any, *flat: Any) -> tuple[Any, Any]:
+            tensors, rest = flat[: len(inputs)], options(*flat[len(inputs) :])
+            found, found_dims = self._mapped(self._dispatch, info.batch_size, dims, tensors, rest)
+            return _as_returned(found), _as_returned(found_dims)
+
+        LIBRARY.impl(self.name, flat(self._run), "CompositeExplicitAutograd")
+        torch.library.register_fake(self._op, flat(self._allocate), lib=LIBRARY)
+        torch.library.register_vmap(self._op, mapped, lib=LIBRARY)
+        compat.register_derivative(LIBRARY, self.name, flat(self._differentiable))
+
+    @abstractmethod
+    def signature(
+        self, given: Sequence[Spec], wide: torch.dtype, options: Any
+    ) -> tuple[Sequence[Spec], Sequence[Spec]]:
+        """What the inputs must be, judging by those `given`, and what the outputs then are."""
+
+    @abstractmethod
+    def kernel(self, backend: Backend, inputs: Tensors, options: Any) -> Tensors:
+        """New contiguous outputs. The inputs are contiguous and fit the signature."""
+
+    @abstractmethod
+    def vjp(
+        self, inputs: Tensors, outputs: Tensors, cotangents: Derivatives, needs: Sequence[bool], options: Any
+    ) -> Derivatives:
+        """A gradient for each of the first inputs. A cotangent may be None, but not all of them."""
+
+    @abstractmethod
+    def jvp(self, inputs: Tensors, outputs: Tensors, tangents: Derivatives, options: Any) -> Derivatives:
+        """A tangent for each of the first results. An input's tangent may be None, but not all of them."""
+
+    def is_empty(self, inputs: Tensors) -> bool:
+        """If so, the outputs are zeros and the kernel does not run."""
+        return not all(map(Tensor.numel, inputs))
+
+    def restacked(self, inputs: Tensors, options: Any) -> Any:
+        """The options for inputs to which vmap has added a dimension."""
+        return options
+
+    def __call__(self, inputs: Tensors, options: Any) -> Tensors:
+        """The results."""
+        if not compat.is_unobserved(inputs):
+            return self._differentiable(inputs, options)[: self.results]
+        if torch.is_grad_enabled() and any(t.requires_grad for t in inputs):
+            found: Tensors = self._eager(options, *inputs)
+            return found
+        return self._run(inputs, options)[: self.results]
+
+    def _differentiable(self, inputs: Tensors, options: Any) -> Tensors:
+        found: Tensors = self._general(_Hidden(options), *inputs)
+        return found
+
+    def _dispatch(self, inputs: Tensors, options: Any) -> Tensors:
+        found = self._op(*inputs, *options)
+        return found if isinstance(found, tuple | list) else (found,)
+
+    def _run(self, inputs: Tensors, options: Any) -> Tensors:
+        device = inputs[0].device
+        given = tuple([Spec(t.shape, t.dtype) for t in inputs])
+        checks.operands(
+            self.name, self.inputs, inputs, given, self._expected(given, wide_dtype(device), options)[0]
         )
+        if self.is_empty(inputs):
+            return [t.zero_() for t in self._allocate(inputs, options)]
+        outputs = self.kernel(select(options.backend, device), [t.contiguous() for t in inputs], options)
+        return [*map(compat.unaliased, outputs[: self.results]), *outputs[self.results :]]
 
-        guard, transformed_guard = with_derivative(self._backward_op, lambda *_: None, _refusal(name))
-        dispatched, _ = with_derivative(self._forward_op, self._remember, _derivative(self._backward_op))
-        _, self.transformed = with_derivative(
-            self._forward_op, self._remember, _derivative(transformed_guard)
-        )
-        LIBRARY.impl(f"_{name}_forward", dispatched, "Autograd")
-        LIBRARY.impl(f"_{name}_backward", guard, "Autograd")
+    def _allocate(self, inputs: Tensors, options: Any) -> Tensors:
+        given = [Spec(t.shape, t.dtype) for t in inputs]
+        outputs = self.signature(given, wide_dtype(inputs[0].device), options)[1]
+        return [inputs[0].new_empty(shape, dtype=dtype) for shape, dtype in outputs]
 
-        class Bures(torch.autograd.Function):
-            """Ordinary eager calls: no dispatch, and one output."""
-
-            @staticmethod
-            def forward(ctx: Any, options: tuple[Any, ...], *tensors: Tensor) -> Tensor:
-                outputs = self._run_forward(tensors, *options)
-                self._save(ctx, options, tensors, outputs)
-                return outputs[0]
-
-            backward = staticmethod(_derivative(self._eager_backward))
-
-        self._eager = Bures.apply
-
-    def publish(self, schema: str, front: Callable[..., Tensor]) -> None:
-        """Define a public operator as `front(kernel, *arguments)`."""
-        name = LIBRARY.define(schema)
-        LIBRARY.impl(name, functools.partial(front, self.plain), "CompositeImplicitAutograd")
-        # torch.func cannot see an autograd.Function below the dispatcher, so it is handed one up front.
-        LIBRARY.impl(name, functools.partial(front, self.transformed), "FuncTorchDynamicLayerFrontMode")
-
-    def plain(self, tensors: list[Tensor], *options: Any) -> list[Tensor]:
-        if is_unobserved(tensors):
-            return [self._eager(options, *tensors)]
-        return self._forward_op(tensors, *options)
-
-    def _eager_backward(self, tensors: list[Tensor], *rest: Any) -> list[Tensor]:
-        if not torch.is_grad_enabled() and is_unobserved(tensors[:1]):
-            return self._run_backward(tensors, *rest)
-        return self._backward_op(tensors, *rest)
-
-    def _run_forward(self, inputs: Sequence[Tensor], *options: Any) -> list[Tensor]:
-        sizes = [t.numel() for t in inputs]
-        if min(sizes) == 0:
-            return [t.zero_() for t in self._fake(inputs, *options)]
-        if max(sizes) > LARGEST_COPY and _is_broadcast_stack(inputs):
-            parts = -(-max(sizes) // LARGEST_COPY)
-            results = [
-                self._run_forward(part, *options)
-                for part in zip(*(t.chunk(parts) for t in inputs), strict=True)
-            ]
-            return [torch.cat(outputs) for outputs in zip(*results, strict=True)]
-        return self._forward([t.contiguous() for t in inputs], *options)
-
-    def _run_backward(self, tensors: list[Tensor], needs: list[bool], *options: Any) -> list[Tensor]:
-        if tensors[0].numel() == 0:
-            return [t.zero_() for t in _fake_backward(tensors, needs)]
-        upstream, *kept = [t.contiguous() for t in tensors]
-        return self._backward(upstream, kept[: len(needs)], kept[len(needs) :], needs, *options)
-
-    def _save(self, ctx: Any, options: Any, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-        saved = (*inputs, *outputs[self._first_saved :])
-        ctx.save_for_backward(*saved)
-        ctx.options, ctx.dtypes = options, [t.dtype for t in saved]
-
-    def _remember(self, ctx: Any, arguments: Sequence[Any], outputs: Sequence[Tensor]) -> None:
-        self._save(ctx, arguments[0], arguments[1:], outputs)
-        ctx.mark_non_differentiable(*outputs[1:])
-        ctx.set_materialize_grads(False)
-
-
-def _derivative(backward: Kernel) -> Callable[..., Gradients]:
-    def derivative(ctx: Any, upstream: Tensor | None, *_: Any) -> Gradients:
-        needs = ctx.needs_input_grad[1:]
-        if upstream is None:
-            return (None,) * (1 + len(needs))
-        # Kernels read raw memory, and a saved-tensor hook may hand back another dtype.
-        saved = [
-            t if t.dtype == dtype else t.to(dtype)
-            for t, dtype in zip(ctx.saved_tensors, ctx.dtypes, strict=True)
+    def _mapped(
+        self, call: Callable[[Tensors, Any], Tensors], size: int, dims: Any, inputs: Tensors, options: Any
+    ) -> tuple[tuple[Tensor, ...], tuple[int | None, ...]]:
+        stacked = [
+            t.expand(1 if self.broadcasts else size, *t.shape) if dim is None else t.movedim(dim, 0)
+            for t, dim in zip(inputs, dims, strict=False)
         ]
-        gradients = iter(backward([upstream, *saved], list(needs), *ctx.options))
-        return None, *[next(gradients) if needed else None for needed in needs]
-
-    return derivative
-
-
-def _refusal(name: str) -> Callable[..., None]:
-    def refuse(ctx: Any, *_: Any) -> None:
-        raise NotImplementedError(f"bures_ops has no second derivative of {name}")
-
-    return refuse
+        outputs = call(stacked, self.restacked(stacked, options))
+        found_dims = tuple(0 if t.shape[0] == size else None for t in outputs)
+        return tuple(
+            t[0] if dim is None else t for t, dim in zip(outputs, found_dims, strict=True)
+        ), found_dims
 
 
-def _is_broadcast_stack(inputs: Sequence[Tensor]) -> bool:
-    first = inputs[0]
-    is_stack = first.dim() > 2 and len(first) > 1 and all(len(t) == len(first) for t in inputs)
-    return is_stack and any(0 in t.stride() for t in inputs)
+class _Hidden:
+    """Keeps the options from torch.func, which would look for tensors inside a tuple."""
+
+    def __init__(self, options: Any) -> None:
+        self.options = options
 
 
-def _fake_backward(tensors: list[Tensor], needs: list[bool], *_: Any) -> list[Tensor]:
-    return [t.new_empty(t.shape) for t, needed in zip(tensors[1:], needs, strict=False) if needed]
+def _as_returned(outputs: Sequence[Any]) -> Any:
+    return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+
+def _functions(operator: Operator) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """The operator under its rules, twice: for ordinary eager calls, and in a slower form for the rest."""
+    count = len(operator.inputs)
+
+    def remember(ctx: Any, options: Any, inputs: Tensors, outputs: Tensors) -> Tensors:
+        saved = (*inputs, *(outputs if operator.keeps_results else outputs[operator.results :]))
+        ctx.save_for_backward(*saved)
+        ctx.set_materialize_grads(False)
+        ctx.options, ctx.dtypes = options, [t.dtype for t in saved]
+        return saved
+
+    def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        gradients: Derivatives = ()
+        if any(t is not None for t in cotangents[: operator.results]):
+            # A saved-tensor hook may hand back another dtype.
+            saved = [
+                t if t.dtype is dtype else t.to(dtype)
+                for t, dtype in zip(ctx.saved_tensors, ctx.dtypes, strict=True)
+            ]
+            needs = ctx.needs_input_grad[1:]
+            gradients = operator.vjp(
+                saved[:count], saved[count:], cotangents[: operator.results], needs, ctx.options
+            )
+        return None, *gradients, *[None] * (count - len(gradients))
+
+    class Bures(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, options: Any, *inputs: Tensor) -> tuple[Tensor, ...]:
+            outputs = operator._run(inputs, options)
+            remember(ctx, options, inputs, outputs)
+            return tuple(outputs[: operator.results])
+
+    class BuresDispatched(torch.autograd.Function):
+        @staticmethod
+        def forward(hidden: _Hidden, *inputs: Tensor) -> tuple[Tensor, ...]:
+            with compat.below_autograd():
+                return tuple(operator._dispatch(inputs, hidden.options))
+
+        @staticmethod
+        def setup_context(ctx: Any, arguments: Sequence[Any], outputs: Tensors) -> None:
+            ctx.save_for_forward(*remember(ctx, arguments[0].options, arguments[1:], outputs))
+            ctx.mark_non_differentiable(*outputs[operator.results :])
+            ctx.outputs = len(outputs)
+
+        @staticmethod
+        def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
+            with compat.outer_tangents():
+                # Without this level's own tangents, or the rule would be differentiated at this level too.
+                saved = [forward_ad.unpack_dual(t).primal for t in ctx.saved_tensors]
+                found = operator.jvp(saved[:count], saved[count:], tangents, ctx.options)
+            return *found, *[None] * (ctx.outputs - len(found))
+
+        @staticmethod
+        def vmap(info: Any, dims: Any, hidden: _Hidden, *inputs: Tensor) -> Any:
+            return operator._mapped(
+                operator._differentiable, info.batch_size, dims[1:], inputs, hidden.options
+            )
+
+    Bures.backward = BuresDispatched.backward = staticmethod(backward)  # type: ignore[method-assign]
+    return Bures.apply, BuresDispatched.apply

@@ -1,51 +1,59 @@
 """`torch.ops.bures.sqrtm` and `torch.ops.bures.inv_sqrtm`."""
 
-from typing import Any
-
 from torch import Tensor
 
-from ..backends import select
-from ..linalg import roots as maths
-from . import checks
-from .dispatch import Kernel
-from .registration import Differentiable
+from ..linalg import roots, spectral
+from ..linalg.symmetric import diagonal, identity
+from ..selection import routes
+from . import checks, hermitian
+from .fused import Fused, guessed
+from .primitives import factor, polar, solve, symmetrised
+from .registration import publish
 
 
-def _sqrtm(kernel: Kernel, a: Tensor, *, backend: str = "auto") -> Tensor:
-    checks.one_of("backend", backend, checks.BACKENDS)
-    return kernel([checks.matrix("a", a)], backend, False, None)[0]
+@publish('sqrtm(Tensor a, *, str backend="auto") -> Tensor')
+def sqrtm(a: Tensor, *, backend: str = "auto") -> Tensor:
+    return _root("sqrtm", a, roots.Options(backend, None))
 
 
-def _inv_sqrtm(kernel: Kernel, a: Tensor, *, rtol: float | None = None, backend: str = "auto") -> Tensor:
-    checks.one_of("backend", backend, checks.BACKENDS)
+@publish('inv_sqrtm(Tensor a, *, float? rtol=None, str backend="auto") -> Tensor')
+def inv_sqrtm(a: Tensor, *, rtol: float | None = None, backend: str = "auto") -> Tensor:
     if rtol is not None and not 0 <= rtol < 1:
         raise ValueError(f"rtol must be at least 0 and below 1, got {rtol}")
-    return kernel([checks.matrix("a", a)], backend, True, rtol)[0]
+    return _root("inv_sqrtm", a, roots.Options(backend, rtol))
 
 
-def _forward(inputs: list[Tensor], backend: str, inverse: bool, rtol: float | None) -> list[Tensor]:
-    return maths.forward(select(backend, inputs[0].device), inputs[0], inverse, rtol)
+def _root(name: str, a: Tensor, options: roots.Options) -> Tensor:
+    checks.one_of("backend", options.backend, checks.BACKENDS)
+    a = checks.matrix("a", a)
+    if a.is_complex():
+        return hermitian.as_complex(_root(name, hermitian.as_real(a), options))
+    route = routes.for_root(name, guessed(a).shape[-1], a.dtype, a.device, options.backend)
+    return _OPERATORS[route]((a,), options)[0]
 
 
-def _backward(
-    upstream: Tensor,
-    inputs: list[Tensor],
-    saved: list[Tensor],
-    needs: Any,
-    backend: str,
-    inverse: bool,
-    _: Any,
-) -> list[Tensor]:
-    return [maths.backward(select(backend, upstream.device), upstream, saved, inverse)]
+def _define_root(_: dict[str, Tensor], options: roots.Options, a: Tensor) -> Tensor:
+    r = factor(a, options.backend).r
+    return symmetrised(polar(r, options.backend).mT @ r)
 
 
-def _fake(inputs: list[Tensor], *_: Any) -> list[Tensor]:
-    (a,) = inputs
-    return [a.new_empty(a.shape), a.new_empty(a.shape), a.new_empty(a.shape[:-1])]
+def _define_inverse_root(state: dict[str, Tensor], options: roots.Options, a: Tensor) -> Tensor:
+    """What lies below the threshold is replaced by something regular, and projected away at the end."""
+    threshold = state["threshold"][..., None, None]
+    a = symmetrised(a.to(threshold.dtype))
+    projector = symmetrised(polar(a - threshold * identity(a), options.backend) + identity(a)) / 2
+    null, size = identity(a) - projector, diagonal(a.detach()).amax(-1)[..., None, None]
+    regular = factor(projector @ a @ projector + size * (null @ null), options.backend)
+    return symmetrised(
+        projector @ solve(regular, polar(regular.r, options.backend), options.backend) @ projector
+    )
 
 
-ROOT = Differentiable(
-    "root", "str backend, bool inverse, float? rtol", _forward, _fake, _backward, saves_result=True
-)
-ROOT.publish('sqrtm(Tensor a, *, str backend="auto") -> Tensor', _sqrtm)
-ROOT.publish('inv_sqrtm(Tensor a, *, float? rtol=None, str backend="auto") -> Tensor', _inv_sqrtm)
+_OPERATORS = {
+    route: Fused(route, roots.Options, definition)
+    for definition, both in (
+        (_define_root, (roots.ROOT, spectral.ROOT)),
+        (_define_inverse_root, (roots.INVERSE_ROOT, spectral.INVERSE_ROOT)),
+    )
+    for route in both
+}

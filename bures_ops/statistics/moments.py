@@ -7,11 +7,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..backends.operands import wide_dtype
+from ..backends.operands import Factor, wide_dtype
 from ..distributed import collective_device, gather_shapes
 from ..ops import checks
-from ..ops.covariance import factor
-from ..ops.eager import outside_transforms
+from ..ops.compat import outside_transforms
 from . import files
 
 # A batch is widened to float64 this many rows at a time.
@@ -36,7 +35,7 @@ class Moments:
 
     def __init__(self) -> None:
         self._state: _State | None = None
-        self._factored: dict[tuple[torch.dtype, torch.device], tuple[Tensor, Tensor]] = {}
+        self._factored: dict[tuple[torch.dtype, torch.device], tuple[Tensor, Factor]] = {}
 
     @property
     def count(self) -> int | None:
@@ -120,18 +119,21 @@ class Moments:
 
     def factored(
         self, dtype: torch.dtype, device: torch.device, backend: str = "auto"
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, Factor]:
         """The mean and a `dtype` R with R^T R = covariance, on `device`. Kept until the statistics change."""
         key = (dtype, device)
         if key not in self._factored:
-            with outside_transforms():
+            with outside_transforms() as fit_to_keep:
                 wide = wide_dtype(device)
-                r = factor(self.covariance.to(wide).to(device), backend)
-                self._factored[key] = self.mean.to(wide).to(device), r.to(dtype)
-        mean, r = self._factored[key]
+                r, pivots = torch.ops.bures._factor.default(self.covariance.to(wide).to(device), backend)
+                found = self.mean.to(wide).to(device), Factor(r.to(dtype), pivots)
+            if not fit_to_keep:
+                return found
+            self._factored[key] = found
+        mean, (r, pivots) = self._factored[key]
         if not torch.compiler.is_compiling() and r.is_inference():  # made by a graph run in inference mode
             with outside_transforms():
-                self._factored[key] = mean.clone(), r.clone()
+                self._factored[key] = mean.clone(), Factor(r.clone(), pivots.clone())
         return self._factored[key]
 
     def __getstate__(self) -> dict[str, object]:

@@ -118,7 +118,7 @@ inline void cholesky(const Team& team, Matrix<double> a, Cutoff cutoff, Factor o
     const Index rows = std::find(out.pivots + rank, out.pivots + last, -1) - (out.pivots + rank);
     unpack(team, panel, {out.r + rank * d, true, false, rows, d});
     rank += rows;
-    more = rank == last && rank < d;
+    more = rank == last && rank < d && !team.all_interrupted();
     if (more || leave_residual)
       product(team, transposed(panel), panel.block(0, 0, rows, a.columns), a, {-1, 1, a.data}, Shape::kLower);
     team.barrier();
@@ -130,6 +130,13 @@ inline void factor_batch(const Team& team, const Batch& x, Cutoff cutoff, Factor
   Scratch scratch(team);
   const Source rows = unit_rows(team, scratch, x);
   cholesky(team, multiply<double>(team, scratch, rows.flipped(), rows, Shape::kLower), cutoff, out, false);
+}
+
+inline void factor_matrix(const Team& team, const Tensor& matrix, Cutoff cutoff, Factor out) {
+  Scratch scratch(team);
+  const Matrix<double> a = scratch.matrix<double>(out.d, out.d);
+  pack(team, Source{matrix}, out.d, out.d, a);
+  cholesky(team, a, cutoff, out, false);
 }
 
 // Turns A into its symmetric part with rows and columns times `shrink`, in the blocks on and below the

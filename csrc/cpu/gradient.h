@@ -88,7 +88,7 @@ void kernel_gradient(const Team& team, const Batch& own, const Batch& other, con
     const Matrix<T> right = mine.matrix<T>(depth, width), h = mine.matrix<T>(n, width);
     double* sums = mine.array<double>(h.columns);
     T* means = mine.array<T>(h.columns);
-    for (Index first = columns.begin; first < columns.end; first += width) {
+    for (Index first = columns.begin; first < columns.end && !team.interrupted(); first += width) {
       const Range strip{first, std::min(first + width, columns.end)};
       const Index padded = round_up(strip.size(), kPad<T>);
       pack_stored(others, {0, depth}, strip, right.block(0, 0, depth, padded));
@@ -122,7 +122,7 @@ inline void feature_gradient(const Team& team, const Batch& own, const Batch& ot
     Scratch mine(alone);
     const Index height = std::min<Index>(rows.size(), 128);
     const Matrix<double> unit = mine.matrix<double>(height, d), h = mine.matrix<double>(height, d);
-    for (Index top = rows.begin; top < rows.end; top += height) {
+    for (Index top = rows.begin; top < rows.end && !team.interrupted(); top += height) {
       const Index count = std::min(height, rows.end - top), padded = round_up(count, kTileRows);
       pack_stored(units, {top, top + count}, {0, d}, unit.block(0, 0, padded, unit.columns));
       product(alone, plain(unit), t.block(0, 0, d, t.columns), h.block(0, 0, padded, h.columns));

@@ -66,10 +66,17 @@ struct Call {
   // `work` is one entry's float32 operations, or what it costs in them.
   template <class Kernel>
   PyObject* run(double work, double phases, Kernel kernel) const {
-    bool finished;
-    Py_BEGIN_ALLOW_THREADS
-    finished = run_entries(entries, threads, work, phases, kernel);
-    Py_END_ALLOW_THREADS
+    PyThreadState* state = PyEval_SaveThread();
+    auto handler_raised = [&] {
+      PyEval_RestoreThread(state);
+      const bool raised = PyErr_CheckSignals() != 0;
+      state = PyEval_SaveThread();
+      return raised;
+    };
+    Interruption interruption(handler_raised);
+    const bool finished = run_entries(entries, threads, work, phases, interruption, kernel);
+    PyEval_RestoreThread(state);
+    if (interruption.happened()) return nullptr;
     if (!finished) return PyErr_Format(PyExc_MemoryError, "bures_ops could not allocate its working memory");
     Py_RETURN_NONE;
   }
@@ -134,6 +141,19 @@ PyObject* py_factor(PyObject*, PyObject* args) {
   });
 }
 
+PyObject* py_cholesky(PyObject*, PyObject* args) {
+  Call call;
+  Tensor a;
+  Cutoff cutoff;
+  Factor out;
+  if (!PyArg_ParseTuple(args, "iLO&(dd)O&", &call.threads, &call.entries, to_tensor, &a, &cutoff.own, &cutoff.largest,
+                        to_factor, &out))
+    return nullptr;
+  call.expect(out);
+  return call.run(3 * elements(a) * (out.d + kPass), 2 + out.d / 32,
+                  [&](const Team& team, Index i) { factor_matrix(team, a.entry(i), cutoff, out.entry(i)); });
+}
+
 PyObject* py_checked_cholesky(PyObject*, PyObject* args) {
   Call call;
   Tensor a;
@@ -167,13 +187,14 @@ PyObject* py_polar(PyObject*, PyObject* args) {
   Call call;
   Tensor m, out;
   Schedule schedule;
-  if (!PyArg_ParseTuple(args, "iLO&O&O&", &call.threads, &call.entries, to_tensor, &m, to_schedule, &schedule,
+  int trim;
+  if (!PyArg_ParseTuple(args, "iLO&O&pO&", &call.threads, &call.entries, to_tensor, &m, to_schedule, &schedule, &trim,
                         to_tensor, &out))
     return nullptr;
   call.expect(out);
   const double work = (m.is_double ? 8 : 4) * elements(m) * std::min(m.rows, m.columns) * schedule.length;
   return call.run(work, 3 * schedule.length, [&](const Team& team, Index i) {
-    m.visit([&](auto* data) { polar<Pointee<decltype(data)>>(team, m.entry(i), out.entry(i), schedule); });
+    m.visit([&](auto* data) { polar<Pointee<decltype(data)>>(team, m.entry(i), out.entry(i), schedule, trim); });
   });
 }
 
@@ -260,6 +281,7 @@ PyMethodDef methods[] = {
     {"prepare", py_prepare, METH_VARARGS, nullptr},
     {"cross", py_cross, METH_VARARGS, nullptr},
     {"factor", py_factor, METH_VARARGS, nullptr},
+    {"cholesky", py_cholesky, METH_VARARGS, nullptr},
     {"checked_cholesky", py_checked_cholesky, METH_VARARGS, nullptr},
     {"solve", py_solve, METH_VARARGS, nullptr},
     {"polar", py_polar, METH_VARARGS, nullptr},

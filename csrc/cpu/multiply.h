@@ -39,7 +39,7 @@ Matrix<T> multiply(const Team& team, Scratch& scratch, const Source& a, const So
           const Matrix<T> c = parts.block(split * rows + is.begin, js.begin, round_up(is.size(), kPad<T>),
                                           round_up(js.size(), kPad<T>));
           const bool diagonal = lower && row == column;
-          for (Index k = ks.begin; k < ks.end; k += chunk) {
+          for (Index k = ks.begin; k < ks.end && !team.interrupted(); k += chunk) {
             const Range piece{k, std::min(k + chunk, ks.end)};
             const Index padded = round_up(piece.size(), kPad<T>);
             pack(b, piece, js, right.block(0, 0, padded, c.columns));

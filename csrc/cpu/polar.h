@@ -11,15 +11,15 @@ struct Schedule {
   Index length;
 };
 
-// How much of M the iteration needs. Factors put their rank first, and whatever is dropped has a norm that
-// the schedule would not have lifted.
+// How much of M the iteration needs. Factors put their rank first, so zeros at the end are dropped, and with
+// `trim` so is an end whose norm the schedule would not have lifted.
 struct Extent {
   Index rows, columns;
   double norm;
 };
 
 template <class T>
-Extent extent_of(const T* m, Index rows, Index columns, Schedule schedule) {
+Extent extent_of(const T* m, Index rows, Index columns, Schedule schedule, bool trim) {
   const double norm = safe_norm(m, rows * columns), shrink = reciprocal_or_zero(norm);
   double gain = 2;
   for (Index step = 0; step < schedule.length; step++) gain *= schedule.steps[step][0];
@@ -27,7 +27,7 @@ Extent extent_of(const T* m, Index rows, Index columns, Schedule schedule) {
     for (double dropped = 0; count > 1; count--) {
       for (Index j = 0; j < length; j++) {
         const double lifted = m[(count - 1) * stride + j * inner_stride] * shrink * gain;
-        if (!((dropped += lifted * lifted) <= 1)) return count;
+        if (!((dropped += lifted * lifted) <= (trim ? 1 : 0))) return count;
       }
     }
     return count;
@@ -93,6 +93,7 @@ Matrix<T> iterate(const Team& team, Matrix<T> x, Matrix<T> spare, Index p, Index
   Scratch scratch(team);
   const Matrix<T> g = scratch.matrix<T>(k, k), h = scratch.matrix<T>(k, k);
   for (Index step = 0; step < schedule.length; step++) {
+    if (k > kBlockRows && team.all_interrupted()) break;
     gram(team, x, p, g);
     const auto [a, b, c, root] = step_of(schedule, step, g);
     if (c == 0) {
@@ -109,8 +110,8 @@ Matrix<T> iterate(const Team& team, Matrix<T> x, Matrix<T> spare, Index p, Index
 }
 
 template <class T>
-void polar(const Team& team, const Tensor& m, const Tensor& out, Schedule schedule) {
-  const Extent extent = extent_of(static_cast<const T*>(m.data), m.rows, m.columns, schedule);
+void polar(const Team& team, const Tensor& m, const Tensor& out, Schedule schedule, bool trim) {
+  const Extent extent = extent_of(static_cast<const T*>(m.data), m.rows, m.columns, schedule, trim);
   Source unit{m};
   unit.scale = reciprocal_or_zero(extent.norm);
   if (!(unit.scale > 0)) return fill(team, out, extent.norm * 0);

@@ -6,7 +6,9 @@ namespace bures {
 
 inline void solve(const Team& team, Factor factor, const Tensor& b, double* out) {
   const Index d = factor.d, width = b.columns;
-  const Index rank = std::find(factor.pivots, factor.pivots + d, -1) - factor.pivots;
+  // Pivots come from the caller and become addresses, so any that is no column ends the rank.
+  const auto is_no_column = [d](int32_t pivot) { return pivot < 0 || pivot >= d; };
+  const Index rank = std::find_if(factor.pivots, factor.pivots + d, is_no_column) - factor.pivots;
   Scratch scratch(team);
   const Matrix<double> u = scratch.matrix<double>(rank, rank);
   for (Index i = team.rank; i < u.rows; i += team.size) {
@@ -21,7 +23,7 @@ inline void solve(const Team& team, Factor factor, const Tensor& b, double* out)
     const Range mine = team.share(width, kPad<double>);
     constexpr Index strip = 96;
     const Matrix<double> buffer = own.matrix<double>(rank, std::min(strip, mine.size()));
-    for (Index left = mine.begin; left < mine.end; left += strip) {
+    for (Index left = mine.begin; left < mine.end && !team.interrupted(); left += strip) {
       const Index count = std::min(strip, mine.end - left);
       const Matrix<double> w = buffer.block(0, 0, buffer.rows, round_up(count, kPad<double>));
       pack_stored(Source{b}, {0, rank}, {left, left + count}, w);

@@ -33,6 +33,7 @@ void sign_iteration(const Team& team, Matrix<T> x, Matrix<T> e, Index d, Schedul
   Scratch scratch(team);
   const Matrix<T> first = scratch.matrix<T>(d, d), second = scratch.matrix<T>(d, d), third = scratch.matrix<T>(d, d);
   for (Index step = 0; step < schedule.length; step++) {
+    if (d > kBlockRows && team.all_interrupted()) break;
     const T a = schedule.steps[step][0], b = schedule.steps[step][1];
     times(team, x, e, d, first, {}, Shape::kFull);
     times(team, x, x, d, second, {}, Shape::kSymmetric);
@@ -67,13 +68,14 @@ void sylvester(const Team& team, const Tensor& s, const Tensor& g, const Tensor&
   Scratch scratch(team);
   const Matrix<T> x = scratch.matrix<T>(d, d), e = scratch.matrix<T>(d, d);
   // The first steps only lift tiny eigenvalues, which most roots do not have. Try without them, and see.
-  for (const Index skipped : {schedule.length * 3 / 7, Index{0}}) {
+  for (Index tried = sizeof(T) == 4 ? 12 : 19;; tried *= 2) {
+    const Index skipped = 4 * tried > 3 * schedule.length ? 0 : schedule.length - tried;
     pack(team, unit_s, d, d, x);
     pack(team, unit_g, d, d, e);
     sign_iteration(team, x, e, d, {schedule.steps + skipped, schedule.length - skipped});
     const bool converged = is_identity(x, d);
     team.barrier();
-    if (converged) break;
+    if (converged || skipped == 0) break;
   }
   unpack(team, e, out, 0.5 * size_g * unit_s.scale);
 }

@@ -2,6 +2,7 @@
 // Work is dealt by rank and never by timing, so a thread count fixes the order of every sum.
 #pragma once
 #include <atomic>
+#include <chrono>
 #include <new>
 #include <thread>
 
@@ -30,8 +31,35 @@ inline Range part_of(Index count, Index index, Index parts, Index unit = 1) {
 
 constexpr Index kSpinsBeforeYield = 2000;
 
+// Lets a long call end early. Only the thread that made it asks the caller, and only now and then.
+class Interruption {
+ public:
+  template <class Ask>
+  explicit Interruption(Ask& ask) : ask_([](void* it) { return (*static_cast<Ask*>(it))(); }), asked_(&ask) {}
+
+  bool happened() const { return happened_.load(std::memory_order_relaxed); }
+
+  bool poll() {
+    if (!happened() && std::this_thread::get_id() == caller_ && Clock::now() > next_) {
+      happened_ = ask_(asked_);
+      next_ = Clock::now() + kPause;
+    }
+    return happened();
+  }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+  static constexpr std::chrono::milliseconds kPause{100};
+  bool (*const ask_)(void*);
+  void* const asked_;
+  const std::thread::id caller_ = std::this_thread::get_id();
+  Clock::time_point next_ = Clock::now() + kPause;
+  std::atomic<bool> happened_{false};
+};
+
 struct Team {
   struct Common {
+    Interruption& interruption;
     void* slot = nullptr;
     std::atomic<bool> out_of_memory{false};
     alignas(64) std::atomic<Index> arrivals{0};
@@ -65,6 +93,11 @@ struct Team {
     return value;
   }
 
+  // Members may see this at different times, so they skip work on it but never a barrier.
+  bool interrupted() const { return common->interruption.poll(); }
+  // The same answer for all, who may then leave together.
+  bool all_interrupted() const { return from_leader(leads() && interrupted() ? common : nullptr); }
+
   // A failure must not unwind past a barrier at which the other members will wait.
   template <class Body>
   void guarded(Body body) const {
@@ -89,20 +122,27 @@ class FlushSubnormals {
 
 // Below these operation counts, starting a thread and sharing one entry between threads cost more than they save.
 constexpr double kWorkPerThread = 4e5, kWorkPerTeamMember = 1e6;
+// Reading the clock costs nothing beside this many operations.
+constexpr double kWorkPerPoll = 1e6;
 
 // Runs kernel(team, entry) for every entry: a thread each where entries are many or small, else all together.
 // `phases` is how many barriers one entry's `work` is spread over. Returns false if memory ran out.
 template <class Kernel>
-bool run_entries(Index entries, int threads, double work, double phases, Kernel kernel) {
-  Team::Common common;
+bool run_entries(Index entries, int threads, double work, double phases, Interruption& interruption, Kernel kernel) {
+  Team::Common common{interruption};
   auto threads_for = [&](double share) { return static_cast<int>(std::clamp(share, 1.0, double(threads))); };
   const int apart = std::min<Index>(entries, threads_for(entries * work / kWorkPerThread));
   const int together = threads_for(work / phases / kWorkPerTeamMember);
   const bool cooperate = together > 1 && 1.25 * entries / together < ceil_div(entries, apart);
+  const Index between_polls = 1 + static_cast<Index>(kWorkPerPoll / (work + 1e3));
   auto member = [&](const Team& team) {
     const Range mine = cooperate ? Range{0, entries} : team.share(entries);
     team.guarded([&] {
-      for (Index entry = mine.begin; entry < mine.end; entry++) kernel(cooperate ? team : team.alone(), entry);
+      const Team workers = cooperate ? team : team.alone();
+      for (Index entry = mine.begin; entry < mine.end; entry++) {
+        if ((entry - mine.begin + 1) % between_polls == 0 && workers.all_interrupted()) return;
+        kernel(workers, entry);
+      }
     });
   };
 #if defined(_OPENMP)

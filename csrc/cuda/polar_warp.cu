@@ -63,7 +63,8 @@ extern "C" __global__ void __launch_bounds__(kWarp)
   peak = reciprocal_or_zero(max_in_warp(peak));
   each([&](int u, int v) { mine[u][v] *= peak; });
 
-  for (int step = 0; step < kSteps; step++) {
+  // A problem that needs no more steps is handed in as zero, and ends at once.
+  for (int step = 0; step < (peak == 0 ? 0 : kSteps); step++) {
     const Real a = kSchedule[step][0], b = kSchedule[step][1], c = kSchedule[step][2];
     publish(mine, top, left, x);
     multiply<true>(x, x, top, left, mine);

@@ -4,6 +4,7 @@ Tiling: a program makes one TILE x TILE tile from its share of the d features; a
 few tiles of M still fill the card. Cost: 2 n m d flops, three times over in float16; 1 or 2 launches.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -16,13 +17,13 @@ from ..common.tiles import aligned, count, locate, store_tile
 from .rows import Rows, scaled_tile, unit_scales
 
 
-def cross(x: Rows, y: Rows) -> Tensor:
+def cross(x: Rows, y: Rows, dtype: torch.dtype) -> Tensor:
     values = x.data
     d, entries = values.shape[-1], x.trace.numel()
-    config = tuning.product(values.dtype, max(x.n, y.n))
+    config = tuning.product(dtype, max(x.n, y.n))
     tiles = entries * config.count("TILE", x.n) * config.count("TILE", y.n)
     parts, share = tuning.split(d, tiles, values.device)
-    m: Tensor = values.new_empty((*values.shape[:-1], y.n))
+    m: Tensor = values.new_empty((*values.shape[:-1], y.n), dtype=dtype)
     out = m if parts == 1 else m.new_empty((entries, parts, x.n, y.n))
     launch(_cross, config, tiles * parts, x, y, out, d, parts, share, ALIGN=tuning.alignment(config, d))
     if parts > 1:

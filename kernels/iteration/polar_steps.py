@@ -33,15 +33,22 @@ def _entries(m: Wide, entry: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> 
 
 
 @triton.jit
-def pack(m: Wide, x: Planes, programs: tl.tensor, TILE: tl.constexpr, BLOCK: tl.constexpr) -> None:
-    """X = M / max |M|. Each program finds that maximum for itself, which saves a launch."""
+def pack(
+    m: Wide, x: Planes, busy: tl.tensor, programs: tl.tensor, TILE: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    """X = M / max |M|. Each program finds that maximum for itself, which saves a launch.
+
+    A matrix of zeros is marked as not `busy`, and the programs of its steps end at once.
+    """
     entry, _, share = locate(tl.program_id(0), 1, programs)
     size = m.short.to(tl.int64) * m.long
     peaks = tl.full((BLOCK,), 0, m.data.dtype.element_ty)
     for start in range(0, size, BLOCK):
         at = start + tl.arange(0, BLOCK).to(tl.int64)
-        peaks = tl.maximum(peaks, tl.abs(tl.load(m.data + entry * size + at, at < size, 0.0)))
+        sizes = tl.abs(tl.load(m.data + entry * size + at, at < size, 0.0))
+        peaks = tl.maximum(peaks, tl.where(sizes == sizes, sizes, 1.0))  # a NaN is not idle
     shrink = reciprocal_or_zero(tl.max(peaks))
+    tl.store(busy + entry, (tl.max(peaks) != 0).to(tl.int32), share == 0)
     for tile in range(share, x.down * x.across, programs):
         rows = tile // x.across * TILE + tl.arange(0, TILE)
         columns = tile % x.across * TILE + tl.arange(0, TILE)
@@ -53,6 +60,7 @@ def pack(m: Wide, x: Planes, programs: tl.tensor, TILE: tl.constexpr, BLOCK: tl.
 def symmetric_step(
     a: Planes,
     out: Planes,
+    busy: tl.tensor,
     squares: tl.tensor,
     role: tl.tensor,
     constant: tl.tensor,
@@ -68,7 +76,7 @@ def symmetric_step(
     to.
     """
     entry, i, j = locate(tl.program_id(0), out.down, out.down)
-    if j > i:
+    if (j > i) | (tl.load(busy + entry) == 0):
         return
     rows, columns = i * TILE + tl.arange(0, TILE), j * TILE + tl.arange(0, TILE)
     tile = planes_product(a, a, entry, rows, columns, DEPTH, True)
@@ -94,6 +102,7 @@ def update(
     x: Planes,
     out: Planes,
     p: Wide,
+    busy: tl.tensor,
     squares: tl.tensor,
     first_gain: tl.tensor,
     last: tl.tensor,
@@ -104,6 +113,11 @@ def update(
     """H X, into P if this is the last step. Given a `first_gain`, times the root of that over G's norm."""
     entry, i, j = locate(tl.program_id(0), x.down, x.across)
     rows, columns = i * TILE + tl.arange(0, TILE), j * TILE + tl.arange(0, TILE)
+    if tl.load(busy + entry) == 0:
+        if last:
+            targets, within = _entries(p, entry, rows, columns)
+            tl.store(targets, 0.0, within)
+        return
     tile = planes_product(h, x, entry, rows, columns, DEPTH, False) * (1 / LIFT)
     if first_gain != 0:
         tile *= tl.sqrt(wide(first_gain) * _inverse_norm(squares, entry, x.down)).to(tile.dtype)

@@ -2,6 +2,7 @@
 
 A step is X <- a X + b X^3 and E <- a E + b (X W + W^T X), with W = X E - E X / 2. E grows as far as S is
 ill-conditioned, so the products are those for any scale. Each step ends exactly symmetric.
+An S of zeros takes no step.
 
 Tiling: a small matrix stays in one program for all steps (1 launch). Otherwise a program makes one TILE x
 TILE tile, with the symmetric results' upper halves mirrored (2 launches a step). Cost: 9 d^3 flops a step.
@@ -25,18 +26,20 @@ def sylvester_on_chip(s: Tensor, g: Tensor, schedule: Steps, config: Config) -> 
     return z
 
 
-def sign_corner(x: Tensor, e: Tensor, schedule: Steps) -> Tensor:
-    """The last E, which is 2 Z for an X of norm at most 1."""
+def sign_corner(x: Tensor, e: Tensor, scales: Tensor, schedule: Steps) -> Tensor:
+    """The last E, which is 2 Z for an X of norm at most 1. It is not written where `scales` is zero."""
     d = x.shape[-1]
     config = tuning.sylvester(x.dtype, d)
     align = tuning.alignment(config, d)
     programs = x.numel() // (d * d) * config.count("TILE", d) ** 2
     square, w, *spares = (x.new_empty(x.shape) for _ in range(6))
-    inner = bind(_inner_products, config, x, e, square, w, d, ALIGN=align)
-    outer = bind(_outer_products, config, x, e, square, w, spares[0], spares[1], d, 0.0, 0.0, ALIGN=align)
+    inner = bind(_inner_products, config, x, e, square, w, scales, d, ALIGN=align)
+    outer = bind(
+        _outer_products, config, x, e, square, w, spares[0], spares[1], scales, d, 0.0, 0.0, ALIGN=align
+    )
     for a, b, _ in schedule:
-        inner(programs, x, e, square, w, d)
-        outer(programs, x, e, square, w, spares[0], spares[1], d, a, b)
+        inner(programs, x, e, square, w, scales, d)
+        outer(programs, x, e, square, w, spares[0], spares[1], scales, d, a, b)
         x, e, spares = spares[0], spares[1], spares[2:] + spares[:2]
     return e
 
@@ -50,7 +53,7 @@ def _sylvester_on_chip(
     shrink = reciprocal_or_zero(tl.max(tl.abs(x)))
     shrink *= reciprocal_or_zero(tl.sqrt(tl.sum((x * shrink) * (x * shrink))))
     x *= shrink
-    for step in range(len(STEPS) // 3):
+    for step in range(tl.where(shrink == 0, 0, len(STEPS) // 3)):
         a, b, _c = coefficients(STEPS, step, x.dtype)
         xe = any_scale_dot(x, e)
         half = any_scale_dot(x, xe - 0.5 * tl.trans(xe))
@@ -66,6 +69,7 @@ def _inner_products(
     e: tl.tensor,
     square: tl.tensor,
     w: tl.tensor,
+    scales: tl.tensor,
     d: tl.tensor,
     TILE: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -73,6 +77,8 @@ def _inner_products(
 ) -> None:
     d = aligned(d, ALIGN)
     entry, i, j = locate(tl.program_id(0), count(d, TILE), count(d, TILE))
+    if tl.load(scales + entry) == 0:
+        return
     rows, columns = i * TILE + tl.arange(0, TILE), j * TILE + tl.arange(0, TILE)
     first, shape = entry * d * d, (d, d, d)
     x, e = x + first, e + first
@@ -99,6 +105,7 @@ def _outer_products(
     w: tl.tensor,
     x_out: tl.tensor,
     e_out: tl.tensor,
+    scales: tl.tensor,
     d: tl.tensor,
     a: tl.tensor,
     b: tl.tensor,
@@ -108,7 +115,7 @@ def _outer_products(
 ) -> None:
     d = aligned(d, ALIGN)
     entry, i, j = locate(tl.program_id(0), count(d, TILE), count(d, TILE))
-    if j > i:
+    if (j > i) | (tl.load(scales + entry) == 0):
         return
     rows, columns = i * TILE + tl.arange(0, TILE), j * TILE + tl.arange(0, TILE)
     first, shape = entry * d * d, (d, d, d)

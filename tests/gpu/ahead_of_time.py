@@ -21,7 +21,11 @@ from triton.backends.compiler import GPUTarget
 from bench.cases import PAPER_SHAPES
 from bures_ops.backends.triton import TritonBackend
 from bures_ops.kernels.common import launch, tuning
-from bures_ops.linalg import covariance, distance, roots
+from bures_ops.linalg import covariance, roots
+from bures_ops.selection.routes import cheaper_expression
+from bures_ops.selection.trial import LOSS
+
+from .edges import route_of
 
 CARDS = {
     80: tuning.Card(shared=166_912, multiprocessors=108),
@@ -34,30 +38,31 @@ SIZES = (3, 32, 50, 128, 200, 1024)
 INSTRUCTIONS = ("HGMMA", "HMMA", "DMMA", "LDGSTS", "STL", "LDL")
 
 
-def run_distance(backend, n, d, expression, dtype):
+def run_distance(backend, n, d, expression, dtype, measures=False):
     """On tensors without data: the launchers choose by shape alone."""
     x = torch.empty(n, d, dtype=dtype, device="meta")
-    options = distance.Options(True, 1e-6, "sum", expression)
-    value, *saved = distance.forward(backend, x, x, options)
-    distance.backward(backend, value, x, x, saved, (True, True), options)
+    route_of(expression, dtype).with_gradients(
+        backend, LOSS._replace(measures=measures), x.new_empty(()), x, x
+    )
 
 
 def run_every_operator(backend):
     for dtype in (torch.float32, torch.float64):
-        for problem in itertools.product(SIZES, SIZES, ("kernel", "feature")):
-            run_distance(backend, *problem, dtype)
+        for problem in itertools.product(SIZES, SIZES, ("kernel", "feature"), [dtype], (False, True)):
+            run_distance(backend, *problem)
         for d in SIZES:
             a = torch.empty(d, d, dtype=dtype, device="meta")
-            value, *saved = covariance.forward(backend, a, a)
-            covariance.backward(backend, value, saved, (True, True))
-            for inverse, rtol in ((False, None), (True, None), (True, 0.0)):
-                roots.backward(backend, a, roots.forward(backend, a, inverse, rtol), inverse)
+            covariance.ITERATED.with_gradients(
+                backend, covariance.Options("auto", True), a.new_empty(()), a, a
+            )
+            for route in (roots.ROOT, roots.INVERSE_ROOT):
+                route.with_gradients(backend, roots.Options("auto", None), a, a)
 
 
 def run_the_papers_shapes(backend):
     for case in PAPER_SHAPES:
         n, d = case.rows, case.features
-        run_distance(backend, n, d, distance.cheaper_expression(n, n, d), torch.float32)
+        run_distance(backend, n, d, cheaper_expression(n, n, d), torch.float32)
 
 
 @contextlib.contextmanager

@@ -3,8 +3,8 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from bures_ops.backends import load
 from bures_ops.backends.reference import Backend
+from bures_ops.selection.table import load, refusal
 
 from ..conftest import REQUIRED
 
@@ -18,7 +18,7 @@ class OnDevice(NamedTuple):
 
 def _on_device(name):
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    reason = load(name).decline(device)
+    reason = refusal(name, device)
     # After a failed first-use check, these tests are what finds the kernel at fault.
     if reason is not None and "failed its first-use check" not in reason:
         (pytest.fail if name in REQUIRED else pytest.skip)(f"{name}: {reason}")

@@ -8,8 +8,9 @@ import torch
 from bench import oracle
 from bures_ops.backends.operands import Cutoff, Factor
 from bures_ops.backends.reference import Backend
-from bures_ops.linalg import distance
+from bures_ops.linalg import rows as routes
 from bures_ops.linalg.schedule import minimax_schedule, polar_schedule
+from bures_ops.selection.trial import LOSS
 
 F32, F64 = torch.float32, torch.float64
 # The contract's bound for gradients, and a tighter one where no ill-conditioning excuses an error.
@@ -97,7 +98,7 @@ def checked(d, dtype, slow=False):
         return [a.to(dtype)]
 
     def compute(backend, a):
-        r, pivots = backend.checked_cholesky(a, Cutoff(4e-6, 1e-9), 1e-4)
+        r, pivots = backend.checked_cholesky(a, Cutoff(4e-6, 1e-9), 1e-4, 1e-4)
         return [r.isnan().double().mean((1, 2)), r[::4], pivots[::4].double()]
 
     def answer(a):
@@ -124,22 +125,49 @@ def sylvester(d, dtype, slow=False, entries=2):
     )
 
 
-def loss(n, m, d, expression, dtype=F32, needs=(True, True), entries=1, slow=False):
+def route_of(expression, dtype):
+    return routes.KERNEL if expression == "kernel" else routes.CHOLESKY if dtype == F32 else routes.QR
+
+
+def loss(n, m, d, expression, dtype=F32, needs=(True, True), entries=1, slow=False, measures=False):
     def inputs():
         x, y = gaussian(entries, n, d), gaussian(entries, m, d, seed=1)
         y[:, : min(n, m)] += 2 * x[:, : min(n, m)]  # X Y^T stays well-conditioned
         return [(x + 3).to(dtype), (y - 5).to(dtype), torch.linspace(2, 3, entries, dtype=dtype)]
 
     def compute(backend, x, y, upstream):
-        options = distance.Options(True, 1e-6, "sum", expression)
-        value, *saved = distance.forward(backend, x, y, options)
-        return [value, *distance.backward(backend, upstream, x, y, saved, needs, options)]
+        route, options = route_of(expression, dtype), LOSS._replace(measures=measures)
+        value, *state = route.forward(backend, (x, y), options)
+        return [value, *route.backward(backend, upstream, (x, y), state, needs, options)]
 
     def answer(x, y, upstream):
         value = torch.sub(*oracle.terms(x.requires_grad_(needs[0]), y.requires_grad_(needs[1])))
         return [value, *torch.autograd.grad(value, [t for t in (x, y) if t.requires_grad], upstream)]
 
-    return Edge(f"{expression}-{n}x{m}x{d}-{dtype}", inputs, compute, answer, GRADIENT[dtype], slow)
+    return Edge(
+        f"{expression}-{n}x{m}x{d}-{dtype}" + "-measured" * measures,
+        inputs,
+        compute,
+        answer,
+        GRADIENT[dtype],
+        slow,
+    )
+
+
+def idle(d, dtype):
+    """A matrix of zeros takes no step and gives zeros, beside one that is iterated."""
+
+    def compute(backend, a):
+        short = 1e-2, PLAIN[dtype] / 100
+        return [
+            backend.polar(a, minimax_schedule(*short, 5)),
+            backend.sylvester(a, 2 * a, minimax_schedule(*short, 3)),
+        ]
+
+    def inputs():
+        return [torch.stack([torch.zeros(d, d), 3 * torch.eye(d)]).to(dtype)]
+
+    return Edge(f"idle-{d}-{dtype}", inputs, compute, lambda a: [a / 3, a / 3], PLAIN[dtype])
 
 
 X_ONLY, Y_ONLY = (True, False), (False, True)
@@ -197,6 +225,8 @@ EVERY_EDGE = [
     loss(129, 7, 65, "kernel"),
     loss(257, 8, 36, "kernel", needs=X_ONLY),
     loss(32, 33, 257, "kernel", F64),
+    loss(32, 33, 257, "kernel", measures=True),
+    *(idle(d, dtype) for d, dtype in ((3, F32), (33, F32), (65, F64))),
     loss(129, 4, 31, "kernel", F64, slow=True),
     loss(132, 129, 300, "kernel", entries=2, slow=True),
 ]

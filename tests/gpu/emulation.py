@@ -8,7 +8,8 @@ import tempfile
 import threading
 from pathlib import Path
 
-from bures_ops.backends import cuda_launch, load
+from bures_ops.backends import cuda_launch
+from bures_ops.selection.table import load
 
 ENTRY = """
 extern "C" int run(unsigned blocks, unsigned threads, int falling, void* const* arguments, unsigned count) {{

@@ -11,7 +11,7 @@ import torch
 from cupy.cuda import nvrtc
 
 from bures_ops.backends import cuda_kernels
-from bures_ops.linalg.schedule import polar_schedule
+from bures_ops.linalg.schedule import polar_rounds, polar_schedule
 
 
 def every_kernel():
@@ -20,6 +20,8 @@ def every_kernel():
     for dtype in (torch.float32, torch.float64):
         for size in cuda_kernels.WARP_SIZES:
             yield cuda_kernels.warp_polar(size, dtype, polar_schedule(dtype, size))
+    for size in cuda_kernels.WARP_SIZES:
+        yield cuda_kernels.warp_polar(size, torch.float64, polar_rounds(torch.float64, 1e-5)[0])
 
 
 def build(kernel, architecture):

@@ -3,18 +3,18 @@
 import subprocess
 import sys
 import warnings
+from unittest import mock
 
 import pytest
 import torch
 
 from bures_ops import __main__ as overview
-from bures_ops import backends
-from bures_ops.backends import cuda_launch, first_use
+from bures_ops.backends import cuda_launch
 from bures_ops.backends.cupy import CupyBackend
 from bures_ops.backends.reference import Backend
 from bures_ops.backends.triton import TritonBackend
 from bures_ops.kernels.common.tuning import H100
-from bures_ops.linalg import trial
+from bures_ops.selection import first_use, table, trial
 
 from .ahead_of_time import recording, run_the_papers_shapes, variants
 from .interpreter import tf32
@@ -31,7 +31,7 @@ class Unsplit(Backend):
 
 
 class Unwritten(Backend):
-    def polar(self, m, schedule):
+    def polar(self, m, schedule, trim=False):
         return torch.full_like(m, torch.nan)
 
 
@@ -41,7 +41,8 @@ class Uncompilable(Backend):
 
 
 def verdict(backend, device=CPU):
-    return first_use.FirstUse(backend).verdict(device, lambda _: None)
+    with mock.patch.object(backend, "obstacle", return_value=None):
+        return first_use.FirstUse(backend).verdict(device)
 
 
 @pytest.mark.parametrize(
@@ -73,7 +74,7 @@ def test_the_trial_leaves_the_random_stream_alone():
 def test_the_kernels_pass_the_trial_with_room_to_spare(gpu_backend, monkeypatch):
     monkeypatch.setattr(trial, "TOLERANCE", {dtype: bound / 4 for dtype, bound in trial.TOLERANCE.items()})
     # A card takes none of the short cuts that looking at a rank allows a CPU.
-    monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)
+    monkeypatch.setattr(gpu_backend.backend, "can_look", lambda _: False)
     assert verdict(*gpu_backend) is None
 
 
@@ -87,16 +88,15 @@ def card(monkeypatch):
         if backend.name in failing:
             raise failing[backend.name]
 
-    table = {
+    fresh = {
         "triton": TritonBackend(),
         "cupy": CupyBackend(),
         "torch": Backend(),
-        "cpp": backends.load("cpp"),
+        "cpp": table.load("cpp"),
     }
-    table["cupy"].installed = True
-    for module in ("bures_ops.backends", "bures_ops.backends.cupy", "bures_ops.__main__"):
-        monkeypatch.setattr(f"{module}.load", table.get)
-    monkeypatch.setattr(backends, "_candidates", backends._candidates.__wrapped__)
+    fresh["cupy"].installed = True
+    for module in ("bures_ops.selection.table", "bures_ops.__main__"):
+        monkeypatch.setattr(f"{module}.load", fresh.get)
     monkeypatch.setattr(first_use, "TRIALS", [attempt])
     monkeypatch.setattr(first_use, "is_capturing", lambda _: False)
     monkeypatch.setattr(cuda_launch, "cupy", lambda: torch)
@@ -107,14 +107,14 @@ def card(monkeypatch):
 def auto_three_times():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        (name,) = {backends.select("auto", CARD).name for _ in range(3)}
+        (name,) = {table.select("auto", CARD).name for _ in range(3)}
     return name, [str(warning.message) for warning in caught]
 
 
 def test_each_device_gets_one_trial(card):
     assert auto_three_times() == ("cupy", [])
     assert card[0] == ["triton", "cupy"]
-    backends.select("triton", torch.device("cuda", 1))
+    table.select("triton", torch.device("cuda", 1))
     assert card[0] == ["triton", "cupy", "triton"]
 
 
@@ -125,7 +125,7 @@ def test_auto_says_so_once_and_takes_the_next(card, monkeypatch, broken, taken):
     assert name == taken
     assert f"skips backend {broken!r} on cuda:0" in message
     with pytest.raises(RuntimeError, match=r"first-use check.*no kernel image"):
-        backends.select(broken, CARD)
+        table.select(broken, CARD)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "a card")
     assert f"cuda:0 (a card): auto takes {taken}" in overview.report()
@@ -133,7 +133,7 @@ def test_auto_says_so_once_and_takes_the_next(card, monkeypatch, broken, taken):
 
 
 def test_a_missing_cupy_is_no_cause_for_a_warning(card):
-    backends.load("cupy").installed = False
+    table.load("cupy").installed = False
     assert auto_three_times() == ("triton", [])
 
 
@@ -155,7 +155,7 @@ def test_a_capture_puts_the_trial_off(card, monkeypatch):
     monkeypatch.setattr(first_use, "is_capturing", lambda _: True)
     assert (auto_three_times(), card[0]) == (("torch", []), [])
     with pytest.raises(RuntimeError, match="before capturing a graph"):
-        backends.select("triton", CARD)
+        table.select("triton", CARD)
     monkeypatch.setattr(first_use, "is_capturing", lambda _: False)
     assert auto_three_times() == ("cupy", [])
 
@@ -163,7 +163,7 @@ def test_a_capture_puts_the_trial_off(card, monkeypatch):
 def test_a_full_card_condemns_no_backend(card):
     card[1]["triton"] = torch.OutOfMemoryError()
     with pytest.raises(torch.OutOfMemoryError):
-        backends.select("auto", CARD)
+        table.select("auto", CARD)
     card[1].clear()
     assert auto_three_times() == ("cupy", [])
 

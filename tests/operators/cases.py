@@ -147,3 +147,15 @@ def matrices(draw, decades, singular=False, d=None):
         spectrum=draw(st.sampled_from(["geometric", "one large", "one small"])),
         scale=draw(st.sampled_from([1, 1, 1e-18, 1e-3, 1e5, 1e18])),
     )
+
+
+def eigenbasis_gradient(recipe, upstream, power):
+    """Divided differences of t^power, which is 0 on the null space, with the null-null block zero."""
+    values, vectors = torch.linalg.eigh(recipe.exact())
+    s = torch.where(torch.arange(recipe.d) >= recipe.d - recipe.rank, values, 0).sqrt()
+    si, sj = s[:, None], s[None, :]
+    slope = 1 / (si + sj)
+    if power < 0:
+        slope = torch.where(si * sj > 0, -slope / (si * sj), slope**3)
+    slope[si + sj == 0] = 0
+    return vectors @ (vectors.mT @ (upstream + upstream.mT) / 2 @ vectors * slope) @ vectors.mT

@@ -3,7 +3,7 @@ import torch
 from hypothesis import strategies as st
 
 from bench import oracle
-from bures_ops.backends import load
+from bures_ops.selection.table import load
 
 from ..subject import gradients
 from . import cases
@@ -97,7 +97,8 @@ def test_all_pairs_factor_each_matrix_once(backend, monkeypatch):
 
 def test_a_matrix_that_is_not_semi_definite_spoils_its_own_pairs_alone(backend):
     a = torch.stack([torch.eye(3), -torch.eye(3), torch.full((3, 3), torch.nan), torch.zeros(3, 3)])
-    value, slope, _ = gradients(backend.covariance_distance, a, 4 * torch.eye(3))
+    with backend.warns_on_a_cpu("not positive semi-definite"):
+        value, slope, _ = gradients(backend.covariance_distance, a, 4 * torch.eye(3))
     torch.testing.assert_close(value, torch.tensor([3, torch.nan, torch.nan, 12]), equal_nan=True)
     assert slope.isfinite().all((1, 2)).tolist() == [True, False, False, True]
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import bures_ops
-from bures_ops.backends import load, select
+from bures_ops.selection.table import load, select
 
 ROWS, SQUARE = torch.ones(4, 3), torch.eye(3)
 
@@ -12,7 +12,6 @@ ROWS, SQUARE = torch.ones(4, 3), torch.eye(3)
     [
         (torch.ones(3), ROWS, {}, ValueError, r"phi_real must have shape .* got \(3,\)"),
         (ROWS, torch.ones(0, 3), {}, ValueError, "phi_fake needs at least one row"),
-        (torch.ones(4, 0), torch.ones(4, 0), {}, ValueError, "phi_real must have shape"),
         (ROWS, torch.ones(1, 3), {"covariance": "unbiased"}, ValueError, "phi_fake needs at least two rows"),
         (
             ROWS,

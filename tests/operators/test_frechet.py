@@ -9,7 +9,7 @@ from torchmetrics.image.fid import _compute_fid
 import bures_ops
 from bench import oracle
 from bures_ops import Moments
-from bures_ops.backends import load
+from bures_ops.selection.table import load
 
 from ..subject import gradients
 from . import cases
@@ -100,7 +100,8 @@ def test_moments_serve_training_whatever_their_first_use(first_use):
 def test_a_file_whose_sigma_is_no_covariance_gives_nan(tmp_path):
     np.savez(tmp_path / "bad.npz", mu=np.zeros(3), sigma=-np.eye(3))
     bad, rows = Moments.load(tmp_path / "bad.npz"), gaussian(0, 9, 3)
-    assert bures_ops.frechet_distance(bad, rows).isnan()
+    with pytest.warns(RuntimeWarning, match="not positive semi-definite"):
+        assert bures_ops.frechet_distance(bad, rows).isnan()
     assert bures_ops.frechet_distance(bad, Moments().update(rows)).isnan()
 
 

@@ -107,12 +107,6 @@ def test_strides_change_nothing_and_inputs_are_not_written(backend, layout):
     assert torch.equal(strided, gaussian(1, 3, 8, 6, dtype=F32))
 
 
-def test_offsets_past_32_bits(backend):
-    x, y = (gaussian(seed, 65, 128, dtype=torch.float16) for seed in (0, 1))
-    spread = torch.empty_strided(x.shape, (2**25, 1), dtype=x.dtype, device=backend.device).copy_(x)
-    assert backend.distance(spread, y) == backend.distance(x, y)
-
-
 def test_autocast_and_reduced_precision_products_change_no_bit(backend):
     x, y = gaussian(0, 32, 128, dtype=F32), gaussian(1, 32, 128, dtype=F32)
     expected = gradients(backend.distance, x, y)

@@ -10,7 +10,7 @@ from bench.oracle import relative_error
 
 from ..subject import gradients
 from . import cases
-from .cases import F32, F64, gaussian
+from .cases import F32, F64, eigenbasis_gradient, gaussian
 
 # dtype: (decades of condition, bound for sqrtm, bound for inv_sqrtm)
 BOUNDS = {F32: (4, 1e-4, 3e-4), F64: (6, 1e-9, 1e-9)}
@@ -61,18 +61,6 @@ def test_sqrtm_squares_back_at_any_condition(backend, dtype):
         root = backend.sqrtm(a).double()
         assert relative_error(root @ root, a.double()) <= {F32: 3e-5, F64: 1e-12}[dtype]
         assert relative_error(root, oracle.root(a)) <= {F32: 2e-3, F64: 2e-7}[dtype]
-
-
-def eigenbasis_gradient(recipe, upstream, power):
-    """Divided differences of t^power, which is 0 on the null space, with the null-null block zero."""
-    values, vectors = torch.linalg.eigh(recipe.exact())
-    s = torch.where(torch.arange(recipe.d) >= recipe.d - recipe.rank, values, 0).sqrt()
-    si, sj = s[:, None], s[None, :]
-    slope = 1 / (si + sj)
-    if power < 0:
-        slope = torch.where(si * sj > 0, -slope / (si * sj), slope**3)
-    slope[si + sj == 0] = 0
-    return vectors @ (vectors.mT @ (upstream + upstream.mT) / 2 @ vectors * slope) @ vectors.mT
 
 
 @pytest.mark.parametrize(("name", "power"), [("sqrtm", 0.5), ("inv_sqrtm", -0.5)])
@@ -139,12 +127,13 @@ def test_only_the_entries_that_are_not_semi_definite_are_nan(backend, name):
         [[1, 2], [2, 1]],
         [[0, 1], [1, 0]],
         [[-1, 0], [0, -1]],
-        [[1, 0], [0, -1e-3]],
+        [[1, 0], [0, -2e-2]],
         [[2, 1], [0.99, 2]],
         [[1, torch.nan], [0, 1]],
         [[torch.inf, 0], [0, 1]],
     ]
-    root, gradient = gradients(getattr(backend, name), torch.cat([good[None], torch.tensor(bad)]))
+    with backend.warns_on_a_cpu("not symmetric .* or is not positive semi-definite"):
+        root, gradient = gradients(getattr(backend, name), torch.cat([good[None], torch.tensor(bad)]))
     assert root[1:].isnan().all()
     assert gradient[1:].isnan().all()
     assert gradient[0].isfinite().all()
@@ -164,9 +153,16 @@ def test_rtol_cuts_eigenvalues_relative_to_the_largest(backend, dtype, rtol, ran
     assert relative_error(backend.inv_sqrtm(a, rtol=rtol), oracle.root(a, -0.5, rank)) <= BOUNDS[dtype][2]
 
 
-def test_a_small_rtol_keeps_what_the_default_cuts(backend):
+def test_a_small_rtol_keeps_what_the_default_cuts_from_a_singular_matrix(backend):
+    a = torch.block_diag(torch.full((2, 2), 0.5), torch.tensor(1e-12))
+    kept = torch.block_diag(torch.full((2, 2), 0.5), torch.tensor(1e6))
+    torch.testing.assert_close(backend.inv_sqrtm(a), kept * (kept < 1))
+    torch.testing.assert_close(backend.inv_sqrtm(a, rtol=1e-13), kept, rtol=1e-3, atol=1e-5)
+
+
+def test_rtol_cuts_a_definite_matrix_too(backend):
     a = torch.diag(torch.tensor([1, 1e-14]))
-    torch.testing.assert_close(backend.inv_sqrtm(a), torch.diag(torch.tensor([1.0, 0])))
+    torch.testing.assert_close(backend.inv_sqrtm(a, rtol=4e-6), torch.diag(torch.tensor([1.0, 0])))
     torch.testing.assert_close(backend.inv_sqrtm(a, rtol=1e-16), torch.diag(torch.tensor([1, 1e7])))
 
 

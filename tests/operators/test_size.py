@@ -1,13 +1,16 @@
 """Tall and wide inputs build no square matrix of their long side."""
 
+import mmap
+import sys
+
 import pytest
 import torch
 
-from bures_ops.backends import load
-from bures_ops.linalg.distance import cheaper_expression
+from bench import oracle
+from bures_ops.selection.routes import cheaper_expression
 
 from ..subject import gradients
-from .cases import F32, F64, assert_value, gaussian
+from .cases import F32, F64, assert_gradient, assert_value, gaussian
 
 
 @pytest.mark.parametrize("dtype", [F32, F64])
@@ -39,13 +42,23 @@ def test_auto_takes_the_cheaper_expression(n, m, d, expression):
     assert cheaper_expression(n, m, d) == expression
 
 
-def test_all_pairs_are_copied_a_part_at_a_time(cpp, monkeypatch):
-    x, y = gaussian(0, 7, 1, 5, 9), gaussian(1, 3, 6, 9)
-    expected = gradients(cpp.distance, x, y)
-    prepare, copied = load("cpp").prepare, []
-    monkeypatch.setattr(
-        load("cpp"), "prepare", lambda x, *rest: copied.append(x.numel()) or prepare(x, *rest)
-    )
-    monkeypatch.setattr("bures_ops.ops.registration.LARGEST_COPY", 400)
-    torch.testing.assert_close(gradients(cpp.distance, x, y), expected)
-    assert max(copied) <= 400 < sum(copied)
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="relies on pages of zeros that cost no memory")
+def test_offsets_past_32_bits(cpp):
+    """The batch is contiguous float32, so the kernels read it in place. Only its last rows are written."""
+    n, d = 2**15 + 2, 2**16
+    x = torch.frombuffer(mmap.mmap(-1, 4 * n * d, flags=mmap.MAP_PRIVATE), dtype=F32).view(n, d)
+    last, y = gaussian(0, 2, d, dtype=F32), gaussian(1, 2, d, dtype=F32)
+    x[-2:] = last
+    y += last
+    value, slope = gradients(lambda y: cpp.distance(x, y, center=False, covariance="mean"), y)
+
+    def expected(y):
+        first, second = (
+            oracle.prepared(last.double(), center=False) / n**0.5,
+            oracle.prepared(y, center=False) / 2**0.5,
+        )
+        return 2 / n + 1 - 2 * torch.linalg.matrix_norm(first @ second.mT, "nuc")
+
+    torch.testing.assert_close(value, expected(y.double()).float())
+    assert_gradient(slope, gradients(expected, y.double())[1], 0)

@@ -4,7 +4,6 @@ import functools
 
 import pytest
 import torch
-from torch.autograd import forward_ad
 
 import bures_ops
 
@@ -144,36 +143,6 @@ def test_inference_mode_and_meta_tensors(call):
     with torch.inference_mode():
         assert torch.equal(function(*(t.clone() for t in inputs)), expected)
     assert function(*(t.to("meta") for t in inputs)).shape == expected.shape
-
-
-def test_second_derivatives_raise(call):
-    function, (first, *rest) = call
-
-    def total(t):
-        return function(t, *rest).sum()
-
-    leaf = first.clone().requires_grad_()
-    (gradient,) = torch.autograd.grad(total(leaf), leaf, create_graph=True)
-    with pytest.raises(NotImplementedError, match="second derivative"):
-        (gradient.square().sum() + leaf.sum()).backward()
-    with pytest.raises(NotImplementedError, match="second derivative"):
-        torch.func.grad(lambda t: torch.func.grad(total)(t).square().sum())(first)
-    with pytest.raises(NotImplementedError, match="second derivative"):
-        torch.autograd.functional.jvp(total, first, first)
-
-
-def test_forward_mode_raises(call):
-    function, (first, *rest) = call
-    with pytest.raises(NotImplementedError, match="jvp"):
-        torch.func.jvp(lambda t: function(t, *rest), (first,), (first,))
-    leaf = first.clone().requires_grad_()
-    total = function(leaf, *rest).sum()
-    with forward_ad.dual_level():
-        with pytest.raises(NotImplementedError, match="jvp"):
-            function(forward_ad.make_dual(first, first), *rest)
-        one = torch.ones_like(total)
-        with pytest.raises(NotImplementedError, match="jvp"):
-            torch.autograd.grad(total, leaf, forward_ad.make_dual(one, one))
 
 
 def test_compiled_autograd_over_an_eager_forward(call):

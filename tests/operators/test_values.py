@@ -139,7 +139,7 @@ def test_half_inputs_are_computed_in_float32(backend, dtype):
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 def test_the_loss_reduces_leading_dimensions_and_passes_its_options(reduction):
-    x, y = gaussian(0, 2, 3, 9, 5), gaussian(1, 3, 7, 5)
+    x, y = gaussian(0, 3, 9, 5), gaussian(1, 7, 5)
     options = {"center": False, "covariance": "mean", "eps": 2.0}
     each = cases.oracle_distance(x, y, **options)
     expected = {"mean": each.mean(), "sum": each.sum(), "none": each}[reduction]

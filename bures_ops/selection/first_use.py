@@ -2,14 +2,12 @@
 
 import threading
 import warnings
-from collections.abc import Callable
 
 import torch
 
-from .reference import Backend
-
-# Each raises if the backend disagrees with `torch`. They need whole operators, so `linalg.trial` adds them.
-TRIALS: list[Callable[[Backend, torch.device], None]] = []
+from ..backends.reasons import summary
+from ..backends.reference import Backend
+from .trial import TRIALS
 
 
 class FirstUse:
@@ -20,15 +18,15 @@ class FirstUse:
         self.verdicts: dict[torch.device, str | None] = {}
         self.lock = threading.RLock()
 
-    def verdict(self, device: torch.device, obstacle: Callable[[torch.device], str | None]) -> str | None:
-        """`obstacle` names what is plainly missing. Any failure is announced once."""
+    def verdict(self, device: torch.device) -> str | None:
+        """Any failure is announced once."""
         if device in self.verdicts:
             return self.verdicts[device]
         with self.lock:
             if device not in self.verdicts:
                 if is_capturing(device):  # a trial must wait for its results, which a capture forbids
                     return "it has not been checked on this device yet: call it once before capturing a graph"
-                reason = self.verdicts[device] = obstacle(device) or self._failure(device)
+                reason = self.verdicts[device] = self.backend.obstacle(device) or self._failure(device)
                 if reason is not None:
                     message = f"bures_ops skips backend {self.backend.name!r} on {device}: {reason}"
                     warnings.warn(message, RuntimeWarning, stacklevel=2)
@@ -50,9 +48,3 @@ def is_capturing(device: torch.device) -> bool:
         return False
     with torch.cuda.device(device):
         return torch.cuda.is_current_stream_capturing()
-
-
-def summary(error: BaseException) -> str:
-    """One line: a compiler's error can run to pages."""
-    text = " ".join(str(error).split())
-    return f"{type(error).__name__}: {text if len(text) <= 400 else f'{text[:200]} ... {text[-200:]}'}"

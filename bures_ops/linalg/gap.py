@@ -1,0 +1,77 @@
+"""The distance |a X - b P Y|^2 between two factors X and Y of unit norm, with sizes a and b.
+
+With M = X Y^T and P its polar factor, that is a^2 + b^2 - 2 a b <P, M>, which needs no product but loses a
+small distance in the rounding of the large terms. The residual itself keeps it: an error in P then counts
+against the distance's root, not against the traces. Where P drops a direction, so that P^T P is not the
+identity, |b (Y - P^T P Y)|^2 makes up for it.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..backends.reference import Backend
+
+# By the dtype of P, as shares of the traces: below which the residual is taken, and the short form's error.
+NEAR = {torch.float32: 1e-2, torch.float64: 1e-5}
+DOUBT = {torch.float32: 4e-6, torch.float64: 1e-13}
+
+
+class Terms(NamedTuple):
+    """The wide numbers of one pair."""
+
+    a: Tensor
+    b: Tensor
+    overlap: Tensor  # <P, M>
+    shift: Tensor  # added to the distance
+
+    @property
+    def traces(self) -> Tensor:
+        return self.a.square() + self.b.square()
+
+    @property
+    def short_form(self) -> Tensor:
+        return torch.addcmul(self.traces, self.a * self.b, self.overlap, value=-2).clamp_min(0)
+
+
+def overlap(p: Tensor, m: Tensor, wide: torch.dtype) -> Tensor:
+    return (p * m).sum(-1).sum(-1, dtype=wide)
+
+
+def distance(
+    backend: Backend,
+    terms: Terms,
+    precision: torch.dtype,
+    inputs: tuple[Tensor, Tensor],
+    operands: Callable[..., tuple[Tensor, Tensor, Tensor]],
+    *sources: Tensor,
+) -> Tensor:
+    """The distance, in the dtype of the inputs and exactly 0 where they are equal.
+
+    The overlap was found in `precision`. Only a small distance asks `operands(*sources)` for X, Y and P.
+    """
+
+    def by_residual(*tensors: Tensor) -> list[Tensor]:
+        near, (x, y, p) = Terms(*tensors[:4]), operands(*tensors[4:])
+        turned = backend.matmul(p, y, y.dtype)
+        dropped = y - backend.matmul(p.mT, turned, y.dtype)
+        a, b, short = near.a[..., None, None], near.b[..., None, None], near.short_form
+        residual = (a * x - b * turned).square().sum((-2, -1)) + (b * dropped).square().sum((-2, -1))
+        # A direction that is only half resolved spoils the residual, and leaves the short form right.
+        return [
+            torch.where((residual - short).abs() <= DOUBT[precision] * near.traces, residual, short)
+            + near.shift
+        ]
+
+    def unless_equal(first: Tensor, second: Tensor, *tensors: Tensor) -> list[Tensor]:
+        if first.shape != second.shape:
+            return by_residual(*tensors)
+        differ = (first != second).any((-2, -1))
+        return list(backend.amend(differ, [torch.zeros_like(tensors[0])], by_residual, *tensors))
+
+    short = terms.short_form
+    near = short < NEAR[precision] * terms.traces
+    (value,) = backend.amend(near, [short + terms.shift], unless_equal, *inputs, *terms, *sources)
+    return value.to(inputs[0].dtype)

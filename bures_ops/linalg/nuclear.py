@@ -1,0 +1,63 @@
+"""The sum of a large matrix's singular values, by LAPACK. It reads values on the host, so it is for a CPU."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ..backends.interruptible import interruptible
+from ..backends.reference import Backend
+from .gap import NEAR
+
+# What the eigensolver itself may add to an eigenvalue, relative to the largest.
+SOLVER_NOISE = 8 * torch.finfo(torch.float64).eps
+# By the input's dtype, as shares of the traces: the error allowed in a distance, and in its root's square.
+VALUE_ERROR = {torch.float32: 1e-6, torch.float64: 5e-11}
+ROOT_ERROR = {torch.float32: 5e-6, torch.float64: 5e-12}
+
+
+def nuclear_norms(backend: Backend, m: Tensor, a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
+    """|M|_* of float64 matrices, as accurately as a^2 + b^2 - 2 a b |M|_* needs it for input of `dtype`."""
+    weights = (2 * a * b / (a * a + b * b)).nan_to_num(0).flatten().tolist()
+    matrices = m.reshape(-1, *m.shape[-2:])
+    norms = [
+        _nuclear_norm(backend, one, weight, dtype) for one, weight in zip(matrices, weights, strict=True)
+    ]
+    return m.new_tensor(norms).view(a.shape)
+
+
+def _nuclear_norm(backend: Backend, m: Tensor, weight: float, dtype: torch.dtype) -> float:
+    """The eigenvalues of M M^T are the quick way, but their roots magnify rounding near zero.
+
+    Where that could be too much, the singular values are computed as such.
+    """
+    peak = float(torch.maximum(m.amax(), -m.amin()))
+    if not 0 < peak < math.inf:
+        return peak
+    rows, columns = (int(m.any(dim).nonzero()[-1]) + 1 for dim in (1, 0))  # the factors' ranks
+    m = m[:rows, :columns] / peak
+    short, work = m if rows <= columns else m.mT, rows * columns * min(rows, columns)
+    squares = interruptible(torch.linalg.eigvalsh, work, backend.matmul(short, short.mT, m.dtype))
+    noise = SOLVER_NOISE * squares[-1]
+    squares = squares.clamp_min(0)
+    total = float(squares.sqrt().sum())
+    share = 1 - weight * peak * total
+    if share < NEAR[m.dtype] / 2:  # the residual will be taken, and needs only a bound from this
+        allowed = 0.0 if dtype == m.dtype else VALUE_ERROR[dtype]
+    else:
+        allowed = min(VALUE_ERROR[dtype], 2 * ROOT_ERROR[dtype] * math.sqrt(share))
+
+    def suffices(noise: Tensor) -> bool:
+        # Errors take either sign and mostly cancel, but not where an eigenvalue was clamped to zero.
+        doubts = (squares + noise).sqrt() - squares.sqrt()
+        return weight * peak * float(doubts.norm() + (doubts * (squares <= noise)).sum()) <= allowed
+
+    if suffices(noise):
+        return peak * total
+    if rows == columns and squares[0] > 0:
+        # Pivoted factors grade M, which usually keeps even its least eigenvalues to many digits. The
+        # determinant is their product, and shows how many.
+        logarithm = interruptible(torch.linalg.slogdet, work // 4, m)[1]
+        if suffices(torch.minimum(noise, 4 * (squares.log().sum() - 2 * logarithm).abs().expm1() * squares)):
+            return peak * total
+    return peak * float(interruptible(torch.linalg.svdvals, 2 * work, m).sum())

@@ -1,0 +1,63 @@
+"""A route is one way to compute an operator and its first derivative. It owns the state between the two."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..backends.reference import Backend
+
+
+class Spec(NamedTuple):
+    """What is known of a tensor before it exists."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    def each(self, *shape: int, dtype: torch.dtype | None = None) -> "Spec":
+        """For a stack of matrices: a tensor that holds `shape` for each of them."""
+        return Spec((*self.shape[:-2], *shape), dtype or self.dtype)
+
+
+class Route(ABC):
+    """Inputs are stacks of matrices of one dtype and one number of dimensions. No tensor is empty."""
+
+    name: str
+    inputs: tuple[str, ...]
+    state: tuple[str, ...]
+    # Whether `backward` is handed the result too, in front of the state.
+    needs_result = True
+
+    @abstractmethod
+    def layout(self, inputs: Sequence[Spec], wide: torch.dtype, options: Any) -> list[Spec]:
+        """The result, then the state."""
+
+    @abstractmethod
+    def forward(self, backend: Backend, inputs: Sequence[Tensor], options: Any) -> list[Tensor]:
+        """The result, then the state."""
+
+    @abstractmethod
+    def backward(
+        self,
+        backend: Backend,
+        upstream: Tensor,
+        inputs: Sequence[Tensor],
+        state: Sequence[Tensor],
+        needs: Sequence[bool],
+        options: Any,
+    ) -> list[Tensor]:
+        """The gradients that `needs` asks for, in order."""
+
+    def fitting(self, inputs: Sequence[Spec], wide: torch.dtype) -> list[Spec]:
+        """What the inputs must be, if the first is taken as given."""
+        return [inputs[0].each(inputs[0].shape[-1], inputs[0].shape[-1])]
+
+    def with_gradients(
+        self, backend: Backend, options: Any, upstream: Tensor, *inputs: Tensor
+    ) -> list[Tensor]:
+        """The result and every gradient, without autograd."""
+        outputs = self.forward(backend, inputs, options)
+        state = outputs if self.needs_result else outputs[1:]
+        return [outputs[0], *self.backward(backend, upstream, inputs, state, [True] * len(inputs), options)]

@@ -1,0 +1,328 @@
+"""The squared Bures distance between two batches, and its gradient.
+
+With X and Y prepared and M = X Y^T, the paper's Tr (M M^T)^(1/2) is the nuclear norm |M|_* = <P, M>,
+where P is the polar factor of M. P maximises <., M> over contractions, so it is held fixed when
+differentiating: d|M|_*/dX = P Y and d|M|_*/dY = P^T X.
+
+The kernel expression uses M as it stands. The feature expression first writes X = Qx Rx and Y = Qy Ry with
+orthonormal Q, which leaves the singular values alone: M = Rx Ry^T, and d|M|_*/dX = Qx P Ry.
+
+The training loss takes one fixed schedule. A call that `measures` iterates until the rank is resolved.
+"""
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from itertools import compress
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..backends.interruptible import interruptible
+from ..backends.operands import Batch, Cutoff, Factor, Preparation
+from ..backends.reference import Backend
+from . import gap
+from .alignment import align
+from .factor import FAINTEST
+from .pairs import PairRoute
+from .polar import resolved_polar
+from .route import Spec
+from .schedule import polar_schedule
+
+# X Y^T is not graded, so below this share of its norm it holds only float64's rounding.
+KERNEL_FLOOR = 1e-14
+
+
+class Options(NamedTuple):
+    backend: str
+    keeps: bool
+    center: bool
+    eps: float | None  # None: rows are not normalised
+    covariance: str
+    measures: bool
+    means: bool  # add the squared distance between the column means
+
+
+class Statistics(NamedTuple):
+    values: Tensor
+    mean: Tensor
+    norms: Tensor
+    trace: Tensor
+
+
+class CholeskySide(NamedTuple):
+    values: Tensor
+    mean: Tensor
+    norms: Tensor
+    trace: Tensor
+    r: Tensor
+    pivots: Tensor  # they give Q as X R^+
+
+
+class QrSide(NamedTuple):
+    values: Tensor
+    mean: Tensor
+    norms: Tensor
+    trace: Tensor
+    r: Tensor
+    q: Tensor
+    rank: Tensor
+
+
+class Turn(NamedTuple):
+    p: Tensor
+
+
+class TurnAndCross(NamedTuple):
+    p: Tensor
+    m: Tensor
+
+
+def preparations(n: int, m: int, options: Options) -> tuple[Preparation, Preparation]:
+    if options.covariance == "sum":
+        weight_x, weight_y = (m / n) ** 0.5, (n / m) ** 0.5
+    else:
+        lost = options.covariance == "unbiased"
+        weight_x, weight_y = 1 / (n - lost), 1 / (m - lost)
+    return Preparation(options.center, options.eps, weight_x), Preparation(
+        options.center, options.eps, weight_y
+    )
+
+
+def _batches(x: Any, y: Any, options: Options) -> tuple[Batch, Batch]:
+    how_x, how_y = preparations(x.values.shape[-2], y.values.shape[-2], options)
+    return Batch(x.values, x.mean, x.norms, x.trace, how_x), Batch(y.values, y.mean, y.norms, y.trace, how_y)
+
+
+class RowsRoute(PairRoute):
+    @abstractmethod
+    def sides(self, backend: Backend, x: Batch, y: Batch, options: Options) -> tuple[Any, Any]:
+        """Both sides, from batches with the same leading dimensions."""
+
+    @abstractmethod
+    def spread_slopes(
+        self,
+        backend: Backend,
+        upstream: Tensor,
+        x: Any,
+        y: Any,
+        meeting: Any,
+        needs: Sequence[bool],
+        options: Options,
+    ) -> list[Tensor]:
+        """`slopes`, without those of the means."""
+
+    def side_layout(self, values: Spec, wide: torch.dtype) -> list[Spec]:
+        n, d = values.shape[-2:]
+        return [values.each(*shape, dtype=wide) for shape in ((d,), (n,), ())]
+
+    def describe(self, backend: Backend, x: Tensor, y: Tensor, options: Options) -> tuple[Any, Any]:
+        how = preparations(x.shape[-2], y.shape[-2], options)
+
+        def both(x: Tensor, y: Tensor) -> tuple[Any, Any]:
+            return self.sides(backend, *backend.prepare(x, y, *how), options)
+
+        if x.shape[:-2] == y.shape[:-2]:
+            return both(x, y)
+        # Kernels take both sides in one launch, so each gets one of its own rows as a partner.
+        return both(x, x[..., :1, :].contiguous())[0], both(y[..., :1, :].contiguous(), y)[1]
+
+    def slopes(
+        self,
+        backend: Backend,
+        upstream: Tensor,
+        x: Any,
+        y: Any,
+        meeting: Any,
+        needs: Sequence[bool],
+        options: Options,
+    ) -> list[Tensor]:
+        slopes = self.spread_slopes(backend, upstream, x, y, meeting, needs, options)
+        if options.means:
+            for slope, (own, other) in zip(slopes, compress(((x, y), (y, x)), needs), strict=True):
+                pull = (own.mean - other.mean) * upstream[..., None] * (2 / slope.shape[-2])
+                slope += pull[..., None, :].to(slope.dtype)
+        return slopes
+
+
+def _train(backend: Backend, x: Batch, y: Batch, m: Tensor) -> tuple[Tensor, Tensor]:
+    p = backend.polar(m, polar_schedule(m.dtype, min(m.shape[-2:])), trim=True)
+    return backend.combine(x, y, p, m), p
+
+
+def _measure(
+    backend: Backend,
+    x: Batch,
+    y: Batch,
+    precision: torch.dtype,
+    overlap: Tensor,
+    options: Options,
+    operands: Callable[..., tuple[Tensor, Tensor, Tensor]],
+    *sources: Tensor,
+) -> Tensor:
+    shift = (x.mean - y.mean).square().sum(-1) if options.means else torch.zeros_like(x.trace)
+    terms = gap.Terms(x.size, y.size, overlap, shift)
+    return gap.distance(backend, terms, precision, (x.values, y.values), operands, *sources)
+
+
+class Kernel(RowsRoute):
+    name, Side, Meeting = "kernel", Statistics, TurnAndCross
+
+    def meeting_shape(self, x: Spec, y: Spec) -> tuple[int, int]:
+        return x.shape[-2], y.shape[-2]
+
+    def sides(self, backend: Backend, x: Batch, y: Batch, options: Options) -> tuple[Statistics, Statistics]:
+        return Statistics(*x[:4]), Statistics(*y[:4])
+
+    def meet(self, backend: Backend, x: Any, y: Any, options: Options) -> tuple[Tensor, TurnAndCross]:
+        x, y = _batches(x, y, options)
+        dtype = x.values.dtype
+        if not options.measures:
+            m = backend.cross(x, y, dtype)
+            value, p = _train(backend, x, y, m)
+            return value, TurnAndCross(p, m)
+
+        def operands(p: Tensor, *fields: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+            first, second = _batches(Statistics(*fields[:4]), Statistics(*fields[4:]), options)
+            return backend.unit_rows(first), backend.unit_rows(second), p
+
+        m = backend.cross(x, y, x.trace.dtype)
+        rank = min(min(m.shape[-2:]) - options.center, x.values.shape[-1])
+        p = resolved_polar(backend, m, torch.full_like(x.trace, rank), KERNEL_FLOOR)
+        value = _measure(
+            backend, x, y, p.dtype, gap.overlap(p, m, p.dtype), options, operands, p, *x[:4], *y[:4]
+        )
+        return value, TurnAndCross(p.to(dtype), m.to(dtype))
+
+    def spread_slopes(
+        self,
+        backend: Backend,
+        upstream: Tensor,
+        x: Any,
+        y: Any,
+        meeting: Any,
+        needs: Sequence[bool],
+        options: Options,
+    ) -> list[Tensor]:
+        return backend.kernel_gradients(*_batches(x, y, options), meeting.p, meeting.m, upstream, needs)
+
+
+class FeatureRoute(RowsRoute):
+    Meeting = Turn
+
+    @abstractmethod
+    def rank(self, side: Any) -> Tensor: ...
+
+    def meet(self, backend: Backend, x: Any, y: Any, options: Options) -> tuple[Tensor, Turn]:
+        batches, dtype = _batches(x, y, options), x.values.dtype
+        if not options.measures:
+            value, p = _train(backend, *batches, backend.matmul(x.r, y.r.mT, dtype))
+            return value, Turn(p)
+        p, overlap = align(backend, x.r, y.r, self.rank(x).minimum(self.rank(y)), dtype)
+        value = _measure(
+            backend, *batches, p.dtype, overlap, options, lambda rx, ry, p: (rx, ry, p), x.r, y.r, p
+        )
+        return value, Turn(p.to(dtype))
+
+
+class Cholesky(FeatureRoute):
+    """For float32 input. A covariance squares the condition number, so it needs twice the input's digits."""
+
+    name, Side = "cholesky", CholeskySide
+
+    def fitting(self, inputs: Sequence[Spec], wide: torch.dtype) -> list[Spec]:
+        return [spec._replace(dtype=torch.float32) for spec in super().fitting(inputs, wide)]
+
+    def side_layout(self, values: Spec, wide: torch.dtype) -> list[Spec]:
+        d = values.shape[-1]
+        return [
+            *super().side_layout(values, wide),
+            values.each(d, d, dtype=wide),
+            values.each(d, dtype=torch.int32),
+        ]
+
+    def meeting_shape(self, x: Spec, y: Spec) -> tuple[int, int]:
+        return x.shape[-1], x.shape[-1]
+
+    def rank(self, side: CholeskySide) -> Tensor:
+        return Factor(side.r, side.pivots).rank
+
+    def sides(
+        self, backend: Backend, x: Batch, y: Batch, options: Options
+    ) -> tuple[CholeskySide, CholeskySide]:
+        # Dropping a share s of a trace moves the distance by at most sqrt(s) of the traces: 2e-6 here.
+        cutoff = Cutoff(1e-13, FAINTEST) if options.measures else Cutoff(1e-15, 4e-12 / x.values.shape[-1])
+        factor_x, factor_y = backend.factor(x, y, cutoff)
+        return CholeskySide(*x[:4], *factor_x), CholeskySide(*y[:4], *factor_y)
+
+    def spread_slopes(
+        self,
+        backend: Backend,
+        upstream: Tensor,
+        x: Any,
+        y: Any,
+        meeting: Any,
+        needs: Sequence[bool],
+        options: Options,
+    ) -> list[Tensor]:
+        factors = Factor(x.r, x.pivots), Factor(y.r, y.pivots)
+        return backend.feature_gradients(*_batches(x, y, options), meeting.p, factors, upstream, needs)
+
+
+class Qr(FeatureRoute):
+    """For input that is already as wide as the device computes."""
+
+    name, Side = "qr", QrSide
+
+    def fitting(self, inputs: Sequence[Spec], wide: torch.dtype) -> list[Spec]:
+        return [spec._replace(dtype=wide) for spec in super().fitting(inputs, wide)]
+
+    def side_layout(self, values: Spec, wide: torch.dtype) -> list[Spec]:
+        n, d = values.shape[-2:]
+        k = torch.sym_min(n, d)
+        return [
+            *super().side_layout(values, wide),
+            values.each(k, d),
+            values.each(n, k),
+            values.each(dtype=torch.int64),
+        ]
+
+    def meeting_shape(self, x: Spec, y: Spec) -> tuple[int, int]:
+        return torch.sym_min(*x.shape[-2:]), torch.sym_min(*y.shape[-2:])
+
+    def rank(self, side: QrSide) -> Tensor:
+        return side.rank
+
+    def sides(self, backend: Backend, x: Batch, y: Batch, options: Options) -> tuple[QrSide, QrSide]:
+        return self._side(backend, x), self._side(backend, y)
+
+    def _side(self, backend: Backend, x: Batch) -> QrSide:
+        rows = backend.unit_rows(x)
+        # Householder keeps each column's own accuracy, and taking the longest first grades R.
+        lengths, order = torch.linalg.vector_norm(rows, dim=-2, keepdim=True).sort(
+            dim=-1, descending=True, stable=True
+        )
+        rows = rows.gather(-1, order.expand_as(rows))
+        q, r = interruptible(torch.linalg.qr, rows.numel() * min(rows.shape[-2:]), rows)
+        rank = (r.abs() > 1e-14 * lengths).any(-1).sum(-1)
+        return QrSide(*x[:4], r.new_empty(r.shape).scatter_(-1, order.expand_as(r), r), q.contiguous(), rank)
+
+    def spread_slopes(
+        self,
+        backend: Backend,
+        upstream: Tensor,
+        x: Any,
+        y: Any,
+        meeting: Any,
+        needs: Sequence[bool],
+        options: Options,
+    ) -> list[Tensor]:
+        batch_x, batch_y = _batches(x, y, options)
+        sides = ((batch_x, batch_y, x.q, meeting.p, y.r), (batch_y, batch_x, y.q, meeting.p.mT, x.r))
+        return [
+            backend.pull_back(own, other, backend.matmul(q, backend.matmul(p, r, p.dtype), p.dtype), upstream)
+            for own, other, q, p, r in compress(sides, needs)
+        ]
+
+
+KERNEL, CHOLESKY, QR = Kernel(), Cholesky(), Qr()

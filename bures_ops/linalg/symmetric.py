@@ -1,0 +1,30 @@
+"""Small pieces of algebra on symmetric matrices."""
+
+import torch
+from torch import Tensor
+
+from ..backends.reference import Backend
+
+
+def diagonal(a: Tensor) -> Tensor:
+    return a.diagonal(dim1=-2, dim2=-1)
+
+
+def identity(like: Tensor) -> Tensor:
+    return torch.eye(like.shape[-1], dtype=like.dtype, device=like.device)
+
+
+def symmetric_part(a: Tensor) -> Tensor:
+    return torch.add(a, a.mT, out=a.new_empty(a.shape)).mul_(0.5)
+
+
+def graded_symmetric_part(z: Tensor, a: Tensor) -> Tensor:
+    """Z made symmetric, where Z[i, j] is the more accurate of two twins if A[i, i] > A[j, j]."""
+    sizes = diagonal(a)
+    weighted = (sizes[..., :, None] - sizes[..., None, :]).sign_().add_(1).to(z.dtype).mul_(z)
+    return symmetric_part(weighted)
+
+
+def sandwich(backend: Backend, outer: Tensor, inner: Tensor) -> Tensor:
+    """outer inner outer, in the dtype of `outer`."""
+    return symmetric_part(backend.matmul(outer, backend.matmul(inner, outer, outer.dtype), outer.dtype))

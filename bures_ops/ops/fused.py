@@ -1,0 +1,152 @@
+"""A route as an operator: fused kernels give the value and the first derivative, and a definition the rest.
+
+The definition is the same function, composed of the primitives. It runs only when a gradient is itself
+differentiated, so a first derivative costs the same and has the same bits however it is asked for.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from itertools import compress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..backends.reference import Backend
+from ..linalg.pairs import PairRoute
+from ..linalg.route import Route, Spec
+from . import compat
+from .checks import leading
+from .registration import Derivatives, Operator, Tensors, or_zero
+
+# definition(state by name, options, *inputs) -> the result, in any float dtype
+Definition = Callable[..., Tensor]
+
+
+class Fused(Operator):
+    def __init__(self, route: Route, options: Any, definition: Definition) -> None:
+        self.route, self.keeps_results, self.broadcasts = (
+            route,
+            route.needs_result,
+            isinstance(route, PairRoute),
+        )
+        super().__init__(route.name, route.inputs, ["result"], route.state, options)
+        # Only the needed sides cost anything, and a fixed number of outputs lets torch batch the call.
+        sides = route.inputs
+        choices = [(True,)] if len(sides) == 1 else [(True, False), (False, True), (True, True)]
+        self._gradients = {needs: _Gradient(route, needs, options, definition) for needs in choices}
+
+    def signature(
+        self, given: Sequence[Spec], wide: torch.dtype, options: Any
+    ) -> tuple[list[Spec], list[Spec]]:
+        inputs = _fitting(self.route, given, wide)
+        return inputs, self.route.layout(inputs, wide, options)
+
+    def kernel(self, backend: Backend, inputs: Tensors, options: Any) -> Tensors:
+        return self.route.forward(backend, inputs, options)
+
+    def restacked(self, inputs: Tensors, options: Any) -> Any:
+        if not isinstance(self.route, PairRoute):
+            return options
+        return options._replace(keeps=self.route.keeps_meetings(*(guessed(t) for t in inputs)))
+
+    def vjp(
+        self, inputs: Tensors, outputs: Tensors, cotangents: Any, needs: Sequence[bool], options: Any
+    ) -> Derivatives:
+        found = iter(self._gradients[tuple(needs)]([cotangents[0], *inputs, *outputs], options))
+        return [next(found) if needed else None for needed in needs]
+
+    def jvp(self, inputs: Tensors, outputs: Tensors, tangents: Any, options: Any) -> Derivatives:
+        if not isinstance(self.route, PairRoute):  # the derivative of a matrix function is its own adjoint
+            return self.vjp(inputs, outputs, tangents, [True], options)
+        pairs = torch.broadcast_shapes(*(t.shape[:-2] for t in inputs))
+        each = [t.expand((*pairs, *t.shape[len(pairs) :])) for t in (*inputs, *outputs)]
+        needs = [t is not None for t in tangents]
+        slopes = self._gradients[tuple(needs)]([inputs[0].new_ones(pairs), *each], options)
+        terms = [(g * t).sum((-2, -1)) for g, t in zip(slopes, compress(tangents, needs), strict=True)]
+        return [functools.reduce(torch.add, terms)]
+
+
+class _Gradient(Operator):
+    """The gradient of <upstream, f(inputs)>."""
+
+    keeps_results = False
+
+    def __init__(self, route: Route, needs: Sequence[bool], options: Any, definition: Definition) -> None:
+        self.route, self.needs, self.definition, self.count = route, needs, definition, len(needs)
+        self.state = ("result", *route.state) if route.needs_result else route.state
+        sides = list(compress(route.inputs, needs))
+        name, results = f"{route.name}_gradient_{''.join(sides)}", [f"for_{side}" for side in sides]
+        super().__init__(name, ["upstream", *route.inputs, *self.state], results, [], options)
+
+    def signature(
+        self, given: Sequence[Spec], wide: torch.dtype, options: Any
+    ) -> tuple[list[Spec], list[Spec]]:
+        inputs = _fitting(self.route, given[1 : 1 + self.count], wide)
+        result, *state = self.route.layout(inputs, wide, self._told(given[-1].shape, options))
+        kept = [result, *state] if self.route.needs_result else state
+        return [result, *inputs, *kept], list(compress(inputs, self.needs))
+
+    def is_empty(self, inputs: Tensors) -> bool:
+        return super().is_empty(inputs[: 1 + self.count])
+
+    def kernel(self, backend: Backend, inputs: Tensors, options: Any) -> Tensors:
+        options, state = self._told(inputs[-1].shape, options), inputs[1 + self.count :]
+        return self.route.backward(backend, inputs[0], inputs[1 : 1 + self.count], state, self.needs, options)
+
+    def _told(self, last: Sequence[int], options: Any) -> Any:
+        """Under vmap, forward may have dropped the meetings that the options promised. The state shows it."""
+        if isinstance(self.route, PairRoute) and options.keeps and tuple(last[-1:]) == (0,):
+            return options._replace(keeps=False)
+        return options
+
+    def vjp(
+        self, inputs: Tensors, outputs: Tensors, cotangents: Derivatives, needs: Sequence[bool], options: Any
+    ) -> Derivatives:
+        gradients, pull_back = self._defined(inputs, options)
+        return pull_back(tuple(map(or_zero, cotangents, gradients)))
+
+    def jvp(self, inputs: Tensors, outputs: Tensors, tangents: Derivatives, options: Any) -> Derivatives:
+        """The transpose of `vjp`, which is linear. At a singular matrix the two are not the same map."""
+        gradients, pull_back = self._defined(inputs, options)
+        transposed = torch.func.vjp(pull_back, tuple(map(torch.zeros_like, gradients)))[1]
+        found: Tensors = transposed(tuple(map(or_zero, tangents[: 1 + self.count], inputs)))[0]
+        return found
+
+    def _defined(self, inputs: Tensors, options: Any) -> tuple[Tensors, Callable[..., Tensors]]:
+        """The gradients by the definition, and their pull-back to the upstream and the operands."""
+        state = {name: t.detach() for name, t in zip(self.state, inputs[1 + self.count :], strict=True)}
+        # torch.func refuses to run under saved-tensor hooks, and autograd cannot run under torch.func.
+        vjp: Any = _autograd_vjp if compat.is_unobserved(inputs) else torch.func.vjp
+
+        def gradients(upstream: Tensor, *operands: Tensor) -> Tensors:
+            result, pull_back = vjp(functools.partial(self.definition, state, options), *operands)
+            return tuple(compress(pull_back(upstream.to(result.dtype)), self.needs))
+
+        found: tuple[Tensors, Callable[..., Tensors]] = vjp(gradients, *inputs[: 1 + self.count])
+        return found
+
+
+def _autograd_vjp(function: Callable[..., Any], *inputs: Tensor) -> tuple[Any, Callable[..., Tensors]]:
+    with torch.enable_grad():
+        # Fresh nodes, so that a path from one input to another outside `function` does not count.
+        fresh = [t.view_as(t) if t.requires_grad else t.detach().requires_grad_() for t in inputs]
+        result = function(*fresh)
+    return result, functools.partial(
+        torch.autograd.grad, result, fresh, create_graph=torch.is_grad_enabled(), materialize_grads=True
+    )
+
+
+def _fitting(route: Route, given: Sequence[Spec], wide: torch.dtype) -> list[Spec]:
+    if len({len(spec.shape) for spec in given}) > 1:
+        raise ValueError(
+            f"the inputs must have one number of dimensions, got {[tuple(s.shape) for s in given]}"
+        )
+    return route.fitting([leading(spec) for spec in given], wide)
+
+
+def guessed(t: Tensor) -> Spec:
+    """The sizes that a route is chosen by. An exported graph must serve any, so it is tied to none."""
+    if torch.compiler.is_exporting():
+        return Spec(tuple(map(compat.example_size, t.shape)), t.dtype)
+    return Spec(t.shape, t.dtype)
