@@ -55,10 +55,13 @@ def _against_moments(name: str, batch: Tensor, fixed: Moments, backend: BackendN
     _check_widths(d, fixed.features)
     fixed_mean, (r, _) = fixed.factored(batch.dtype, batch.device, backend)
     mean = batch.mean(-2, dtype=wide_dtype(batch.device))
-    # The d rows of R act as a batch. "sum" compares R^T R sqrt(m / d) with Y^T Y sqrt(d / m), so the
-    # scale of Y and the final factor below turn that into R^T R against the unbiased covariance.
-    rows = ((batch - mean[..., None, :]) * math.sqrt(m / (d * (m - 1)))).to(batch.dtype)
-    spread = distance(r, rows, center=False, normalize=False, backend=backend) * math.sqrt(d / m)
+    # Centring leaves m - 1 directions. A reflection puts them in as many rows, so that the iteration does not
+    # search the rounding for one more.
+    origin = torch.lerp(mean[..., None, :], batch[..., :1, :].to(mean.dtype), 1 / (1 + math.sqrt(m)))
+    # The d rows of R act as a batch. "sum" compares R^T R sqrt((m - 1) / d) with Y^T Y sqrt(d / (m - 1)), so
+    # the scale of Y and the final factor below turn that into R^T R against the unbiased covariance.
+    rows = ((batch[..., 1:, :] - origin) / math.sqrt(d)).to(batch.dtype)
+    spread = distance(r, rows, center=False, normalize=False, backend=backend) * math.sqrt(d / (m - 1))
     return spread + (mean - fixed_mean).square().sum(-1).to(spread.dtype)
 
 

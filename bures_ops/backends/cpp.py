@@ -1,10 +1,11 @@
 """The C++ kernels of csrc/cpu, on torch's threads."""
 
-import functools
 import importlib
 import os
 import struct
 import warnings
+from collections.abc import Sequence
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,8 @@ from torch import Tensor
 from .operands import Batch, Cutoff, Factor, Preparation, Schedule
 from .reference import Backend
 
-F64 = torch.float64
+F64, CPU = torch.float64, torch.device("cpu")
+_PACKED: dict[int, tuple[Schedule, bytes]] = {}
 
 
 def instruction_sets() -> list[str]:
@@ -51,13 +53,13 @@ class CppBackend(Backend):
     def decline(self, device: torch.device) -> str | None:
         if self.native is None:
             return self.problem
-        return None if device.type == "cpu" else f"it needs CPU tensors, and these are on {device}"
+        return None if device == CPU else f"it needs CPU tensors, and these are on {device}"
 
     def describe(self) -> str:
         return f"C++ kernels, {self.instruction_set}"
 
     def matmul(self, a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
-        out = a.new_empty((*a.shape[:-1], b.shape[-1]), dtype=dtype)
+        out = a.new_empty(*a.shape[:-1], b.shape[-1], dtype=dtype)
         self.native.matmul(*_call(out), _tensor(a), _tensor(b), _tensor(out))
         return out
 
@@ -67,7 +69,7 @@ class CppBackend(Backend):
         return batches
 
     def cross(self, x: Batch, y: Batch, dtype: torch.dtype) -> Tensor:
-        out = x.values.new_empty((*x.norms.shape, y.values.shape[-2]), dtype=dtype)
+        out = x.values.new_empty(*x.norms.shape, y.values.shape[-2], dtype=dtype)
         self.native.cross(*_call(out), _batch(x), _batch(y), _tensor(out))
         return out
 
@@ -87,34 +89,57 @@ class CppBackend(Backend):
         return out
 
     def solve(self, factor: Factor, b: Tensor) -> Tensor:
-        out = b.new_empty(b.shape, dtype=F64)
+        out = b.new_empty(*b.shape, dtype=F64)
         self.native.solve(*_call(b), _factor(factor), _tensor(b), out.data_ptr())
         return out
 
-    def polar(self, m: Tensor, schedule: Schedule, trim: bool = False) -> Tensor:
-        out = m.new_empty(m.shape)
-        self.native.polar(*_call(m), _tensor(m), _packed(schedule), trim, _tensor(out))
+    def polar(self, m: Tensor, schedule: Schedule) -> Tensor:
+        out = m.new_empty(*m.shape)
+        self.native.polar(*_call(m), _tensor(m), _packed(schedule), _tensor(out))
         return out
 
     def sylvester(self, s: Tensor, g: Tensor, schedule: Schedule) -> Tensor:
-        out = s.new_empty(s.shape)
+        out = s.new_empty(*s.shape)
         self.native.sylvester(*_call(s), _tensor(s), _tensor(g), _packed(schedule), _tensor(out))
         return out
 
-    def combine(self, x: Batch, y: Batch, p: Tensor, m: Tensor) -> Tensor:
-        out = p.new_empty(x.trace.shape)
-        self.native.combine(*_call(p), _batch(x), _batch(y), _tensor(p), m.data_ptr(), out.data_ptr())
-        return out
+    def loss(self, x: Batch, y: Batch, m: Tensor, schedule: Schedule) -> tuple[Tensor, Tensor]:
+        return self._loss(x, y, m, schedule, False)
 
-    def kernel_gradient(self, own: Batch, other: Batch, p: Tensor, m: Tensor, upstream: Tensor) -> Tensor:
-        out = p.new_empty(own.values.shape)
-        self.native.kernel_gradient(
-            *_call(p), _batch(own), _batch(other), _tensor(p), _tensor(m), upstream.data_ptr(), _tensor(out)
+    def kernel_loss(self, x: Batch, y: Batch, schedule: Schedule) -> tuple[Tensor, Tensor, Tensor]:
+        m = x.values.new_empty(*x.norms.shape, y.norms.shape[-1])
+        return *self._loss(x, y, m, schedule, True), m
+
+    def _loss(
+        self, x: Batch, y: Batch, m: Tensor, schedule: Schedule, fills_m: bool
+    ) -> tuple[Tensor, Tensor]:
+        value, p = torch.empty_like(x.trace, dtype=m.dtype), torch.empty_like(m)
+        self.native.loss(
+            *_call(m),
+            _batch(x),
+            _batch(y),
+            _tensor(m),
+            fills_m,
+            _packed(schedule),
+            p.data_ptr(),
+            value.data_ptr(),
         )
-        return out
+        return value, p
+
+    def kernel_gradients(
+        self, x: Batch, y: Batch, p: Tensor, m: Tensor, upstream: Tensor, needs: Sequence[bool]
+    ) -> list[Tensor]:
+        call, sides, gradients = _call(p), (_batch(x), _batch(y)), []
+        shared = _tensor(p), m.data_ptr(), upstream.data_ptr()
+        for side in compress((0, 1), needs):
+            gradients.append(torch.empty_like((x, y)[side].values))
+            self.native.kernel_gradient(
+                *call, sides[side], sides[1 - side], side, *shared, gradients[-1].data_ptr()
+            )
+        return gradients
 
     def feature_gradient(self, own: Batch, other: Batch, transport: Tensor, upstream: Tensor) -> Tensor:
-        out = own.values.new_empty(own.values.shape)
+        out = torch.empty_like(own.values)
         self.native.feature_gradient(
             *_call(out), _batch(own), _batch(other), _tensor(transport), upstream.data_ptr(), out.data_ptr()
         )
@@ -125,22 +150,20 @@ def _new_batch(values: Tensor, how: Preparation) -> Batch:
     *leading, n, d = values.shape
     new = values.new_empty
     return Batch(
-        values, new((*leading, d), dtype=F64), new((*leading, n), dtype=F64), new(leading, dtype=F64), how
+        values, new(*leading, d, dtype=F64), new(*leading, n, dtype=F64), new(leading, dtype=F64), how
     )
 
 
 def _new_factor(like: Tensor) -> Factor:
     *leading, _, d = like.shape
-    return Factor(
-        like.new_empty((*leading, d, d), dtype=F64), like.new_empty((*leading, d), dtype=torch.int32)
-    )
+    return Factor(like.new_empty(*leading, d, d, dtype=F64), like.new_empty(*leading, d, dtype=torch.int32))
 
 
 # The arguments as csrc/cpu/module.cpp parses them.
 
 
 def _call(t: Tensor) -> tuple[int, int]:
-    return torch.get_num_threads(), t.shape[:-2].numel()
+    return torch.get_num_threads(), 1 if t.ndim == 2 else t.shape[:-2].numel()
 
 
 def _tensor(t: Tensor) -> tuple[int, bool, bool, int, int]:
@@ -161,6 +184,9 @@ def _factor(factor: Factor) -> tuple[int, int, int]:
     return factor.r.data_ptr(), factor.pivots.data_ptr(), factor.r.shape[-1]
 
 
-@functools.cache
 def _packed(schedule: Schedule) -> bytes:
-    return b"".join(struct.pack("3d", *step) for step in schedule)
+    """Kept by identity, which is quicker than hashing the coefficients at every call."""
+    known = _PACKED.get(id(schedule))
+    if known is None:
+        known = _PACKED[id(schedule)] = schedule, b"".join(struct.pack("3d", *step) for step in schedule)
+    return known[1]

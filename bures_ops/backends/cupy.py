@@ -47,7 +47,7 @@ class CupyBackend(TritonBackend):
         else:
             cuda_launch.launch(resident, matrices, a, *first, *second, entries, d, *cutoff)
 
-    def polar(self, m: Tensor, schedule: Schedule, trim: bool = False) -> Tensor:
+    def polar(self, m: Tensor, schedule: Schedule) -> Tensor:
         height, width = m.shape[-2:]
         kernel = cuda_kernels.warp_polar(max(height, width), m.dtype, schedule)
         if kernel is None:

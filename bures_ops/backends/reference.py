@@ -116,11 +116,8 @@ class Backend:
         """The wide W that is zero outside the pivot rows and has R W = B in the rows up to the rank."""
         return pivoted_solve(factor, b)
 
-    def polar(self, m: Tensor, schedule: Schedule, trim: bool = False) -> Tensor:
-        """The polar factor U V^T of M = U S V^T by Newton-Schulz, for M of any scale. Zero gives zero.
-
-        With `trim`, last rows and columns that are too small for the schedule may be taken as zero.
-        """
+    def polar(self, m: Tensor, schedule: Schedule) -> Tensor:
+        """The polar factor U V^T of M = U S V^T by Newton-Schulz, for M of any scale. Zero gives zero."""
         wide = wide_dtype(m.device)
         is_tall = m.shape[-2] >= m.shape[-1]
         x = (m if is_tall else m.mT).to(wide)
@@ -156,6 +153,16 @@ class Backend:
         overlap = (p.to(a.dtype) * m).sum((-2, -1))
         return (a * a + b * b - 2 * a * b * overlap).clamp_min(0).to(x.values.dtype)
 
+    def loss(self, x: Batch, y: Batch, m: Tensor, schedule: Schedule) -> tuple[Tensor, Tensor]:
+        """The distance by one fixed schedule, and P."""
+        p = self.polar(m, schedule)
+        return self.combine(x, y, p, m), p
+
+    def kernel_loss(self, x: Batch, y: Batch, schedule: Schedule) -> tuple[Tensor, Tensor, Tensor]:
+        """`loss` of M = X Y^T, and M."""
+        m = self.cross(x, y, x.values.dtype)
+        return *self.loss(x, y, m, schedule), m
+
     def pull_back(self, own: Batch, other: Batch, h: Tensor, upstream: Tensor) -> Tensor:
         """`upstream` times the distance's gradient for `own.values`, given H = d<P, M> / d(own unit rows).
 
@@ -172,14 +179,6 @@ class Backend:
             g = g - g.mean(-2, keepdim=True)
         return g.to(own.values.dtype).contiguous()
 
-    def kernel_gradient(self, own: Batch, other: Batch, p: Tensor, m: Tensor, upstream: Tensor) -> Tensor:
-        """`pull_back` of H = P (other's unit rows). P and M have a row per own row, and may be `.mT`s.
-
-        M lets a fused kernel know <H[i], own unit row i> = <P[i], M[i]> before it has formed H.
-        """
-        rows = self.unit_rows(other)
-        return self.pull_back(own, other, self.matmul(p, rows, rows.dtype), upstream)
-
     def feature_gradient(self, own: Batch, other: Batch, transport: Tensor, upstream: Tensor) -> Tensor:
         """`pull_back` of H = (own unit rows) T. T can be 1e8 times H, so the product needs float64."""
         rows = self.unit_rows(own)
@@ -188,9 +187,14 @@ class Backend:
     def kernel_gradients(
         self, x: Batch, y: Batch, p: Tensor, m: Tensor, upstream: Tensor, needs: Sequence[bool]
     ) -> list[Tensor]:
-        """`kernel_gradient` of each side that `needs` asks for. A GPU takes both in the same launches."""
-        sides = ((x, y, p, m), (y, x, p.mT, m.mT))
-        return [self.kernel_gradient(*side, upstream) for side in compress(sides, needs)]
+        """For each side that `needs` asks for, `pull_back` of H = P (Y's unit rows) or P^T (X's).
+
+        M lets a fused kernel know <H[i], own unit row i> = <P[i], M[i]> before it has formed H.
+        """
+        return [
+            self.pull_back(own, other, self.matmul(turn, self.unit_rows(other), own.trace.dtype), upstream)
+            for own, other, turn in compress(((x, y, p), (y, x, p.mT)), needs)
+        ]
 
     def feature_gradients(
         self,

@@ -90,7 +90,7 @@ class TritonBackend(Backend):
     def solve(self, factor: Factor, b: Tensor) -> Tensor:
         return solve.solve(panels.Pivoted(*factor), b.contiguous())
 
-    def polar(self, m: Tensor, schedule: Schedule, trim: bool = False) -> Tensor:
+    def polar(self, m: Tensor, schedule: Schedule) -> Tensor:
         size = max(m.shape[-2:])
         if size > tuning.LONGEST_FLOAT32_SIDE:
             return polar_tiled.polar_tiled(m.double().contiguous(), schedule).to(m.dtype)

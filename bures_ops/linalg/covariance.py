@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..backends.operands import Factor
 from ..backends.reference import Backend
-from ..backends.scaling import frobenius, reciprocal_or_zero
+from ..backends.scaling import reciprocal_or_zero
 from . import gap
 from .alignment import align
 from .factor import FAINTEST, factor_matrix
@@ -39,7 +39,7 @@ class Factored(NamedTuple):
 
     @classmethod
     def of(cls, values: Tensor, factor: Factor) -> "Factored":
-        size = frobenius(factor.r)
+        size = torch.linalg.matrix_norm(factor.r, keepdim=True)
         return cls(values, factor.r * reciprocal_or_zero(size), factor.pivots, size[..., 0, 0])
 
     @property
@@ -94,7 +94,12 @@ class CovarianceRoute(PairRoute):
             slopes.append((weight_own * own.r).addcmul_(weight_other, aligned, value=-1))
         return slopes
 
-    def gradient(self, backend: Backend, side: Factored, slope: Tensor) -> Tensor:
+    def gradients(
+        self, backend: Backend, x: Any, y: Any, slopes: list[Tensor], needs: Sequence[bool]
+    ) -> list[Tensor]:
+        return [self._gradient(backend, *each) for each in zip(compress((x, y), needs), slopes, strict=True)]
+
+    def _gradient(self, backend: Backend, side: Factored, slope: Tensor) -> Tensor:
         def on_the_range(a: Tensor, w: Tensor, r: Tensor, rank: Tensor) -> list[Tensor]:
             basis = resolved_polar(backend, r, rank, FAINTEST**0.5)
             projector = backend.matmul(basis.mT, basis, w.dtype)

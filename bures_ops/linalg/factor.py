@@ -12,6 +12,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ..backends.interruptible import interruptible
 from ..backends.operands import Cutoff, Factor, wide_dtype
 from ..backends.reference import Backend
 from ..backends.scaling import frobenius
@@ -25,7 +26,7 @@ FAINTEST = 1e-32
 # Balancing stops this far short of unit diagonal, so that size and not rounding picks among equal pivots.
 LIFT = 1e-8
 # Variances within this ratio need no grading.
-EVEN = 256
+EVEN = {torch.float32: 256, torch.float64: 2e4}
 
 
 def noise_level(dtype: torch.dtype, d: int) -> float:
@@ -61,46 +62,49 @@ def factor_matrix(backend: Backend, a: Tensor, inverse: bool = False) -> tuple[F
     # The last pivot is at most about d times the least eigenvalue.
     definite = (r[..., -1, :].square() / (4 * d * margin) > variances.abs()).any(-1)
     least, largest = variances.aminmax(dim=-1)
-    uneven = least < largest / EVEN
+    doubtful = (least < largest / EVEN[a.dtype]) | ~definite
     look_again = functools.partial(_look_again, backend, level, margin)
-    r, pivots, definite = backend.amend(
-        uneven | ~definite, (r, pivots, definite), look_again, a, r, pivots, uneven
-    )
+    r, pivots, definite = backend.amend(doubtful, (r, pivots, definite), look_again, a, r, pivots, definite)
     return Factor(r, pivots), definite
 
 
 def _look_again(
-    backend: Backend, level: float, margin: float, a: Tensor, r: Tensor, pivots: Tensor, uneven: Tensor
+    backend: Backend, level: float, margin: float, a: Tensor, r: Tensor, pivots: Tensor, definite: Tensor
 ) -> Sequence[Tensor]:
-    a, refused = a.to(wide_dtype(a.device)), r[..., 0, 0].isnan()
-    symmetric = symmetric_part(a)
-    variances = diagonal(symmetric)
-    live = (variances > FAINTEST * variances.amax(-1, keepdim=True)).sum(-1)
-    # Noise takes either sign and a ridge only one, so this tells them apart where no pivot's size can.
-    lowered = backend.cholesky(symmetric - margin * variances.diag_embed(), Cutoff(0, FAINTEST))
-    definite = (lowered.rank == live) & ~refused
-    rank = torch.where(definite, live, Factor(r, pivots).rank.minimum(live - 1))
-    beyond = torch.arange(a.shape[-1], device=a.device) >= rank[..., None]
-    first = Factor(r * ~beyond[..., None], pivots.masked_fill(beyond, -1))
-    # What remains is float64's rounding, and a definite matrix has no pivot below its margin.
-    cutoff = Cutoff(min(1e-11, margin / 2), FAINTEST)
+    wide, refused, variances = r.dtype, r[..., 0, 0].isnan(), diagonal(a).to(r.dtype)
+    largest = variances.amax(-1, keepdim=True)
+    is_live = variances > FAINTEST * largest
 
-    def regrade(
-        symmetric: Tensor, r: Tensor, pivots: Tensor, definite: Tensor, rank: Tensor
-    ) -> Sequence[Tensor]:
-        cleaned = torch.where(definite[..., None, None], symmetric, backend.matmul(r.mT, r, r.dtype))
-        graded = backend.cholesky(cleaned, cutoff)
+    def test(a: Tensor, is_live: Tensor) -> list[Tensor]:
+        # Noise takes either sign and a ridge only one, so this tells them apart where no pivot's size can.
+        lowered = symmetric_part(a.to(wide)).mul_(is_live[..., :, None] & is_live[..., None, :])
+        diagonal(lowered).mul_(1 - margin).add_(~is_live)
+        return [interruptible(torch.linalg.cholesky_ex, a.numel() * a.shape[-1] // 8, lowered.mT).info == 0]
+
+    def regrade(a: Tensor, r: Tensor, pivots: Tensor, definite: Tensor, rank: Tensor) -> Sequence[Tensor]:
+        beyond = torch.arange(a.shape[-1], device=a.device) >= rank[..., None]
+        r, pivots = r * ~beyond[..., None], pivots.masked_fill(beyond, -1)
+        cleaned = torch.where(
+            definite[..., None, None], symmetric_part(a.to(wide)), backend.matmul(r.mT, r, wide)
+        )
+        # What remains is float64's rounding, and a definite matrix has no pivot below its margin.
+        graded = backend.cholesky(cleaned, Cutoff(min(1e-11, margin / 2), FAINTEST))
         agrees = (graded.rank == rank)[..., None]
         return torch.where(agrees[..., None], graded.r, r), torch.where(agrees, graded.pivots, pivots)
 
-    regraded = backend.amend(
-        (uneven | (first.rank < rank)) & ~refused, first, regrade, symmetric, *first, definite, rank
+    (definite,) = backend.amend(~definite & ~refused, [definite], test, a, is_live)
+    live, found = is_live.sum(-1), Factor(r, pivots).rank
+    rank = torch.where(definite, live, found.minimum(live - 1))
+    uneven = (is_live & (variances < largest / EVEN[a.dtype])).any(-1)
+    graded = backend.amend(
+        (uneven | (found != rank)) & ~refused, (r, pivots), regrade, a, r, pivots, definite, rank
     )
-    return *backend.amend(refused, regraded, functools.partial(_nearest, backend, level), a), definite
+    return *backend.amend(refused, graded, functools.partial(_nearest, backend, level), a), definite
 
 
 def _nearest(backend: Backend, level: float, a: Tensor) -> Factor:
     """The factor of the nearest semi-definite matrix, (A + sign(A) A) / 2, or NaN if that is not near."""
+    a = a.to(wide_dtype(a.device))
     symmetric, norm = symmetric_part(a), frobenius(a)
     rank = a.new_full(a.shape[:-2], a.shape[-1])
     sign = resolved_polar(backend, symmetric, rank, 1e-10)

@@ -41,11 +41,10 @@ def _nuclear_norm(backend: Backend, m: Tensor, weight: float, dtype: torch.dtype
     noise = SOLVER_NOISE * squares[-1]
     squares = squares.clamp_min(0)
     total = float(squares.sqrt().sum())
-    share = 1 - weight * peak * total
-    if share < NEAR[m.dtype] / 2:  # the residual will be taken, and needs only a bound from this
-        allowed = 0.0 if dtype == m.dtype else VALUE_ERROR[dtype]
-    else:
-        allowed = min(VALUE_ERROR[dtype], 2 * ROOT_ERROR[dtype] * math.sqrt(share))
+    share, allowed = 1 - weight * peak * total, VALUE_ERROR[dtype]
+    # A small distance is taken from its residual, and a root is held to its bound up to a condition of 1e6.
+    if share >= NEAR[m.dtype] / 2 and not (rows == columns and squares[0] < 1e-13 * squares[-1]):
+        allowed = min(allowed, 2 * ROOT_ERROR[dtype] * math.sqrt(share))
 
     def suffices(noise: Tensor) -> bool:
         # Errors take either sign and mostly cancel, but not where an eigenvalue was clamped to zero.
@@ -58,6 +57,7 @@ def _nuclear_norm(backend: Backend, m: Tensor, weight: float, dtype: torch.dtype
         # Pivoted factors grade M, which usually keeps even its least eigenvalues to many digits. The
         # determinant is their product, and shows how many.
         logarithm = interruptible(torch.linalg.slogdet, work // 4, m)[1]
-        if suffices(torch.minimum(noise, 4 * (squares.log().sum() - 2 * logarithm).abs().expm1() * squares)):
+        least_error = (squares.log().sum() - 2 * logarithm).abs().expm1() * squares[0].sqrt()
+        if suffices(torch.minimum(noise, 4 * least_error * squares.sqrt())):
             return peak * total
     return peak * float(interruptible(torch.linalg.svdvals, 2 * work, m).sum())

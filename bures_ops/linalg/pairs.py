@@ -23,6 +23,11 @@ KEPT_ELEMENTS = 2**23
 Block = tuple[slice, ...]
 
 
+def are_matched(x: Tensor, y: Tensor) -> bool:
+    """Whether the problems pair off one to one."""
+    return x.ndim == 2 or x.shape[:-2] == y.shape[:-2]
+
+
 class PairRoute(Route):
     """`Side` and `Meeting` are named tuples. A side begins with its input, `values`.
 
@@ -66,9 +71,11 @@ class PairRoute(Route):
     ) -> list[Tensor]:
         """For each side that `needs` asks for, a term that adds up over pairs."""
 
-    def gradient(self, backend: Backend, side: Any, slope: Tensor) -> Tensor:
-        """The gradient, from the sum of a side's slopes."""
-        return slope
+    def gradients(
+        self, backend: Backend, x: Any, y: Any, slopes: list[Tensor], needs: Sequence[bool]
+    ) -> list[Tensor]:
+        """The gradients, from the sums of the slopes."""
+        return slopes
 
     def keeps_meetings(self, x: Spec, y: Spec) -> bool:
         """Without broadcasting they are no larger than the inputs."""
@@ -91,7 +98,7 @@ class PairRoute(Route):
     def forward(self, backend: Backend, inputs: Sequence[Tensor], options: Any) -> list[Tensor]:
         first, second = inputs
         x, y = self.describe(backend, first, second, options)
-        if options.keeps and first.shape[:-2] == second.shape[:-2]:
+        if options.keeps and are_matched(first, second):
             value, meeting = self.meet(backend, x, y, options)
             return [value, *x[1:], *y[1:], *meeting]
         specs = self.layout([Spec(t.shape, t.dtype) for t in inputs], first.dtype, options)
@@ -116,12 +123,11 @@ class PairRoute(Route):
         count = len(self.Side._fields) - 1
         x, y = self.Side(inputs[0], *state[:count]), self.Side(inputs[1], *state[count : 2 * count])
         kept = self.Meeting(*state[2 * count :])
-        if options.keeps and x.values.shape[:-2] == y.values.shape[:-2]:
+        if options.keeps and are_matched(x.values, y.values):
             slopes = self.slopes(backend, upstream, x, y, kept, needs, options)
         else:
             slopes = self._summed_slopes(backend, upstream, x, y, kept, needs, options)
-        sides = itertools.compress((x, y), needs)
-        return [self.gradient(backend, side, slope) for side, slope in zip(sides, slopes, strict=True)]
+        return self.gradients(backend, x, y, slopes, needs)
 
     def _summed_slopes(
         self,

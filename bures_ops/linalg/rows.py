@@ -10,6 +10,7 @@ orthonormal Q, which leaves the singular values alone: M = Rx Ry^T, and d|M|_*/d
 The training loss takes one fixed schedule. A call that `measures` iterates until the rank is resolved.
 """
 
+import functools
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from itertools import compress
@@ -24,7 +25,7 @@ from ..backends.reference import Backend
 from . import gap
 from .alignment import align
 from .factor import FAINTEST
-from .pairs import PairRoute
+from .pairs import PairRoute, are_matched
 from .polar import resolved_polar
 from .route import Spec
 from .schedule import polar_schedule
@@ -89,8 +90,11 @@ def preparations(n: int, m: int, options: Options) -> tuple[Preparation, Prepara
     )
 
 
+_known_preparations = functools.lru_cache(maxsize=256)(preparations)
+
+
 def _batches(x: Any, y: Any, options: Options) -> tuple[Batch, Batch]:
-    how_x, how_y = preparations(x.values.shape[-2], y.values.shape[-2], options)
+    how_x, how_y = _known_preparations(x.values.shape[-2], y.values.shape[-2], options)
     return Batch(x.values, x.mean, x.norms, x.trace, how_x), Batch(y.values, y.mean, y.norms, y.trace, how_y)
 
 
@@ -117,15 +121,12 @@ class RowsRoute(PairRoute):
         return [values.each(*shape, dtype=wide) for shape in ((d,), (n,), ())]
 
     def describe(self, backend: Backend, x: Tensor, y: Tensor, options: Options) -> tuple[Any, Any]:
-        how = preparations(x.shape[-2], y.shape[-2], options)
-
-        def both(x: Tensor, y: Tensor) -> tuple[Any, Any]:
+        how = _known_preparations(x.shape[-2], y.shape[-2], options)
+        if are_matched(x, y):
             return self.sides(backend, *backend.prepare(x, y, *how), options)
-
-        if x.shape[:-2] == y.shape[:-2]:
-            return both(x, y)
         # Kernels take both sides in one launch, so each gets one of its own rows as a partner.
-        return both(x, x[..., :1, :].contiguous())[0], both(y[..., :1, :].contiguous(), y)[1]
+        first = self.sides(backend, *backend.prepare(x, x[..., :1, :].contiguous(), *how), options)[0]
+        return first, self.sides(backend, *backend.prepare(y[..., :1, :].contiguous(), y, *how), options)[1]
 
     def slopes(
         self,
@@ -143,11 +144,6 @@ class RowsRoute(PairRoute):
                 pull = (own.mean - other.mean) * upstream[..., None] * (2 / slope.shape[-2])
                 slope += pull[..., None, :].to(slope.dtype)
         return slopes
-
-
-def _train(backend: Backend, x: Batch, y: Batch, m: Tensor) -> tuple[Tensor, Tensor]:
-    p = backend.polar(m, polar_schedule(m.dtype, min(m.shape[-2:])), trim=True)
-    return backend.combine(x, y, p, m), p
 
 
 def _measure(
@@ -178,8 +174,9 @@ class Kernel(RowsRoute):
         x, y = _batches(x, y, options)
         dtype = x.values.dtype
         if not options.measures:
-            m = backend.cross(x, y, dtype)
-            value, p = _train(backend, x, y, m)
+            value, p, m = backend.kernel_loss(
+                x, y, polar_schedule(dtype, min(x.norms.shape[-1], y.norms.shape[-1]))
+            )
             return value, TurnAndCross(p, m)
 
         def operands(p: Tensor, *fields: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -216,7 +213,8 @@ class FeatureRoute(RowsRoute):
     def meet(self, backend: Backend, x: Any, y: Any, options: Options) -> tuple[Tensor, Turn]:
         batches, dtype = _batches(x, y, options), x.values.dtype
         if not options.measures:
-            value, p = _train(backend, *batches, backend.matmul(x.r, y.r.mT, dtype))
+            m = backend.matmul(x.r, y.r.mT, dtype)
+            value, p = backend.loss(*batches, m, polar_schedule(dtype, min(m.shape[-2:])))
             return value, Turn(p)
         p, overlap = align(backend, x.r, y.r, self.rank(x).minimum(self.rank(y)), dtype)
         value = _measure(

@@ -19,6 +19,8 @@ REAL = {
 }
 REAL_OR_COMPLEX = REAL | {torch.complex64: torch.complex64, torch.complex128: torch.complex128}
 
+Description = tuple[torch.Size, torch.dtype, torch.device]
+
 
 def one_of(name: str, value: str, choices: Collection[str]) -> None:
     if value not in choices:
@@ -98,27 +100,36 @@ def leading(spec: Spec) -> Spec:
     return spec
 
 
-def operands(
-    operator: str,
-    names: Sequence[str],
-    tensors: Sequence[Tensor],
-    given: Sequence[Spec],
-    expected: Sequence[Spec],
+def fitting(
+    operator: str, names: Sequence[str], given: Sequence[Description], expected: Sequence[Spec]
 ) -> None:
-    """Kernels read raw memory, so nothing reaches one unless it is all that the kernel takes it for."""
-    device = tensors[0].device
-    for name, t, spec, wanted in zip(names, tensors, given, expected, strict=True):
-        if spec != wanted or t.device != device or t.layout is not torch.strided:
+    """Kernels read raw memory, so no tensor reaches one unless it is all that the kernel takes it for."""
+    home = given[0][2]
+    for name, (shape, dtype, device), wanted in zip(names, given, expected, strict=True):
+        if (shape, dtype, device) != (*wanted, home):
             raise ValueError(
-                f"{name} of bures::{operator} must be a dense {wanted.dtype} tensor of shape "
-                f"{tuple(wanted.shape)} on {device}, got {t.dtype} and {tuple(t.shape)} on {t.device}. "
-                "Was it changed after the forward pass?"
+                f"{name} of bures::{operator} must be {wanted.dtype} of shape {tuple(wanted.shape)} "
+                f"on {home}, got {dtype} and {tuple(shape)} on {device}. Has it changed since forward?"
             )
-        if t.is_contiguous():
-            elements = t.numel()
-        else:
-            elements = 1 + sum((size - 1) * stride for size, stride in zip(t.shape, t.stride(), strict=True))
-        if elements and t.untyped_storage().nbytes() < (t.storage_offset() + elements) * spec.dtype.itemsize:
+
+
+def dense(operator: str, names: Sequence[str], tensors: Sequence[Tensor]) -> list[Tensor]:
+    """The tensors, contiguous. Sharding and offloading leave tensors behind whose storage is gone."""
+    found = []
+    for t in tensors:
+        is_contiguous = t.is_contiguous()
+        needed = t.nbytes if is_contiguous else _span(t)
+        if t.untyped_storage().nbytes() < needed + t.storage_offset() * t.itemsize and needed:
             raise ValueError(
-                f"{name} of bures::{operator} has less storage than its shape needs. Was that freed?"
+                f"{names[len(found)]} of bures::{operator} has less storage than its shape needs"
             )
+        found.append(t if is_contiguous else t.contiguous())
+    return found
+
+
+def _span(t: Tensor) -> int:
+    if t.layout != torch.strided:
+        raise TypeError("a kernel needs dense tensors")
+    return (
+        1 + sum((size - 1) * stride for size, stride in zip(t.shape, t.stride(), strict=True))
+    ) * t.itemsize

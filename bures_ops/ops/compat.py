@@ -61,8 +61,8 @@ def is_unobserved(tensors: Sequence[Tensor]) -> bool:
     if _ORDINARY is None or torch.compiler.is_compiling() or forward_ad._current_level >= 0:
         return False
     thread, dense = _ORDINARY
-    return _keys_of_thread().raw_repr() == thread and all(
-        _keys_of_tensor(t).raw_repr() in dense for t in tensors
+    return _keys_of_thread().raw_repr() == thread and dense.issuperset(
+        [_keys_of_tensor(t).raw_repr() for t in tensors]
     )
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..backends.operands import Preparation, wide_dtype
 from ..linalg import rows
 from ..linalg.pairs import PairRoute
+from ..linalg.route import Spec
 from ..selection import routes
 from . import checks
 from .fused import Fused, guessed
@@ -69,15 +70,32 @@ def finished(square: Tensor, squared: bool) -> Tensor:
 
 
 def _between(x: Tensor, y: Tensor, expression: str, options: rows.Options) -> Tensor:
-    spec_x, spec_y = guessed(x), guessed(y)
-    (n, d), m = spec_x.shape[-2:], spec_y.shape[-2]
-    if expression == "auto" and torch.SymInt in (type(n), type(m), type(d)):
-        # The full count of operations would tie a compiled graph to nearly these sizes.
-        expression = "feature" if d < n and d < m else "kernel"
-    route = routes.for_rows(n, m, d, x.dtype, x.device, expression, options.measures)
-    if not route.keeps_meetings(spec_x, spec_y):
-        options = options._replace(keeps=False)
-    return _OPERATORS[route]((x, y), options)[0]
+    shape_x: tuple[int, ...] = x.shape
+    shape_y: tuple[int, ...] = y.shape
+    if torch.SymInt not in map(type, (*shape_x, *shape_y)):
+        operator, options = _known_plan(shape_x, shape_y, x.dtype, x.device, expression, options)
+    else:
+        shape_x, shape_y = guessed(x).shape, guessed(y).shape
+        if expression == "auto" and not torch.compiler.is_exporting():
+            # The full count of operations would tie a compiled graph to nearly these sizes.
+            expression = "feature" if shape_x[-1] < shape_x[-2] and shape_x[-1] < shape_y[-2] else "kernel"
+        operator, options = _plan(shape_x, shape_y, x.dtype, x.device, expression, options)
+    return operator((x, y), options)[0]
+
+
+def _plan(
+    x: tuple[int, ...],
+    y: tuple[int, ...],
+    dtype: torch.dtype,
+    device: torch.device,
+    expression: str,
+    options: rows.Options,
+) -> tuple[Fused, rows.Options]:
+    route = routes.for_rows(x[-2], y[-2], x[-1], dtype, device, expression, options.measures)
+    return _OPERATORS[route], options._replace(keeps=route.keeps_meetings(Spec(x, dtype), Spec(y, dtype)))
+
+
+_known_plan = functools.lru_cache(maxsize=256)(_plan)
 
 
 def _prepared(values: Tensor, how: Preparation) -> Tensor:

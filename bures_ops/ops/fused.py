@@ -70,7 +70,8 @@ class Fused(Operator):
 class _Gradient(Operator):
     """The gradient of <upstream, f(inputs)>."""
 
-    keeps_results = False
+    # Forward has looked at the rest.
+    keeps_results, watched = False, 1
 
     def __init__(self, route: Route, needs: Sequence[bool], options: Any, definition: Definition) -> None:
         self.route, self.needs, self.definition, self.count = route, needs, definition, len(needs)
@@ -87,7 +88,7 @@ class _Gradient(Operator):
         kept = [result, *state] if self.route.needs_result else state
         return [result, *inputs, *kept], list(compress(inputs, self.needs))
 
-    def is_empty(self, inputs: Tensors) -> bool:
+    def is_empty(self, inputs: Sequence[Spec]) -> bool:
         return super().is_empty(inputs[: 1 + self.count])
 
     def kernel(self, backend: Backend, inputs: Tensors, options: Any) -> Tensors:
@@ -96,7 +97,7 @@ class _Gradient(Operator):
 
     def _told(self, last: Sequence[int], options: Any) -> Any:
         """Under vmap, forward may have dropped the meetings that the options promised. The state shows it."""
-        if isinstance(self.route, PairRoute) and options.keeps and tuple(last[-1:]) == (0,):
+        if self.count == 2 and len(last) and last[-1] == 0:
             return options._replace(keeps=False)
         return options
 

@@ -53,6 +53,8 @@ class Operator(ABC):
     keeps_results = True
     # Whether inputs may have leading dimensions of size 1 where others do not.
     broadcasts = False
+    # How many of the first inputs may be under a transform or a subclass, if not all of them.
+    watched: int | None = None
 
     def __init__(
         self, name: str, inputs: Sequence[str], results: Sequence[str], state: Sequence[str], options: Any
@@ -63,7 +65,7 @@ class Operator(ABC):
         outputs = [f"Tensor {name}" for name in (*results, *state)]
         LIBRARY.define(f"{self.name}({', '.join(arguments)}) -> ({', '.join(outputs)})")
         self._op = getattr(torch.ops.bures, self.name).default
-        self._expected = functools.lru_cache(maxsize=256)(self.signature)
+        self._admitted = functools.lru_cache(maxsize=256)(self._admit)
         self._eager, self._general = _functions(self)
 
         def flat(function: Callable[[Any, Any], Tensors]) -> Callable[..., Any]:
@@ -99,9 +101,9 @@ class Operator(ABC):
     def jvp(self, inputs: Tensors, outputs: Tensors, tangents: Derivatives, options: Any) -> Derivatives:
         """A tangent for each of the first results. An input's tangent may be None, but not all of them."""
 
-    def is_empty(self, inputs: Tensors) -> bool:
+    def is_empty(self, inputs: Sequence[Spec]) -> bool:
         """If so, the outputs are zeros and the kernel does not run."""
-        return not all(map(Tensor.numel, inputs))
+        return any(0 in spec.shape for spec in inputs)
 
     def restacked(self, inputs: Tensors, options: Any) -> Any:
         """The options for inputs to which vmap has added a dimension."""
@@ -109,9 +111,9 @@ class Operator(ABC):
 
     def __call__(self, inputs: Tensors, options: Any) -> Tensors:
         """The results."""
-        if not compat.is_unobserved(inputs):
+        if not compat.is_unobserved(inputs[: self.watched]):
             return self._differentiable(inputs, options)[: self.results]
-        if torch.is_grad_enabled() and any(t.requires_grad for t in inputs):
+        if torch.is_grad_enabled() and True in [t.requires_grad for t in inputs]:
             found: Tensors = self._eager(options, *inputs)
             return found
         return self._run(inputs, options)[: self.results]
@@ -125,15 +127,21 @@ class Operator(ABC):
         return found if isinstance(found, tuple | list) else (found,)
 
     def _run(self, inputs: Tensors, options: Any) -> Tensors:
-        device = inputs[0].device
-        given = tuple([Spec(t.shape, t.dtype) for t in inputs])
-        checks.operands(
-            self.name, self.inputs, inputs, given, self._expected(given, wide_dtype(device), options)[0]
-        )
-        if self.is_empty(inputs):
+        device, is_empty = self._admitted(tuple([(t.shape, t.dtype, t.device) for t in inputs]), options)
+        inputs = checks.dense(self.name, self.inputs, inputs)
+        if is_empty:
             return [t.zero_() for t in self._allocate(inputs, options)]
-        outputs = self.kernel(select(options.backend, device), [t.contiguous() for t in inputs], options)
-        return [*map(compat.unaliased, outputs[: self.results]), *outputs[self.results :]]
+        outputs = list(self.kernel(select(options.backend, device), inputs, options))
+        outputs[: self.results] = map(compat.unaliased, outputs[: self.results])
+        return outputs
+
+    def _admit(self, described: Sequence[checks.Description], options: Any) -> tuple[torch.device, bool]:
+        """Raises unless such tensors fit the signature. Returns their device, and `is_empty`."""
+        given, device = [Spec(shape, dtype) for shape, dtype, _ in described], described[0][2]
+        checks.fitting(
+            self.name, self.inputs, described, self.signature(given, wide_dtype(device), options)[0]
+        )
+        return device, self.is_empty(given)
 
     def _allocate(self, inputs: Tensors, options: Any) -> Tensors:
         given = [Spec(t.shape, t.dtype) for t in inputs]
@@ -178,7 +186,7 @@ def _functions(operator: Operator) -> tuple[Callable[..., Any], Callable[..., An
 
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         gradients: Derivatives = ()
-        if any(t is not None for t in cotangents[: operator.results]):
+        if cotangents[0] is not None or any(t is not None for t in cotangents[1 : operator.results]):
             # A saved-tensor hook may hand back another dtype.
             saved = [
                 t if t.dtype is dtype else t.to(dtype)
@@ -224,4 +232,5 @@ def _functions(operator: Operator) -> tuple[Callable[..., Any], Callable[..., An
             )
 
     Bures.backward = BuresDispatched.backward = staticmethod(backward)  # type: ignore[method-assign]
-    return Bures.apply, BuresDispatched.apply
+    # Function.apply only adds work for torch.func, which an ordinary call is not under.
+    return super(torch.autograd.Function, Bures).apply, BuresDispatched.apply

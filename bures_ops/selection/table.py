@@ -35,7 +35,7 @@ TABLE = {
         "cpp",
         "CppBackend",
         "cpu",
-        _crossovers(sqrtm=(88, 36), inv_sqrtm=(64, 24), covariance_distance=(704, 282)),
+        _crossovers(sqrtm=(128, 56), inv_sqrtm=(128, 56), covariance_distance=(704, 256)),
     ),
     "cupy": Row("cupy", "CupyBackend", "cuda", {}, builds_on="triton"),
     "triton": Row("triton", "TritonBackend", "cuda", {}),
@@ -43,7 +43,7 @@ TABLE = {
         "reference",
         "Backend",
         None,
-        _crossovers(sqrtm=(13, 13), inv_sqrtm=(4, 4), covariance_distance=(104, 104)),
+        _crossovers(sqrtm=(8, 8), inv_sqrtm=(8, 8), covariance_distance=(32, 32)),
     ),
 }
 
@@ -67,7 +67,7 @@ def refusal(name: str, device: torch.device) -> str | None:
     """Why a backend cannot take tensors on `device`, or None if it can."""
     row, backend = TABLE[name], load(name)
     reason = backend.decline(device)
-    if reason is not None or not row.device_type == device.type == "cuda":
+    if reason is not None or row.device_type != "cuda" or device.type != "cuda":
         return reason
     if row.builds_on is not None and (reason := refusal(row.builds_on, device)) is not None:
         return f"it builds on {row.builds_on}, and {reason}"
@@ -82,9 +82,8 @@ def _candidates(device: torch.device) -> list[str]:
 
 def select(name: str, device: torch.device) -> Backend:
     """The named backend, or for "auto" the first that accepts `device`."""
-    if name == "auto":
-        return next(load(name) for name in _candidates(device) if refusal(name, device) is None)
-    reason = refusal(name, device)
-    if reason is not None:
-        raise RuntimeError(f"backend {name!r} cannot take this call: {reason}")
-    return load(name)
+    for candidate in _candidates(device) if name == "auto" else (name,):
+        reason = refusal(candidate, device)
+        if reason is None:
+            return load(candidate)
+    raise RuntimeError(f"backend {name!r} cannot take this call: {reason}")

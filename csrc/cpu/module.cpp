@@ -53,6 +53,8 @@ int to_schedule(PyObject* object, void* out) {
   return 1;
 }
 
+PyObject* none_if(bool finished) { return finished ? Py_NewRef(Py_None) : nullptr; }
+
 struct Call {
   int threads;
   long long entries;
@@ -66,6 +68,12 @@ struct Call {
   // `work` is one entry's float32 operations, or what it costs in them.
   template <class Kernel>
   PyObject* run(double work, double phases, Kernel kernel) const {
+    return none_if(finishes(work, phases, kernel));
+  }
+
+  // If not, a Python error is set.
+  template <class Kernel>
+  bool finishes(double work, double phases, Kernel kernel) const {
     PyThreadState* state = PyEval_SaveThread();
     auto handler_raised = [&] {
       PyEval_RestoreThread(state);
@@ -76,9 +84,9 @@ struct Call {
     Interruption interruption(handler_raised);
     const bool finished = run_entries(entries, threads, work, phases, interruption, kernel);
     PyEval_RestoreThread(state);
-    if (interruption.happened()) return nullptr;
-    if (!finished) return PyErr_Format(PyExc_MemoryError, "bures_ops could not allocate its working memory");
-    Py_RETURN_NONE;
+    if (interruption.happened()) return false;
+    if (!finished) PyErr_SetString(PyExc_MemoryError, "bures_ops could not allocate its working memory");
+    return finished;
   }
 };
 
@@ -111,18 +119,22 @@ PyObject* py_prepare(PyObject*, PyObject* args) {
                   [&](const Team& team, Index i) { prepare(team, sides[i % 2].entry(i / 2)); });
 }
 
+bool run_cross(Call call, const Batch& x, const Batch& y, const Tensor& out) {
+  const double work = 2 * elements(out) * x.values.columns + kPass * (elements(x.values) + elements(y.values));
+  return call.finishes(work, 2, [&](const Team& team, Index i) {
+    Scratch scratch(team);
+    const Source left = unit_rows(team, scratch, x.entry(i)), right = unit_rows(team, scratch, y.entry(i));
+    multiply_into(team, left, right.flipped(), out.entry(i));
+  });
+}
+
 PyObject* py_cross(PyObject*, PyObject* args) {
   Call call;
   Batch x, y;
   Tensor out;
   if (!PyArg_ParseTuple(args, "iLO&O&O&", &call.threads, &call.entries, to_batch, &x, to_batch, &y, to_tensor, &out))
     return nullptr;
-  const double work = 2 * elements(out) * x.values.columns + kPass * (elements(x.values) + elements(y.values));
-  return call.run(work, 2, [&](const Team& team, Index i) {
-    Scratch scratch(team);
-    const Source left = unit_rows(team, scratch, x.entry(i)), right = unit_rows(team, scratch, y.entry(i));
-    multiply_into(team, left, right.flipped(), out.entry(i));
-  });
+  return none_if(run_cross(call, x, y, out));
 }
 
 PyObject* py_factor(PyObject*, PyObject* args) {
@@ -183,19 +195,25 @@ PyObject* py_solve(PyObject*, PyObject* args) {
   });
 }
 
-PyObject* py_polar(PyObject*, PyObject* args) {
-  Call call;
-  Tensor m, out;
-  Schedule schedule;
-  int trim;
-  if (!PyArg_ParseTuple(args, "iLO&O&pO&", &call.threads, &call.entries, to_tensor, &m, to_schedule, &schedule, &trim,
-                        to_tensor, &out))
-    return nullptr;
+// `then(team, entry)` follows each polar factor, while that is in cache.
+template <class Then>
+PyObject* run_polar(Call call, const Tensor& m, Schedule schedule, bool trim, const Tensor& out, Then then) {
   call.expect(out);
   const double work = (m.is_double ? 8 : 4) * elements(m) * std::min(m.rows, m.columns) * schedule.length;
   return call.run(work, 3 * schedule.length, [&](const Team& team, Index i) {
     m.visit([&](auto* data) { polar<Pointee<decltype(data)>>(team, m.entry(i), out.entry(i), schedule, trim); });
+    then(team, i);
   });
+}
+
+PyObject* py_polar(PyObject*, PyObject* args) {
+  Call call;
+  Tensor m, out;
+  Schedule schedule;
+  if (!PyArg_ParseTuple(args, "iLO&O&O&", &call.threads, &call.entries, to_tensor, &m, to_schedule, &schedule,
+                        to_tensor, &out))
+    return nullptr;
+  return run_polar(call, m, schedule, false, out, [](const Team&, Index) {});
 }
 
 PyObject* py_sylvester(PyObject*, PyObject* args) {
@@ -214,20 +232,27 @@ PyObject* py_sylvester(PyObject*, PyObject* args) {
   });
 }
 
-PyObject* py_combine(PyObject*, PyObject* args) {
+// Backend.loss, or with `fills_m` Backend.kernel_loss. No later round follows, so the iteration may trim M.
+PyObject* py_loss(PyObject*, PyObject* args) {
   Call call;
   Batch x, y;
-  Tensor p;
-  void *m, *out;
-  if (!PyArg_ParseTuple(args, "iLO&O&O&O&O&", &call.threads, &call.entries, to_batch, &x, to_batch, &y, to_tensor, &p,
-                        to_address, &m, to_address, &out))
+  Tensor m;
+  int fills_m;
+  Schedule schedule;
+  void *p_data, *out;
+  if (!PyArg_ParseTuple(args, "iLO&O&O&pO&O&O&", &call.threads, &call.entries, to_batch, &x, to_batch, &y, to_tensor, &m,
+                        &fills_m, to_schedule, &schedule, to_address, &p_data, to_address, &out))
     return nullptr;
+  if (fills_m && !run_cross(call, x, y, m)) return nullptr;
+  const Tensor p{p_data, m.is_double, false, m.rows, m.columns};
   const Index count = p.rows * p.columns;
-  return call.run(kPass * count, count, [&](const Team& team, Index i) {
+  return run_polar(call, m, schedule, true, p, [&](const Team& team, Index i) {
+    team.barrier();
     if (team.leads())
       p.visit([&](auto* data) {
         using T = Pointee<decltype(data)>;
-        static_cast<T*>(out)[i] = combine(x.entry(i), y.entry(i), data + i * count, static_cast<T*>(m) + i * count, count);
+        const T* cross = static_cast<T*>(m.data) + i * count;
+        static_cast<T*>(out)[i] = combine(x.entry(i), y.entry(i), data + i * count, cross, count);
       });
   });
 }
@@ -235,11 +260,15 @@ PyObject* py_combine(PyObject*, PyObject* args) {
 PyObject* py_kernel_gradient(PyObject*, PyObject* args) {
   Call call;
   Batch own, other;
-  Tensor p, m, out;
-  void* upstream;
-  if (!PyArg_ParseTuple(args, "iLO&O&O&O&O&O&", &call.threads, &call.entries, to_batch, &own, to_batch, &other,
-                        to_tensor, &p, to_tensor, &m, to_address, &upstream, to_tensor, &out))
+  int is_second;
+  Tensor p;
+  void *m_data, *upstream, *out_data;
+  if (!PyArg_ParseTuple(args, "iLO&O&pO&O&O&O&", &call.threads, &call.entries, to_batch, &own, to_batch, &other,
+                        &is_second, to_tensor, &p, to_address, &m_data, to_address, &upstream, to_address, &out_data))
     return nullptr;
+  p.is_transposed = is_second;
+  Tensor m = p, out = own.values;
+  m.data = m_data, out.data = out_data;
   call.expect(out);
   return call.run(2 * elements(out) * (other.values.rows + kPass), 2, [&](const Team& team, Index i) {
     out.entry(i).visit([&](auto* data) {
@@ -286,7 +315,7 @@ PyMethodDef methods[] = {
     {"solve", py_solve, METH_VARARGS, nullptr},
     {"polar", py_polar, METH_VARARGS, nullptr},
     {"sylvester", py_sylvester, METH_VARARGS, nullptr},
-    {"combine", py_combine, METH_VARARGS, nullptr},
+    {"loss", py_loss, METH_VARARGS, nullptr},
     {"kernel_gradient", py_kernel_gradient, METH_VARARGS, nullptr},
     {"feature_gradient", py_feature_gradient, METH_VARARGS, nullptr},
     {"instruction_sets", py_instruction_sets, METH_NOARGS, nullptr},

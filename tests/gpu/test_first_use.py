@@ -31,7 +31,7 @@ class Unsplit(Backend):
 
 
 class Unwritten(Backend):
-    def polar(self, m, schedule, trim=False):
+    def polar(self, m, schedule):
         return torch.full_like(m, torch.nan)
 
 

@@ -136,7 +136,7 @@ def test_an_input_that_is_replaced_before_backward(cpp, change, shape):
     x, y = gaussian(0, *shape, dtype=F32), gaussian(1, *shape, dtype=F32).requires_grad_()
     value = cpp.distance(x, y)
     y.data = change(y.data)
-    with pytest.raises((ValueError, RuntimeError), match=r"changed after the forward pass|storage"):
+    with pytest.raises((ValueError, RuntimeError), match=r"changed since forward|storage"):
         value.backward()
 
 
