@@ -18,7 +18,8 @@ from .problems import COMPILED
 from .worker import Key, measurements, record
 
 ROOT = Path(__file__).resolve().parents[2]
-CONTRACT = "values gradients hard_cases roots covariance_distance frechet size errors transforms"
+CONTRACT = "values gradients hard_cases roots covariance_distance units small_distances rounded_input frechet"
+CONTRACT += " size errors transforms complex derivatives pairs"
 KERNELS = "on_a_card edges launches real_features"
 TESTS = [f"tests/operators/test_{name}.py" for name in CONTRACT.split()]
 TESTS += [f"tests/gpu/test_{name}.py" for name in KERNELS.split()]

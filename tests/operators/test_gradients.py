@@ -76,12 +76,24 @@ def test_vanish_at_equal_batches(backend, expression):
     def _(recipes, dtype, options):
         x = recipes[0].make(dtype)
         assume((x != x[0]).any())
-        if options["normalize"] and dtype == F32:
-            # A stated limit: normalising a very short row magnifies float32's error in that row.
-            lengths = oracle.prepared(x.double(), options["center"], normalize=False).norm(dim=1)
-            assume(lengths.min() >= 0.1 * lengths.square().mean().sqrt())
-        gradient = gradients(backend.distance, x, x, expression=expression, **options)[2]
-        assert gradient.double().norm() <= 2e-3 * gradient_scale(x, x, x, **options)
+        assert_vanishes(backend, x, expression, options)
+
+
+@pytest.mark.parametrize("expression", EXPRESSIONS)
+@pytest.mark.parametrize("short", [1e-2, 1e-3, 1e-5])
+def test_vanish_at_equal_batches_with_a_short_row(backend, expression, short):
+    x = gaussian(0, 20, 12)
+    x[0] = x[1:].mean(0) + short * x[0]
+    assert_vanishes(backend, x.float(), expression, {"center": True, "normalize": True})
+
+
+def assert_vanishes(backend, x, expression, options):
+    allowed = 2e-3 * gradient_scale(x, x, x, **options)
+    if options["normalize"] and x.dtype == F32:
+        # Dividing by a row's length magnifies float32's error in it, which shows below a thousandth.
+        lengths = oracle.prepared(x.double(), options["center"], normalize=False).norm(dim=1)
+        allowed *= max(1, 1e-3 * lengths.square().mean().sqrt() / lengths[lengths > 0].min())
+    assert gradients(backend.distance, x, x, expression=expression, **options)[2].double().norm() <= allowed
 
 
 @pytest.mark.parametrize("expression", EXPRESSIONS)
