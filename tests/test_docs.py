@@ -7,7 +7,14 @@ import pytest
 from bench.report import page as report
 
 ROOT = Path(__file__).parents[1]
-PAGES = ["README.md", "docs/gan-loss.md", "docs/fid.md", "docs/frechet-loss.md", "docs/roots.md"]
+PAGES = [
+    "README.md",
+    "docs/gan-loss.md",
+    "docs/fid.md",
+    "docs/frechet-loss.md",
+    "docs/roots.md",
+    "docs/method.md",
+]
 
 
 @pytest.mark.parametrize("page", PAGES)

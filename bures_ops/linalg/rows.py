@@ -14,7 +14,7 @@ import functools
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from itertools import compress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -267,6 +267,10 @@ class Cholesky(FeatureRoute):
         return backend.feature_gradients(*_batches(x, y, options), meeting.p, factors, upstream, needs)
 
 
+def _short_side(spec: Spec) -> int:
+    return cast(int, torch.sym_min(*spec.shape[-2:]))
+
+
 class Qr(FeatureRoute):
     """For input that is already as wide as the device computes."""
 
@@ -277,7 +281,7 @@ class Qr(FeatureRoute):
 
     def side_layout(self, values: Spec, wide: torch.dtype) -> list[Spec]:
         n, d = values.shape[-2:]
-        k = torch.sym_min(n, d)
+        k = _short_side(values)
         return [
             *super().side_layout(values, wide),
             values.each(k, d),
@@ -286,7 +290,7 @@ class Qr(FeatureRoute):
         ]
 
     def meeting_shape(self, x: Spec, y: Spec) -> tuple[int, int]:
-        return torch.sym_min(*x.shape[-2:]), torch.sym_min(*y.shape[-2:])
+        return _short_side(x), _short_side(y)
 
     def rank(self, side: QrSide) -> Tensor:
         return side.rank

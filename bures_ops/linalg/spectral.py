@@ -84,9 +84,8 @@ class Spectral(Route):
             result, rank, threshold = root_of(backend, a, factor, factor.r.dtype)[0], factor.rank, share
         values, vectors = _eigh(result)
         spectrum = values.abs() * _last(rank, values)
-        return Eigenbasis(
-            *(t.to(a.dtype) for t in (result, vectors, spectrum, 0 * values)), threshold=threshold
-        )
+        result, vectors, spectrum = (t.to(a.dtype) for t in (result, vectors, spectrum))
+        return Eigenbasis(result, vectors, spectrum, torch.zeros_like(spectrum), threshold)
 
     def backward(
         self,

@@ -115,7 +115,7 @@ def fitting(
 
 def dense(operator: str, names: Sequence[str], tensors: Sequence[Tensor]) -> list[Tensor]:
     """The tensors, contiguous. Sharding and offloading leave tensors behind whose storage is gone."""
-    found = []
+    found: list[Tensor] = []
     for t in tensors:
         is_contiguous = t.is_contiguous()
         needed = t.nbytes if is_contiguous else _span(t)

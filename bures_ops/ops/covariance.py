@@ -9,7 +9,7 @@ from torch import Tensor
 from ..backends.operands import Factor
 from ..backends.reference import Backend
 from ..linalg import covariance
-from ..linalg.route import Spec
+from ..linalg.route import Route, Spec
 from ..selection import routes
 from . import checks, hermitian
 from .distance import finished
@@ -38,7 +38,7 @@ def _definition(_: Any, options: covariance.Options, a: Tensor, b: Tensor) -> Te
     )
 
 
-_OPERATORS = {
+_OPERATORS: dict[Route, Fused] = {
     route: Fused(route, covariance.Options, _definition)
     for route in (covariance.ITERATED, covariance.SPECTRAL)
 }
@@ -62,7 +62,8 @@ class _BetweenFactors(Operator):
     def vjp(self, *_: Any) -> Derivatives:
         raise NotImplementedError("the distance between two Moments has no derivative")
 
-    jvp = vjp
+    def jvp(self, *_: Any) -> Derivatives:
+        return self.vjp()
 
 
 _BETWEEN_FACTORS = _BetweenFactors(

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..backends.operands import Preparation, wide_dtype
 from ..linalg import rows
 from ..linalg.pairs import PairRoute
-from ..linalg.route import Spec
+from ..linalg.route import Route, Spec
 from ..selection import routes
 from . import checks
 from .fused import Fused, guessed
@@ -122,7 +122,7 @@ def _definition(route: PairRoute, _: Any, options: rows.Options, real: Tensor, f
     return value
 
 
-_OPERATORS = {
+_OPERATORS: dict[Route, Fused] = {
     route: Fused(route, rows.Options, functools.partial(_definition, route))
     for route in (rows.KERNEL, rows.CHOLESKY, rows.QR)
 }

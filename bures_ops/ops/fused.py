@@ -6,7 +6,7 @@ differentiated, so a first derivative costs the same and has the same bits howev
 
 import functools
 from collections.abc import Callable, Sequence
-from itertools import compress
+from itertools import compress, product
 from typing import Any
 
 import torch
@@ -32,8 +32,7 @@ class Fused(Operator):
         )
         super().__init__(route.name, route.inputs, ["result"], route.state, options)
         # Only the needed sides cost anything, and a fixed number of outputs lets torch batch the call.
-        sides = route.inputs
-        choices = [(True,)] if len(sides) == 1 else [(True, False), (False, True), (True, True)]
+        choices = filter(any, product((False, True), repeat=len(route.inputs)))
         self._gradients = {needs: _Gradient(route, needs, options, definition) for needs in choices}
 
     def signature(

@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from ..linalg import roots, spectral
+from ..linalg.route import Route
 from ..linalg.symmetric import diagonal, identity
 from ..selection import routes
 from . import checks, hermitian
@@ -49,7 +50,7 @@ def _define_inverse_root(state: dict[str, Tensor], options: roots.Options, a: Te
     )
 
 
-_OPERATORS = {
+_OPERATORS: dict[Route, Fused] = {
     route: Fused(route, roots.Options, definition)
     for definition, both in (
         (_define_root, (roots.ROOT, spectral.ROOT)),
