@@ -101,8 +101,8 @@ def inv_sqrtm(a: Tensor, *, rtol: float | None = None, backend: BackendName = "a
     Args:
         a: Symmetric or Hermitian, and positive semi-definite, shape (..., d, d).
         rtol: Eigenvalues of A up to this share of the largest count as zero. By default a
-            positive definite A loses nothing, whatever its units. A singular one is cut at its rounding
-            level: 4e-6 for float32, and max(d, 48) * 2e-16 for float64.
+            positive definite A loses nothing, whatever its units. A singular one is cut just above its
+            rounding: at 4e-6 in float32, and max(d, 500) * 2e-16 in float64.
         backend: "auto" takes the fastest that works on the device.
 
     Returns:

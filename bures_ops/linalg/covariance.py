@@ -6,6 +6,7 @@ give the same through 2 Ra Z, which fixes W = Pi Z = Ra^+ (Ra - P Rb), where Pi 
 With the null-null block zero, Z = W + W^T - W Pi.
 """
 
+import functools
 from collections.abc import Sequence
 from itertools import compress
 from typing import Any, NamedTuple
@@ -19,11 +20,11 @@ from ..backends.scaling import reciprocal_or_zero
 from . import gap
 from .alignment import align
 from .factor import FAINTEST, factor_matrix
-from .nuclear import nuclear_norms
-from .pairs import PairRoute
+from .nuclear import nuclear_norms, spectral_trust
+from .pairs import PairRoute, in_blocks
 from .polar import resolved_polar
 from .route import Spec
-from .symmetric import graded_symmetric_part
+from .symmetric import diagonal, graded_symmetric_part, symmetric_part
 
 
 class Options(NamedTuple):
@@ -74,7 +75,10 @@ class CovarianceRoute(PairRoute):
         return x.shape[-1], x.shape[-1]
 
     def describe(self, backend: Backend, x: Tensor, y: Tensor, options: Options) -> tuple[Factored, Factored]:
-        return Factored.of(x, factor_matrix(backend, x)[0]), Factored.of(y, factor_matrix(backend, y)[0])
+        def factored(a: Tensor) -> Sequence[Tensor]:
+            return Factored.of(a, factor_matrix(backend, a)[0])[1:]
+
+        return Factored(x, *in_blocks(factored, x)), Factored(y, *in_blocks(factored, y))
 
     def slopes(
         self,
@@ -86,33 +90,46 @@ class CovarianceRoute(PairRoute):
         needs: Sequence[bool],
         options: Options,
     ) -> list[Tensor]:
-        """Ra - P Rb, weighted. Summing it over the pairs first leaves one solve per matrix."""
+        """Ra - P Rb, weighted. Summing it over the pairs first leaves one solve per matrix.
+
+        One more row holds the size of the terms in each column, which their rounding is in proportion to.
+        """
         p, slopes = self.turn(backend, x, y, meeting), []
+        lengths = (diagonal(x.values).abs().sqrt() + diagonal(y.values).abs().sqrt()).to(x.r.dtype)
+        lengths = (lengths * upstream.abs()[..., None])[..., None, :]
         for own, other, turn in compress(((x, y, p), (y, x, p.mT)), needs):
             aligned = backend.matmul(turn, other.r, p.dtype)
             weight_own, weight_other = ((upstream * side.size)[..., None, None] for side in (own, other))
-            slopes.append((weight_own * own.r).addcmul_(weight_other, aligned, value=-1))
+            slopes.append(
+                torch.cat([(weight_own * own.r).addcmul_(weight_other, aligned, value=-1), lengths], -2)
+            )
         return slopes
 
     def gradients(
         self, backend: Backend, x: Any, y: Any, slopes: list[Tensor], needs: Sequence[bool]
     ) -> list[Tensor]:
-        return [self._gradient(backend, *each) for each in zip(compress((x, y), needs), slopes, strict=True)]
+        sides = zip(compress((x, y), needs), slopes, strict=True)
+        return [in_blocks(functools.partial(_gradient, backend), *side, slope)[0] for side, slope in sides]
 
-    def _gradient(self, backend: Backend, side: Factored, slope: Tensor) -> Tensor:
-        def on_the_range(a: Tensor, w: Tensor, r: Tensor, rank: Tensor) -> list[Tensor]:
-            basis = resolved_polar(backend, r, rank, FAINTEST**0.5)
-            projector = backend.matmul(basis.mT, basis, w.dtype)
-            w = backend.matmul(projector, w, w.dtype)
-            inside = backend.matmul(w, projector, w.dtype)
-            return [graded_symmetric_part(inside, a) + ((w - inside) + (w - inside).mT)]
 
-        a, rank = side.values, side.factor.rank
-        w = backend.solve(side.factor, slope).mul_(reciprocal_or_zero(side.size)[..., None, None])
-        (z,) = backend.amend(
-            rank < a.shape[-1], [graded_symmetric_part(w, a)], on_the_range, a, w, side.r, rank
-        )
-        return z.to(a.dtype).contiguous()
+def _gradient(
+    backend: Backend, a: Tensor, r: Tensor, pivots: Tensor, size: Tensor, slope: Tensor
+) -> list[Tensor]:
+    def on_the_range(sizes: Tensor, w: Tensor, r: Tensor, rank: Tensor) -> list[Tensor]:
+        basis = resolved_polar(backend, r, rank, FAINTEST**0.5)
+        projector = backend.matmul(basis.mT, basis, w.dtype)
+        w = backend.matmul(projector, w, w.dtype)
+        inside = backend.matmul(w, projector, w.dtype)
+        return [graded_symmetric_part(inside, sizes) + 2 * symmetric_part(w - inside)]
+
+    factor = Factor(r, pivots)
+    w = backend.solve(factor, slope[..., :-1, :].contiguous()).mul_(reciprocal_or_zero(size)[..., None, None])
+    # The error of W[i, j] is that of the slope's column j over the size of variable i.
+    sizes, rank = diagonal(a).abs().sqrt() * slope[..., -1, :], factor.rank
+    (z,) = backend.amend(
+        rank < a.shape[-1], [graded_symmetric_part(w, sizes)], on_the_range, sizes, w, r, rank
+    )
+    return [z.to(a.dtype).contiguous()]
 
 
 def _aligned(backend: Backend, a: Factored, b: Factored) -> Sequence[Tensor]:
@@ -129,7 +146,9 @@ class Iterated(CovarianceRoute):
         p, overlap = _aligned(backend, x, y)
         terms = gap.Terms(x.size, y.size, overlap, torch.zeros_like(x.size))
         inputs = x.values, y.values
-        value = gap.distance(backend, terms, p.dtype, inputs, lambda ra, rb, p: (ra, rb, p), x.r, y.r, p)
+        value = gap.distance(
+            backend, terms, gap.TRUST[p.dtype], inputs, lambda ra, rb, p: (ra, rb, p), x.r, y.r, p
+        )
         return value, Turn(p.to(value.dtype))
 
 
@@ -147,7 +166,7 @@ class Spectral(CovarianceRoute):
         overlap = nuclear_norms(backend, m, x.size, y.size, x.values.dtype)
         terms = gap.Terms(x.size, y.size, overlap, torch.zeros_like(x.size))
         return gap.distance(
-            backend, terms, m.dtype, (x.values, y.values), operands, *x[1:], *y[1:]
+            backend, terms, spectral_trust(x.values.dtype), (x.values, y.values), operands, *x[1:], *y[1:]
         ), Nothing()
 
 

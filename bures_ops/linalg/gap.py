@@ -14,9 +14,16 @@ from torch import Tensor
 
 from ..backends.reference import Backend
 
-# By the dtype of P, as shares of the traces: below which the residual is taken, and the short form's error.
-NEAR = {torch.float32: 1e-2, torch.float64: 1e-5}
-DOUBT = {torch.float32: 4e-6, torch.float64: 1e-13}
+
+class Trust(NamedTuple):
+    """How far the short form can be relied on, in shares of the traces."""
+
+    near: float  # below this, the residual is taken
+    doubt: float  # its greatest error
+
+
+# By the dtype of P.
+TRUST = {torch.float32: Trust(1e-2, 4e-6), torch.float64: Trust(1e-5, 1e-13)}
 
 
 class Terms(NamedTuple):
@@ -43,14 +50,14 @@ def overlap(p: Tensor, m: Tensor, wide: torch.dtype) -> Tensor:
 def distance(
     backend: Backend,
     terms: Terms,
-    precision: torch.dtype,
+    trust: Trust,
     inputs: tuple[Tensor, Tensor],
     operands: Callable[..., tuple[Tensor, Tensor, Tensor]],
     *sources: Tensor,
 ) -> Tensor:
     """The distance, in the dtype of the inputs and exactly 0 where they are equal.
 
-    The overlap was found in `precision`. Only a small distance asks `operands(*sources)` for X, Y and P.
+    Only a small distance asks `operands(*sources)` for X, Y and P.
     """
 
     def by_residual(*tensors: Tensor) -> list[Tensor]:
@@ -61,8 +68,7 @@ def distance(
         residual = (a * x - b * turned).square().sum((-2, -1)) + (b * dropped).square().sum((-2, -1))
         # A direction that is only half resolved spoils the residual, and leaves the short form right.
         return [
-            torch.where((residual - short).abs() <= DOUBT[precision] * near.traces, residual, short)
-            + near.shift
+            torch.where((residual - short).abs() <= trust.doubt * near.traces, residual, short) + near.shift
         ]
 
     def unless_equal(first: Tensor, second: Tensor, *tensors: Tensor) -> list[Tensor]:
@@ -72,6 +78,6 @@ def distance(
         return list(backend.amend(differ, [torch.zeros_like(tensors[0])], by_residual, *tensors))
 
     short = terms.short_form
-    near = short < NEAR[precision] * terms.traces
+    near = short < trust.near * terms.traces
     (value,) = backend.amend(near, [short + terms.shift], unless_equal, *inputs, *terms, *sources)
     return value.to(inputs[0].dtype)

@@ -7,13 +7,17 @@ from torch import Tensor
 
 from ..backends.interruptible import interruptible
 from ..backends.reference import Backend
-from .gap import NEAR
+from .gap import TRUST, Trust
 
 # What the eigensolver itself may add to an eigenvalue, relative to the largest.
 SOLVER_NOISE = 8 * torch.finfo(torch.float64).eps
 # By the input's dtype, as shares of the traces: the error allowed in a distance, and in its root's square.
 VALUE_ERROR = {torch.float32: 1e-6, torch.float64: 5e-11}
 ROOT_ERROR = {torch.float32: 5e-6, torch.float64: 5e-12}
+
+
+def spectral_trust(dtype: torch.dtype) -> Trust:
+    return TRUST[torch.float64]._replace(doubt=2 * VALUE_ERROR[dtype])
 
 
 def nuclear_norms(backend: Backend, m: Tensor, a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
@@ -43,7 +47,7 @@ def _nuclear_norm(backend: Backend, m: Tensor, weight: float, dtype: torch.dtype
     total = float(squares.sqrt().sum())
     share, allowed = 1 - weight * peak * total, VALUE_ERROR[dtype]
     # A small distance is taken from its residual, and a root is held to its bound up to a condition of 1e6.
-    if share >= NEAR[m.dtype] / 2 and not (rows == columns and squares[0] < 1e-13 * squares[-1]):
+    if share >= TRUST[m.dtype].near / 2 and not (rows == columns and squares[0] < 1e-13 * squares[-1]):
         allowed = min(allowed, 2 * ROOT_ERROR[dtype] * math.sqrt(share))
 
     def suffices(noise: Tensor) -> bool:

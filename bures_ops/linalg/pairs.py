@@ -6,7 +6,7 @@ Where leading dimensions broadcast, the pairs are taken a block at a time, so me
 import itertools
 import math
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -150,7 +150,8 @@ class PairRoute(Route):
             )
             sides = itertools.compress((x, y), needs)
             totals = totals or [
-                part.new_zeros(side.values.shape) for part, side in zip(parts, sides, strict=True)
+                part.new_zeros(*side.values.shape[:-2], *part.shape[-2:])
+                for part, side in zip(parts, sides, strict=True)
             ]
             for total, part in zip(totals, parts, strict=True):
                 target = _within(total, block)
@@ -172,6 +173,19 @@ class PairRoute(Route):
                 for side in (x, y)
             )
             yield block, next(copies), next(copies)
+
+
+def in_blocks(function: Callable[..., Sequence[Tensor]], stack: Tensor, *others: Tensor) -> Sequence[Tensor]:
+    """`function` of a stack of matrices and of tensors that go with it, with temporaries of bounded size."""
+    if stack.ndim == 2 or stack.numel() <= BLOCK_ELEMENTS:
+        return function(stack, *others)
+    leading, found = stack.shape[:-2], list[Tensor]()
+    for block in _blocks(leading, BLOCK_ELEMENTS // stack.shape[-2:].numel()):
+        parts = function(*(t[block].contiguous() for t in (stack, *others)))
+        found = found or [part.new_empty((*leading, *part.shape[len(leading) :])) for part in parts]
+        for whole, part in zip(found, parts, strict=True):
+            whole[block] = part
+    return found
 
 
 def _blocks(shape: Sequence[int], most: int) -> Iterator[Block]:

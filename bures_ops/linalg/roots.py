@@ -26,6 +26,8 @@ from .schedule import SYLVESTER_FLOOR, deepest_sylvester_schedule, sylvester_sch
 from .symmetric import diagonal, graded_symmetric_part, identity, sandwich, symmetric_part
 
 SMALLEST_RTOL = 1e-18
+# Nearer to float64's rounding, an eigenvalue of a singular matrix has under three digits.
+SMALLEST_DEFAULT_RTOL = 1e-13
 
 
 class Options(NamedTuple):
@@ -51,7 +53,7 @@ def cut_share(a: Tensor, definite: Tensor, rtol: float | None) -> Tensor:
     """The share of the largest eigenvalue up to which the inverse root drops them; 0 drops only zero rows."""
     d, wide = a.shape[-1], wide_dtype(a.device)
     if rtol is None:
-        return (~definite).to(wide) * noise_level(a.dtype, d)
+        return (~definite).to(wide) * max(noise_level(a.dtype, d), SMALLEST_DEFAULT_RTOL)
     return ((~definite).to(wide) * noise_level(wide, d)).clamp_min(max(rtol, SMALLEST_RTOL))
 
 
@@ -59,7 +61,7 @@ def root_of(backend: Backend, a: Tensor, factor: Factor, dtype: torch.dtype) -> 
     """S and P, in `dtype`."""
     r = factor.r.to(dtype)
     p = resolved_polar(backend, r, factor.rank, FAINTEST**0.5)
-    return graded_symmetric_part(backend.matmul(p.mT, r, dtype), a), p
+    return graded_symmetric_part(backend.matmul(p.mT, r, dtype), diagonal(a)), p
 
 
 def inverse_root_of(
@@ -91,7 +93,7 @@ def inverse_root_of(
     r, pivots, projector, threshold = backend.amend(is_cut, uncut, cut, a, share, 0 * factor.r[..., 0, 0])
     factor = Factor(r, pivots)
     root, p = root_of(backend, a, factor, dtype)
-    inverse = graded_symmetric_part(backend.solve(factor, p), a)
+    inverse = graded_symmetric_part(backend.solve(factor, p), diagonal(a))
     (inverse,) = backend.amend(is_cut, [inverse], project, inverse, projector)
     least = reciprocal_or_zero(frobenius(inverse))[..., 0, 0]
     filled = root.to(wide) + (least[..., None] * ~r.any(-2)).diag_embed()

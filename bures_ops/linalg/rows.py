@@ -158,7 +158,7 @@ def _measure(
 ) -> Tensor:
     shift = (x.mean - y.mean).square().sum(-1) if options.means else torch.zeros_like(x.trace)
     terms = gap.Terms(x.size, y.size, overlap, shift)
-    return gap.distance(backend, terms, precision, (x.values, y.values), operands, *sources)
+    return gap.distance(backend, terms, gap.TRUST[precision], (x.values, y.values), operands, *sources)
 
 
 class Kernel(RowsRoute):

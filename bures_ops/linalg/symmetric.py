@@ -15,12 +15,11 @@ def identity(like: Tensor) -> Tensor:
 
 
 def symmetric_part(a: Tensor) -> Tensor:
-    return torch.add(a, a.mT, out=a.new_empty(a.shape)).mul_(0.5)
+    return (a + a.mT).mul_(0.5).contiguous()
 
 
-def graded_symmetric_part(z: Tensor, a: Tensor) -> Tensor:
-    """Z made symmetric, where Z[i, j] is the more accurate of two twins if A[i, i] > A[j, j]."""
-    sizes = diagonal(a)
+def graded_symmetric_part(z: Tensor, sizes: Tensor) -> Tensor:
+    """Z made symmetric, where Z[i, j] is the more accurate of two twins if sizes[i] > sizes[j]."""
     weighted = (sizes[..., :, None] - sizes[..., None, :]).sign_().add_(1).to(z.dtype).mul_(z)
     return symmetric_part(weighted)
 

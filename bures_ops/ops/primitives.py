@@ -54,7 +54,7 @@ def polar(m: Tensor, backend: str = "auto", floor: float = FAINTEST) -> Tensor:
 
 def sylvester(s: Tensor, g: Tensor, backend: str = "auto") -> Tensor:
     """The Z with S Z + Z S = G, for the symmetric parts of G and of a positive definite S."""
-    return _SYLVESTER(_stacked(symmetrised(s), symmetrised(g)), Options(backend))[0]
+    return _SYLVESTER(_stacked(symmetric_part(s), symmetric_part(g)), Options(backend))[0]
 
 
 def nuclear_norm(m: Tensor, backend: str = "auto", floor: float = FAINTEST) -> Tensor:
@@ -65,10 +65,6 @@ def nuclear_norm(m: Tensor, backend: str = "auto", floor: float = FAINTEST) -> T
 def range_projector(of: Factor, backend: str = "auto") -> Tensor:
     p = polar(of.r, backend)
     return p.mT @ p
-
-
-def symmetrised(a: Tensor) -> Tensor:
-    return (a + a.mT) / 2
 
 
 def _stacked(*matrices: Tensor) -> list[Tensor]:
@@ -98,7 +94,7 @@ class _Factor(Operator):
 
     def jvp(self, inputs: Tensors, outputs: Tensors, tangents: Derivatives, options: Options) -> Derivatives:
         r, j = outputs[0], _inverse(Factor(*outputs), options.backend)
-        moved = j.mT @ symmetrised(or_zero(tangents[0], r)).to(r.dtype)
+        moved = j.mT @ symmetric_part(or_zero(tangents[0], r)).to(r.dtype)
         return [moved - _upper(moved @ j).mT @ r]
 
     def vjp(
@@ -111,7 +107,7 @@ class _Factor(Operator):
     ) -> Derivatives:
         of, g = Factor(*outputs), or_zero(cotangents[0], outputs[0])
         j = _inverse(of, options.backend)
-        z = symmetrised(j @ (g - _upper(of.r @ g.mT) @ j.mT))
+        z = symmetric_part(j @ (g - _upper(of.r @ g.mT) @ j.mT))
         # No matrix of the same rank lies along the null-null block, and zero there does not depend on pivots.
         null = identity(z) - range_projector(of, options.backend)
         return [(z - null @ z @ null).to(inputs[0].dtype)]
@@ -188,7 +184,7 @@ class _Polar(Operator):
         return self.jvp(inputs, outputs, cotangents, options)
 
     def _slope(self, m: Tensor, p: Tensor, dm: Tensor, backend: str) -> Tensor:
-        h, projector, turned = symmetrised(p.mT @ m), p.mT @ p, p.mT @ dm
+        h, projector, turned = symmetric_part(p.mT @ m), p.mT @ p, p.mT @ dm
         null = identity(h) - projector
         filled = h + h.detach().abs().amax((-2, -1), keepdim=True) * (null @ null)
         dh = sylvester(filled, 2 * h @ turned @ projector, backend)
@@ -221,7 +217,7 @@ class _Sylvester(Operator):
     ) -> Derivatives:
         s, (z,) = inputs[0], outputs
         for_g = sylvester(s, or_zero(cotangents[0], z), options.backend)
-        return [-2 * symmetrised(for_g @ z), for_g]
+        return [-2 * symmetric_part(for_g @ z), for_g]
 
 
 class _Overlap(Operator):

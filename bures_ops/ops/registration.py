@@ -137,6 +137,7 @@ class Operator(ABC):
 
     def _admit(self, described: Sequence[checks.Description], options: Any) -> tuple[torch.device, bool]:
         """Raises unless such tensors fit the signature. Returns their device, and `is_empty`."""
+        checks.one_of("backend", options.backend, checks.BACKENDS)
         given, device = [Spec(shape, dtype) for shape, dtype, _ in described], described[0][2]
         checks.fitting(
             self.name, self.inputs, described, self.signature(given, wide_dtype(device), options)[0]

@@ -1,14 +1,15 @@
 """`torch.ops.bures.sqrtm` and `torch.ops.bures.inv_sqrtm`."""
 
+import torch
 from torch import Tensor
 
 from ..linalg import roots, spectral
 from ..linalg.route import Route
-from ..linalg.symmetric import diagonal, identity
+from ..linalg.symmetric import diagonal, identity, symmetric_part
 from ..selection import routes
 from . import checks, hermitian
 from .fused import Fused, guessed
-from .primitives import factor, polar, solve, symmetrised
+from .primitives import factor, polar, solve
 from .registration import publish
 
 
@@ -35,17 +36,21 @@ def _root(name: str, a: Tensor, options: roots.Options) -> Tensor:
 
 def _define_root(_: dict[str, Tensor], options: roots.Options, a: Tensor) -> Tensor:
     r = factor(a, options.backend).r
-    return symmetrised(polar(r, options.backend).mT @ r)
+    return symmetric_part(polar(r, options.backend).mT @ r)
 
 
 def _define_inverse_root(state: dict[str, Tensor], options: roots.Options, a: Tensor) -> Tensor:
     """What lies below the threshold is replaced by something regular, and projected away at the end."""
     threshold = state["threshold"][..., None, None]
-    a = symmetrised(a.to(threshold.dtype))
-    projector = symmetrised(polar(a - threshold * identity(a), options.backend) + identity(a)) / 2
+    a = symmetric_part(a.to(threshold.dtype))
+    shifted = a - threshold * identity(a)
+    # The sign's derivative has the condition of A itself, so it is left out where nothing is dropped.
+    keeps_all = diagonal(polar(shifted.detach(), options.backend)).sum(-1) > a.shape[-1] - 1
+    sign = polar(torch.where(keeps_all[..., None, None], identity(a), shifted), options.backend)
+    projector = torch.where(keeps_all[..., None, None], identity(a), symmetric_part(sign + identity(a)) / 2)
     null, size = identity(a) - projector, diagonal(a.detach()).amax(-1)[..., None, None]
     regular = factor(projector @ a @ projector + size * (null @ null), options.backend)
-    return symmetrised(
+    return symmetric_part(
         projector @ solve(regular, polar(regular.r, options.backend), options.backend) @ projector
     )
 

@@ -35,7 +35,7 @@ TABLE = {
         "cpp",
         "CppBackend",
         "cpu",
-        _crossovers(sqrtm=(128, 56), inv_sqrtm=(128, 56), covariance_distance=(704, 256)),
+        _crossovers(sqrtm=(128, 56), inv_sqrtm=(32, 24), covariance_distance=(704, 256)),
     ),
     "cupy": Row("cupy", "CupyBackend", "cuda", {}, builds_on="triton"),
     "triton": Row("triton", "TritonBackend", "cuda", {}),

@@ -2,7 +2,7 @@
 
 Tiling: X is one SIZE x SIZE tile, padded with zeros. A step is X <- (q + c (X X^T + p)^2) X: with the square
 completed, only two tiles are alive at a time, which is what lets 128 x 128 stay in registers.
-A matrix of zeros takes no step.
+A float64 matrix of zeros takes no step.
 Cost: 6 SIZE^3 flops a step, three times over in float16; 1 launch.
 """
 
@@ -34,7 +34,10 @@ def _polar_on_chip(
     scale = reciprocal_or_zero(tl.max(tl.abs(x)))
     x = x * scale * LIFT
     diagonal = i[:, None] == i[None, :]
-    for step in range(tl.where(scale == 0, 0, len(STEPS) // 3)):
+    steps = len(STEPS) // 3
+    if x.dtype == tl.float64:  # only this dtype goes in rounds, and float32 has no register to spare
+        steps = tl.where(scale == 0, 0, steps)
+    for step in range(steps):
         q, p, c = coefficients(STEPS, step, x.dtype)
         g = bounded_dot(x, tl.trans(x))
         shrink, gain = tl.full((), 1 / LIFT, x.dtype), tl.full((), 1 / LIFT, x.dtype)

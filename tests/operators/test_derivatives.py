@@ -224,3 +224,12 @@ def test_second_derivatives_under_checkpointing_and_saved_tensor_hooks():
     torch.testing.assert_close(curvature(checkpointed), expected)
     with torch.autograd.graph.save_on_cpu():
         torch.testing.assert_close(curvature(bures_ops.distance), expected)
+
+
+@pytest.mark.parametrize("dtype", [F32, torch.float64])
+@pytest.mark.parametrize(("name", "power"), [("sqrtm", 0.5), ("inv_sqrtm", -0.5)])
+def test_second_derivatives_in_mixed_units(matrix_backend, dtype, name, power):
+    matrix_backend.skip_if_interpreted()
+    a, root = torch.tensor([[1, 5e-9], [5e-9, 1e-16]], dtype=dtype), getattr(matrix_backend, name)
+    curvature = grad(grad(lambda t: root(t * a)[1, 1]))(torch.ones((), dtype=dtype))
+    assert (curvature / root(a)[1, 1]).item() == pytest.approx(power * (power - 1), rel=1e-4)

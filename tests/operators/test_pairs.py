@@ -81,6 +81,17 @@ def test_nested_vmap_gives_all_pairs(small_blocks, monkeypatch, name):
     torch.testing.assert_close(each.sum(0), expected[1][0])
 
 
+def test_a_large_stack_of_matrices_is_factored_a_block_at_a_time(cpp, monkeypatch):
+    a, b = (rows.mT @ rows for rows in (gaussian(0, 3, 5, 7, 4), gaussian(1, 3, 4)))
+    expected, adapter, seen = gradients(cpp.covariance_distance, a, b), load("cpp"), []
+    monkeypatch.setattr(pairs, "BLOCK_ELEMENTS", 64)
+    for name in ("checked_cholesky", "solve"):
+        original = getattr(adapter, name)
+        monkeypatch.setattr(adapter, name, lambda *all, f=original: seen.append(f(*all)) or seen[-1])
+    torch.testing.assert_close(gradients(cpp.covariance_distance, a, b), expected)
+    assert max(getattr(found, "r", found).numel() for found in seen) == 64
+
+
 def test_each_batch_is_prepared_and_factored_once(cpp, small_blocks, monkeypatch):
     adapter, seen = load("cpp"), []
     monkeypatch.setattr(pairs, "KEPT_ELEMENTS", 0)

@@ -148,9 +148,11 @@ def test_roots_of_a_sound_matrix(matrix_backend, dtype):
 
 @pytest.mark.parametrize("dtype", [F32, F64])
 def test_the_gradient_for_a_sound_matrix_moves_each_variable_rightly(matrix_backend, dtype):
-    @matrix_backend.for_all(units(hardness=[0, 0.5]), units(hardness=[0, 0.5]), st.integers(2, 6))
-    def _(first, second, d):
-        a, b = first.covariance(d, dtype), second.covariance(d, dtype)
+    scales = st.sampled_from([1, 2.0**-27, 2.0**27])
+
+    @matrix_backend.for_all(units(hardness=[0, 0.5]), units(hardness=[0, 0.5]), st.integers(2, 6), scales)
+    def _(first, second, d, scale):
+        a, b = scale * first.covariance(d, dtype), second.covariance(d, dtype)
         found, r = gradients(matrix_backend.covariance_distance, a, b)[1], exact.power(a, 0.5)
         assert_columns(r @ found.double(), r @ exact.covariance_gradient(a, b), r)
 
@@ -181,6 +183,15 @@ def test_roots_on_both_sides_of_each_crossover(shipped, dtype, operator, side, d
 def test_two_sides_that_are_thin_in_different_directions(backend, pattern, decades):
     x, y = (Units(0, 0.3, decades, pattern, order).rows(11, 5, F32) for order in (0, 1))
     assert_both_gradients(backend, x, y)
+
+
+@pytest.mark.parametrize("scales", [(1e-6, 1, 1), (1e-8, 1, 1e-8)])
+def test_the_gradient_for_a_small_matrix_against_one_in_mixed_units(matrix_backend, scales):
+    a, b = (Units(seed, 0.2, 0, "geometric", 0).covariance(3, F32) for seed in (0, 1))
+    a, b = a * scales[0] ** 2, b * torch.tensor(scales) * torch.tensor(scales)[:, None]
+    b = (b + b.mT) / 2
+    found, expected = gradients(matrix_backend.covariance_distance, a, b)[1], exact.covariance_gradient(a, b)
+    assert_columns(found.double(), expected, torch.eye(3))
 
 
 @pytest.mark.parametrize("d", [87, 88])
