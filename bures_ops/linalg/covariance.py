@@ -162,8 +162,7 @@ class Spectral(CovarianceRoute):
             a, b = Factored(fields[0], *fields[:3]), Factored(fields[3], *fields[3:])  # wide values: a wide P
             return a.r, b.r, _aligned(backend, a, b)[0]
 
-        m = backend.matmul(x.r, y.r.mT, x.r.dtype)
-        overlap = nuclear_norms(backend, m, x.size, y.size, x.values.dtype)
+        overlap = nuclear_norms(backend, x.factor, y.factor, x.size, y.size, x.values.dtype)
         terms = gap.Terms(x.size, y.size, overlap, torch.zeros_like(x.size))
         return gap.distance(
             backend, terms, spectral_trust(x.values.dtype), (x.values, y.values), operands, *x[1:], *y[1:]

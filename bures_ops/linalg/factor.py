@@ -92,8 +92,12 @@ def _look_again(
         agrees = (graded.rank == rank)[..., None]
         return torch.where(agrees[..., None], graded.r, r), torch.where(agrees, graded.pivots, pivots)
 
-    (definite,) = backend.amend(~definite & ~refused, [definite], test, a, is_live)
     live, found = is_live.sum(-1), Factor(r, pivots).rank
+    # A variable that is no pivot, and that the pivots explain to within the margin, settles it.
+    explained = is_live & (r.square().sum(-2) > (1 - margin / 2) * variances)
+    (definite,) = backend.amend(
+        ~definite & ~refused & (explained.sum(-1) <= found), [definite], test, a, is_live
+    )
     rank = torch.where(definite, live, found.minimum(live - 1))
     uneven = (is_live & (variances < largest / EVEN[a.dtype])).any(-1)
     graded = backend.amend(

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..backends.interruptible import interruptible
+from ..backends.operands import Factor
 from ..backends.reference import Backend
 from .gap import TRUST, Trust
 
@@ -20,14 +21,19 @@ def spectral_trust(dtype: torch.dtype) -> Trust:
     return TRUST[torch.float64]._replace(doubt=2 * VALUE_ERROR[dtype])
 
 
-def nuclear_norms(backend: Backend, m: Tensor, a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
-    """|M|_* of float64 matrices, as accurately as a^2 + b^2 - 2 a b |M|_* needs it for input of `dtype`."""
+def nuclear_norms(backend: Backend, x: Factor, y: Factor, a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
+    """|M|_* for M = Rx Ry^T, as accurately as a^2 + b^2 - 2 a b |M|_* needs it for input of `dtype`."""
     weights = (2 * a * b / (a * a + b * b)).nan_to_num(0).flatten().tolist()
-    matrices = m.reshape(-1, *m.shape[-2:])
+
+    def live_rows(factor: Factor) -> list[Tensor]:
+        stack, ranks = factor.r.reshape(-1, *factor.r.shape[-2:]), factor.rank.flatten().tolist()
+        return [r[: max(rank, 1)] for r, rank in zip(stack, ranks, strict=True)]
+
     norms = [
-        _nuclear_norm(backend, one, weight, dtype) for one, weight in zip(matrices, weights, strict=True)
+        _nuclear_norm(backend, backend.matmul(rx, ry.mT, a.dtype), weight, dtype)
+        for rx, ry, weight in zip(live_rows(x), live_rows(y), weights, strict=True)
     ]
-    return m.new_tensor(norms).view(a.shape)
+    return a.new_tensor(norms).view(a.shape)
 
 
 def _nuclear_norm(backend: Backend, m: Tensor, weight: float, dtype: torch.dtype) -> float:
@@ -38,8 +44,7 @@ def _nuclear_norm(backend: Backend, m: Tensor, weight: float, dtype: torch.dtype
     peak = float(torch.maximum(m.amax(), -m.amin()))
     if not 0 < peak < math.inf:
         return peak
-    rows, columns = (int(m.any(dim).nonzero()[-1]) + 1 for dim in (1, 0))  # the factors' ranks
-    m = m[:rows, :columns] / peak
+    (rows, columns), m = m.shape, m / peak
     short, work = m if rows <= columns else m.mT, rows * columns * min(rows, columns)
     squares = interruptible(torch.linalg.eigvalsh, work, backend.matmul(short, short.mT, m.dtype))
     noise = SOLVER_NOISE * squares[-1]

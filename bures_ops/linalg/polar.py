@@ -11,6 +11,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ..backends.interruptible import interruptible
 from ..backends.operands import Schedule, wide_dtype
 from ..backends.reference import Backend
 from .schedule import polar_rounds
@@ -27,6 +28,14 @@ def iteration_dtype(backend: Backend, dtype: torch.dtype, wide: torch.dtype) -> 
 def resolved_polar(backend: Backend, m: Tensor, rank: Tensor, floor: float) -> Tensor:
     """The polar factor of M, whose rank is at most `rank`. No round begins below `floor` of its norm."""
     return _rounds(backend, m, rank, polar_rounds(m.dtype, floor))
+
+
+def shortened_polar(backend: Backend, m: Tensor, rank: Tensor, floor: float) -> Tensor:
+    """The same, for an M with one long side: with M = Q R, only the small square R is iterated."""
+    is_tall = m.shape[-2] >= m.shape[-1]
+    q, r = interruptible(torch.linalg.qr, m.numel() * min(m.shape[-2:]), m if is_tall else m.mT)
+    p = resolved_polar(backend, r.contiguous(), rank, floor)
+    return backend.matmul(q, p, m.dtype) if is_tall else backend.matmul(p.mT, q.mT, m.dtype)
 
 
 def unresolved(p: Tensor, rank: Tensor) -> Tensor:

@@ -26,7 +26,7 @@ from . import gap
 from .alignment import align
 from .factor import FAINTEST
 from .pairs import PairRoute, are_matched
-from .polar import resolved_polar
+from .polar import resolved_polar, shortened_polar
 from .route import Spec
 from .schedule import polar_schedule
 
@@ -162,7 +162,11 @@ def _measure(
 
 
 class Kernel(RowsRoute):
-    name, Side, Meeting = "kernel", Statistics, TurnAndCross
+    Side, Meeting = Statistics, TurnAndCross
+
+    def __init__(self, name: str, polar: Callable[[Backend, Tensor, Tensor, float], Tensor]) -> None:
+        super().__init__()
+        self.name, self.polar = name, polar
 
     def meeting_shape(self, x: Spec, y: Spec) -> tuple[int, int]:
         return x.shape[-2], y.shape[-2]
@@ -185,7 +189,7 @@ class Kernel(RowsRoute):
 
         m = backend.cross(x, y, x.trace.dtype)
         rank = min(min(m.shape[-2:]) - options.center, x.values.shape[-1])
-        p = resolved_polar(backend, m, torch.full_like(x.trace, rank), KERNEL_FLOOR)
+        p = self.polar(backend, m, torch.full_like(x.trace, rank), KERNEL_FLOOR)
         value = _measure(
             backend, x, y, p.dtype, gap.overlap(p, m, p.dtype), options, operands, p, *x[:4], *y[:4]
         )
@@ -327,4 +331,5 @@ class Qr(FeatureRoute):
         ]
 
 
-KERNEL, CHOLESKY, QR = Kernel(), Cholesky(), Qr()
+KERNEL, LONG_KERNEL = Kernel("kernel", resolved_polar), Kernel("long_kernel", shortened_polar)
+CHOLESKY, QR = Cholesky(), Qr()

@@ -111,7 +111,7 @@ def _prepared(values: Tensor, how: Preparation) -> Tensor:
 
 def _definition(route: PairRoute, _: Any, options: rows.Options, real: Tensor, fake: Tensor) -> Tensor:
     x, y = map(_prepared, (real, fake), rows.preparations(real.shape[-2], fake.shape[-2], options))
-    if route is rows.KERNEL:
+    if isinstance(route, rows.Kernel):
         nuclear = nuclear_norm(x @ y.mT, options.backend, floor=1e-10)
     else:
         rx, ry = (factor(z.mT @ z, options.backend).r for z in (x, y))
@@ -124,5 +124,5 @@ def _definition(route: PairRoute, _: Any, options: rows.Options, real: Tensor, f
 
 _OPERATORS: dict[Route, Fused] = {
     route: Fused(route, rows.Options, functools.partial(_definition, route))
-    for route in (rows.KERNEL, rows.CHOLESKY, rows.QR)
+    for route in (rows.KERNEL, rows.LONG_KERNEL, rows.CHOLESKY, rows.QR)
 }

@@ -6,7 +6,7 @@ from ..backends.operands import wide_dtype
 from ..linalg import covariance, roots, rows, spectral
 from ..linalg.pairs import PairRoute
 from ..linalg.route import Route
-from .table import TABLE, select
+from .table import LONG_SIDE, TABLE, select
 
 
 def for_root(operator: str, d: int, dtype: torch.dtype, device: torch.device, backend: str) -> Route:
@@ -39,7 +39,8 @@ def for_rows(
     elif expression == "auto":
         expression = cheaper_expression(n, m, d)
     if expression == "kernel":
-        return rows.KERNEL
+        is_long = measures and device.type == "cpu" and max(n, m) >= LONG_SIDE * min(n, m)
+        return rows.LONG_KERNEL if is_long else rows.KERNEL
     return rows.QR if dtype == wide_dtype(device) else rows.CHOLESKY
 
 

@@ -12,6 +12,8 @@ from .first_use import FirstUse
 F32, F64 = torch.float32, torch.float64
 # By operator and dtype, the size from which an eigensolver beats the iteration on a CPU.
 Crossovers = dict[tuple[str, torch.dtype], int]
+# On a CPU, an X Y^T with one side this many times the other is measured after a QR.
+LONG_SIDE = 5
 
 
 class Row(NamedTuple):

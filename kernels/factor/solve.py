@@ -101,7 +101,8 @@ def _substitute(
         tl.debug_barrier()
         rows = (blocks - 1 - done) * BLOCK + tl.arange(0, BLOCK)
         order = tl.load(pivots + rows, rows < d, -1)
-        live = (order >= 0) & (order < d)  # pivots come from the caller, and become addresses
+        # Pivots come from the caller and become addresses. As unsigned, a negative one is past the end too.
+        live = order.to(tl.uint32) < d
         rest = load_tile(b, rows, columns, d, width).to(tl.float64)
         rest -= product_tile(r, w, rows, columns, (d, d, width), BLOCK)
         triangle = tl.load(

@@ -49,6 +49,7 @@ def internal_calls():
                 (bures_ops.distance, x, y),
                 (bures_ops.distance, x.double(), y.double()),
                 (bures_ops.distance, x[:, :2], y[:, :2]),
+                (bures_ops.frechet_distance, gaussian(0, 2, 20, 5), gaussian(1, 2, 3, 5)),
                 (bures_ops.covariance_distance, a, b),
                 (bures_ops.sqrtm, a),
                 (bures_ops.inv_sqrtm, a),

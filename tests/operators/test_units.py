@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import bures_ops
 from bench import oracle
 from bures_ops.linalg.schedule import polar_schedule
-from bures_ops.selection.table import TABLE, load
+from bures_ops.selection.table import LONG_SIDE, TABLE, load
 
 from ..subject import gradients
 from . import cases, exact
@@ -192,6 +192,16 @@ def test_the_gradient_for_a_small_matrix_against_one_in_mixed_units(matrix_backe
     b = (b + b.mT) / 2
     found, expected = gradients(matrix_backend.covariance_distance, a, b)[1], exact.covariance_gradient(a, b)
     assert_columns(found.double(), expected, torch.eye(3))
+
+
+@pytest.mark.parametrize("dtype", [F32, F64])
+@pytest.mark.parametrize("extra", [-1, 0], ids=["below", "above"])
+@pytest.mark.parametrize("order", [1, -1], ids=["tall", "wide"])
+def test_rows_on_both_sides_of_the_long_side(shipped, dtype, extra, order):
+    counts = (LONG_SIDE * 8 + extra, 8)[::order]
+    x, y = (Units(n, 0, 4, "geometric", 0).rows(n, 40, dtype) for n in counts)
+    assert_both_gradients(shipped, x, y)
+    cases.assert_value(shipped.distance(x, y, **UNBIASED), x, y, **UNBIASED)
 
 
 @pytest.mark.parametrize("d", [87, 88])
