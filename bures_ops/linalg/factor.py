@@ -122,12 +122,12 @@ def _nearest(backend: Backend, level: float, a: Tensor) -> Factor:
 
 def _warn(skew: Tensor, negative: Tensor) -> None:
     """A matrix that holds a NaN or inf is neither. The text has no figures, so Python shows it once."""
-    flaws = {
-        f"is not symmetric (its skew part is over {SKEW:g} of its norm)": skew > SKEW,
-        f"is not positive semi-definite (its negative part is over {NEGATIVE:g} of its norm)": negative
-        > NEGATIVE,
-    }
-    if causes := [cause for cause, found in flaws.items() if found.any()]:
+    causes = []
+    if (skew > SKEW).any():
+        causes.append(f"is not symmetric (its skew part is over {SKEW:g} of its norm)")
+    if (negative > NEGATIVE).any():
+        causes.append(f"is not positive semi-definite (its negative part is over {NEGATIVE:g} of its norm)")
+    if causes:
         warnings.warn(
             f"bures_ops gives NaN for a matrix that {' or '.join(causes)}", RuntimeWarning, stacklevel=1
         )

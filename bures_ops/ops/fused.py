@@ -25,11 +25,8 @@ Definition = Callable[..., Tensor]
 
 class Fused(Operator):
     def __init__(self, route: Route, options: Any, definition: Definition) -> None:
-        self.route, self.keeps_results, self.broadcasts = (
-            route,
-            route.needs_result,
-            isinstance(route, PairRoute),
-        )
+        self.route, self.keeps_results = route, route.needs_result
+        self.broadcasts = isinstance(route, PairRoute)
         super().__init__(route.name, route.inputs, ["result"], route.state, options)
         # Only the needed sides cost anything, and a fixed number of outputs lets torch batch the call.
         choices = filter(any, product((False, True), repeat=len(route.inputs)))
