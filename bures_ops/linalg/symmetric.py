@@ -19,9 +19,12 @@ def symmetric_part(a: Tensor) -> Tensor:
 
 
 def graded_symmetric_part(z: Tensor, sizes: Tensor) -> Tensor:
-    """Z made symmetric, where Z[i, j] is the more accurate of two twins if sizes[i] > sizes[j]."""
-    weighted = (sizes[..., :, None] - sizes[..., None, :]).sign_().add_(1).to(z.dtype).mul_(z)
-    return symmetric_part(weighted)
+    """Z made symmetric, where Z[i, j] is the more accurate of two twins if sizes[i] is well above sizes[j].
+
+    Twins of like size are averaged, which cancels the error of a slightly turned polar factor.
+    """
+    is_better = sizes[..., :, None] > 4 * sizes[..., None, :]
+    return symmetric_part(torch.where(is_better.mT, z.mT, z))
 
 
 def sandwich(backend: Backend, outer: Tensor, inner: Tensor) -> Tensor:

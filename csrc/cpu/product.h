@@ -88,11 +88,12 @@ void product(const Team& team, Left<T> a, Matrix<T> b, Matrix<T> c, Blend<T> ble
   };
   const Index step = b.rows <= kBlockDepth ? b.rows : ceil_div(b.rows, ceil_div(b.rows, kBlockDepth));
   const Index height = full ? kBlockRows : kBlockRows * team.size;
+  const bool is_long = double(b.rows) * c.rows * c.columns > kWorkPerPoll;
   for (Index k = 0; k < b.rows; k += step, blend = {blend.alpha, 1, c.data}) {
     const Index depth = std::min(step, b.rows - k);
     for (Index first = rows.begin; first < rows.end; first += height) {
       const Index last = std::min(first + height, rows.end);
-      if (double(depth) * (last - first) * c.columns > kWorkPerPoll && team.interrupted()) return;
+      if (is_long && team.interrupted()) return;
       for (Index j = 0, width; j < (full ? c.columns : last); j += width) {
         // Four vectors go as two and two: a tile of one is bound by its loads.
         width = c.columns - j == 4 * lanes ? 2 * lanes : std::min(kTileVectors * lanes, c.columns - j);

@@ -123,7 +123,7 @@ class FlushSubnormals {
 // Below these operation counts, starting a thread and sharing one entry between threads cost more than they save.
 constexpr double kWorkPerThread = 4e5, kWorkPerTeamMember = 1e6;
 // Reading the clock costs nothing beside this many operations.
-constexpr double kWorkPerPoll = 1e6;
+constexpr double kWorkPerPoll = 1e7;
 
 // Runs kernel(team, entry) for every entry: a thread each where entries are many or small, else all together.
 // `phases` is how many barriers one entry's `work` is spread over. Returns false if memory ran out.
