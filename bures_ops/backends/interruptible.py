@@ -31,3 +31,8 @@ def interruptible(call: Callable[..., Result], work: int, *tensors: Tensor) -> R
         return pool.submit(run).result()
     finally:
         pool.shutdown(wait=False)
+
+
+def qr(m: Tensor) -> tuple[Tensor, Tensor]:
+    q, r = interruptible(torch.linalg.qr, m.numel() * min(m.shape[-2:]), m)
+    return q, r

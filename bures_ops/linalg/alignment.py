@@ -6,6 +6,7 @@ different directions, the steps mix entries of different sizes. So float32 serve
 
 import functools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +18,10 @@ from .polar import iteration_dtype, resolved_polar
 
 # A float32 P is right to about 1e-3 while a factor has no row shorter than this.
 SHORTEST_FLOAT32_ROW = 1e-4
+
+
+class Turn(NamedTuple):
+    p: Tensor
 
 
 def align(backend: Backend, ra: Tensor, rb: Tensor, rank: Tensor, dtype: torch.dtype) -> Sequence[Tensor]:

@@ -18,7 +18,7 @@ from ..backends.operands import Factor
 from ..backends.reference import Backend
 from ..backends.scaling import reciprocal_or_zero
 from . import gap
-from .alignment import align
+from .alignment import Turn, align
 from .factor import FAINTEST, factor_matrix
 from .nuclear import nuclear_norms, spectral_trust
 from .pairs import PairRoute, in_blocks
@@ -46,10 +46,6 @@ class Factored(NamedTuple):
     @property
     def factor(self) -> Factor:
         return Factor(self.r, self.pivots)
-
-
-class Turn(NamedTuple):
-    p: Tensor
 
 
 class Nothing(NamedTuple):
@@ -132,8 +128,12 @@ def _gradient(
     return [z.to(a.dtype).contiguous()]
 
 
+def _rank(a: Factored, b: Factored) -> Tensor:
+    return a.factor.rank.minimum(b.factor.rank)
+
+
 def _aligned(backend: Backend, a: Factored, b: Factored) -> Sequence[Tensor]:
-    return align(backend, a.r, b.r, a.factor.rank.minimum(b.factor.rank), a.values.dtype)
+    return align(backend, a.r, b.r, _rank(a, b), a.values.dtype)
 
 
 class Iterated(CovarianceRoute):
@@ -158,15 +158,16 @@ class Spectral(CovarianceRoute):
     name, Meeting = "covariance_spectral", Nothing
 
     def meet(self, backend: Backend, x: Factored, y: Factored, options: Options) -> tuple[Tensor, Nothing]:
-        def operands(*fields: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-            a, b = Factored(fields[0], *fields[:3]), Factored(fields[3], *fields[3:])  # wide values: a wide P
-            return a.r, b.r, _aligned(backend, a, b)[0]
+        def operands(ra: Tensor, rb: Tensor, rank: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+            return ra, rb, align(backend, ra, rb, rank, ra.dtype)[0]
 
         overlap = nuclear_norms(backend, x.factor, y.factor, x.size, y.size, x.values.dtype)
-        terms = gap.Terms(x.size, y.size, overlap, torch.zeros_like(x.size))
-        return gap.distance(
-            backend, terms, spectral_trust(x.values.dtype), (x.values, y.values), operands, *x[1:], *y[1:]
-        ), Nothing()
+        terms, trust = (
+            gap.Terms(x.size, y.size, overlap, torch.zeros_like(x.size)),
+            spectral_trust(x.values.dtype),
+        )
+        value = gap.distance(backend, terms, trust, (x.values, y.values), operands, x.r, y.r, _rank(x, y))
+        return value, Nothing()
 
 
 ITERATED, SPECTRAL = Iterated(), Spectral()

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..backends.interruptible import interruptible
+from ..backends.interruptible import qr
 from ..backends.operands import Schedule, wide_dtype
 from ..backends.reference import Backend
 from .schedule import polar_rounds
@@ -33,7 +33,7 @@ def resolved_polar(backend: Backend, m: Tensor, rank: Tensor, floor: float) -> T
 def shortened_polar(backend: Backend, m: Tensor, rank: Tensor, floor: float) -> Tensor:
     """The same, for an M with one long side: with M = Q R, only the small square R is iterated."""
     is_tall = m.shape[-2] >= m.shape[-1]
-    q, r = interruptible(torch.linalg.qr, m.numel() * min(m.shape[-2:]), m if is_tall else m.mT)
+    q, r = qr(m if is_tall else m.mT)
     p = resolved_polar(backend, r.contiguous(), rank, floor)
     return backend.matmul(q, p, m.dtype) if is_tall else backend.matmul(p.mT, q.mT, m.dtype)
 

@@ -22,7 +22,7 @@ from ..backends.scaling import frobenius, reciprocal_or_zero
 from .factor import FAINTEST, factor_matrix, noise_level, shortest_row
 from .polar import iteration_dtype, resolved_polar
 from .route import Route, Spec
-from .schedule import SYLVESTER_FLOOR, deepest_sylvester_schedule, sylvester_schedule
+from .schedule import USUAL_FLOOR, deepest_sylvester_schedule, sylvester_schedule
 from .symmetric import diagonal, graded_symmetric_part, identity, sandwich, symmetric_part
 
 SMALLEST_RTOL = 1e-18
@@ -206,7 +206,7 @@ def _sylvester(backend: Backend, s: Tensor, g: Tensor, least: Tensor) -> Tensor:
         wide = wide_dtype(s.device)
         return [backend.sylvester(s.to(wide), g.to(wide), deepest_sylvester_schedule()).to(s.dtype)]
 
-    thin = least < 30 * SYLVESTER_FLOOR[s.dtype] * diagonal(s).sum(-1)
+    thin = least < 30 * USUAL_FLOOR[s.dtype] * diagonal(s).sum(-1)
     return backend.amend(thin, [backend.sylvester(s, g, sylvester_schedule(s.dtype))], deeply, s, g)[0]
 
 

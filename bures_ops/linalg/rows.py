@@ -19,11 +19,11 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
-from ..backends.interruptible import interruptible
+from ..backends.interruptible import qr
 from ..backends.operands import Batch, Cutoff, Factor, Preparation
 from ..backends.reference import Backend
 from . import gap
-from .alignment import align
+from .alignment import Turn, align
 from .factor import FAINTEST
 from .pairs import PairRoute, are_matched
 from .polar import resolved_polar, shortened_polar
@@ -68,10 +68,6 @@ class QrSide(NamedTuple):
     r: Tensor
     q: Tensor
     rank: Tensor
-
-
-class Turn(NamedTuple):
-    p: Tensor
 
 
 class TurnAndCross(NamedTuple):
@@ -309,7 +305,7 @@ class Qr(FeatureRoute):
             dim=-1, descending=True, stable=True
         )
         rows = rows.gather(-1, order.expand_as(rows))
-        q, r = interruptible(torch.linalg.qr, rows.numel() * min(rows.shape[-2:]), rows)
+        q, r = qr(rows)
         rank = (r.abs() > 1e-14 * lengths).any(-1).sum(-1)
         return QrSide(*x[:4], r.new_empty(r.shape).scatter_(-1, order.expand_as(r), r), q.contiguous(), rank)
 

@@ -23,7 +23,7 @@ NARROW = 2e-3
 
 
 # The least singular value, as a share of the norm, that the usual schedule resolves, and how well.
-POLAR_FLOOR = SYLVESTER_FLOOR = {torch.float32: 1e-7, torch.float64: 1e-11}
+USUAL_FLOOR = {torch.float32: 1e-7, torch.float64: 1e-11}
 TOLERANCE = {torch.float32: 1e-7, torch.float64: 1e-14}
 # Most problems need no more than this, or than twice as many decades.
 SHORT_FLOOR = 1e-5
@@ -32,7 +32,7 @@ SHORT_FLOOR = 1e-5
 @functools.cache
 def polar_schedule(dtype: torch.dtype, k: int) -> Schedule:
     """Quintic steps for a matrix with k singular values, each of which may cost about the floor in error."""
-    return minimax_schedule(min(POLAR_FLOOR[dtype], 4e-5 / 2 ** (k - 1).bit_length()), TOLERANCE[dtype], 5)
+    return minimax_schedule(min(USUAL_FLOOR[dtype], 4e-5 / 2 ** (k - 1).bit_length()), TOLERANCE[dtype], 5)
 
 
 @functools.cache
@@ -40,12 +40,12 @@ def polar_rounds(dtype: torch.dtype, floor: float) -> tuple[Schedule, ...]:
     """Schedules that together reach `floor`: two short ones, then long ones while they are needed."""
     floors: list[float] = []
     while (left := floor / math.prod(floors)) < 0.5:
-        floors.append(SHORT_FLOOR if len(floors) < 2 or left >= SHORT_FLOOR else POLAR_FLOOR[dtype])
+        floors.append(SHORT_FLOOR if len(floors) < 2 or left >= SHORT_FLOOR else USUAL_FLOOR[dtype])
     return tuple(minimax_schedule(lower, TOLERANCE[dtype], 5) for lower in floors)
 
 
 def sylvester_schedule(dtype: torch.dtype) -> Schedule:
-    return minimax_schedule(SYLVESTER_FLOOR[dtype], TOLERANCE[dtype], 3)
+    return minimax_schedule(USUAL_FLOOR[dtype], TOLERANCE[dtype], 3)
 
 
 def deepest_sylvester_schedule() -> Schedule:

@@ -1,4 +1,4 @@
-"""The route of each operator. Every route is right at any size, so a traced size may be only a guess."""
+"""The route of each operator. Every route works at any size, so a traced size may be only a guess."""
 
 import torch
 
