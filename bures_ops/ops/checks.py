@@ -8,6 +8,7 @@ from torch import Tensor
 from ..backends.scaling import frobenius
 from ..linalg.route import Spec
 from ..selection.table import TABLE
+from . import compat
 
 BACKENDS = ("auto", *TABLE)
 # Each dtype that is accepted, and the one that it is computed in.
@@ -85,7 +86,22 @@ def pair(names: str, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
             f"the leading dimensions of {names} must broadcast, "
             f"got shapes {tuple(shape_a)} and {tuple(shape_b)}"
         ) from None
-    return a[(None,) * (dims - a.dim())], b[(None,) * (dims - b.dim())]
+    a, b = a[(None,) * (dims - a.dim())], b[(None,) * (dims - b.dim())]
+    a = _unexpanded(a, b)
+    return a, _unexpanded(b, a)
+
+
+def _unexpanded(t: Tensor, other: Tensor) -> Tensor:
+    """`t` without the repeats of an `expand`, where broadcasting against `other` brings them back for free.
+
+    Each repeat has a derivative of its own, so a tensor that may be differentiated stays as it is.
+    """
+    if not compat.is_unobserved([t]) or (t.requires_grad and torch.is_grad_enabled()):
+        return t
+    for dim in range(t.dim() - 2):
+        if t.stride(dim) == 0 and t.shape[dim] == other.shape[dim] > 1:
+            t = t.narrow(dim, 0, 1)
+    return t
 
 
 def leading(spec: Spec) -> Spec:

@@ -92,6 +92,17 @@ def test_a_large_stack_of_matrices_is_factored_a_block_at_a_time(cpp, monkeypatc
     assert max(getattr(found, "r", found).numel() for found in seen) == 64
 
 
+@pytest.mark.parametrize("function", [bures_ops.frechet_distance, bures_ops.covariance_distance])
+@pytest.mark.parametrize(("first", "second"), [((3, 1), (1, 4)), ((1, 1), (1, 4)), ((1, 1), (1, 1))], ids=str)
+def test_expanded_inputs_give_what_their_copies_give(function, first, second):
+    x, y = (gaussian(seed, *leading, 7, 3) for seed, leading in enumerate((first, second)))
+    x, y = ((t.mT @ t).expand(3, 4, 3, 3) for t in (x, y))
+    expected = gradients(function, x.clone(), y.clone())
+    torch.testing.assert_close(function(x, y), expected[0])
+    torch.testing.assert_close(gradients(function, x, y), expected)
+    torch.testing.assert_close(gradients(functools.partial(function, x), y)[1], expected[2])
+
+
 def test_each_batch_is_prepared_and_factored_once(cpp, small_blocks, monkeypatch):
     adapter, seen = load("cpp"), []
     monkeypatch.setattr(pairs, "KEPT_ELEMENTS", 0)
@@ -133,6 +144,7 @@ print(peak_during(lambda: call(x)))
         ((40, 64, 512), "distance(x[:, None], x[None])", True),
         ((40, 64, 512), "distance(x[None, None], x[None, :, None])", True),
         ((40, 64, 512), "torch.vmap(torch.vmap(distance, (None, 0)), (0, None))(x, x)", True),
+        ((60, 64, 512), "distance(*torch.broadcast_tensors(x[:, None], x[None]))", False),
         ((300, 3, 1024), "frechet_distance(x[:, None], x[None])", True),
     ],
 )
