@@ -70,9 +70,28 @@ def _stored_pair(name: str, generator: torch.Generator) -> Tensor:
     return pair
 
 
-def covariances(d: int, count: int = 1, condition: float = 1e4, seed: int = 0) -> Tensor:
+def gaussian(case: Case, condition: float) -> tuple[Tensor, Tensor]:
+    """A float32 real and fake batch on the same random axes, with near but unequal means and variances."""
+    generator, d = torch.Generator().manual_seed(0), case.features
+    axes = torch.linalg.qr(torch.randn(d, d, generator=generator)).Q
+    deviations = _spectrum(d, condition).sqrt().float() * (
+        0.75 + 0.5 * torch.rand(2, 1, 1, d, generator=generator)
+    )
+    means = 0.5 + 0.02 * torch.randn(2, 1, 1, d, generator=generator)
+    pair = torch.randn(2, case.problems, case.rows, d, generator=generator) * deviations @ axes + means
+    real, fake = pair.squeeze(1)
+    return real, fake
+
+
+def covariances(
+    d: int, count: int = 1, condition: float = 1e4, seed: int = 0, rank: int | None = None
+) -> Tensor:
     """float64 matrices of shape (count, d, d) with random axes and a geometric spectrum."""
     generator = torch.Generator().manual_seed(seed)
-    axes = torch.linalg.qr(torch.randn(count, d, d, generator=generator, dtype=torch.float64)).Q
-    a = axes * condition ** -torch.linspace(0, 1, d, dtype=torch.float64) @ axes.mT
+    axes = torch.linalg.qr(torch.randn(count, d, rank or d, generator=generator, dtype=torch.float64)).Q
+    a = axes * _spectrum(rank or d, condition) @ axes.mT
     return (a + a.mT) / 2
+
+
+def _spectrum(size: int, condition: float) -> Tensor:
+    return condition ** -torch.linspace(0, 1, size, dtype=torch.float64)

@@ -1,187 +1,113 @@
-"""What is timed: each contest is one problem, our route first, its rivals, and the oracle's answer."""
+"""The one table of contests, for the CPU and the GPU."""
 
-import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from functools import partial
+from typing import NamedTuple
 
-import numpy as np
-import scipy.linalg
 import torch
-from torch import Tensor
 
-import bures_ops
-
-from . import baselines, cases, oracle, routes
-from .timing import forward_backward
+from .cases import PAPER_SHAPES, TINY_PROBLEMS, Case
+from .problems.base import Problem
+from .problems.matrices import CovarianceDistance, Fid, OnMatrices, Root
+from .problems.rows import Distance, Frechet
+from .problems.statistics import AgainstMoments, BetweenMoments, Update
 
 OURS = "bures_ops"
-# A value, and its gradient unless the route is forward only.
-Answer = tuple[Tensor, Tensor | None]
-Call = Callable[[], Answer]
-
-
-class Entries(NamedTuple):
-    calls: dict[str, Call]
-    expected: Answer
-    route: str  # how ours computes it
-    scale: float | None = None  # what a value's error is relative to; by default the value's own norm
-
-    def errors(self, name: str) -> tuple[float, float | None]:
-        (value, gradient), (true_value, true_gradient) = self.calls[name](), self.expected
-        gap = (value.to(true_value) - true_value).norm() / (self.scale or true_value.norm())
-        if gradient is None or true_gradient is None:
-            return float(gap), None
-        return float(gap), oracle.relative_error(gradient, true_gradient)
+PAPER_GROUP, STACKS_2, STACKS_3, OTHER_GROUP = "paper", "2x2 stacks", "3x3 stacks", "other"
+F64 = torch.float64
+InverseRoot = partial(Root, inverse=True)
 
 
 class Contest(NamedTuple):
-    topic: str
-    problem: str
-    rivals: tuple[str, ...]
-    build: Callable[[torch.device], Entries]
+    problem: Problem
+    headline: bool = False  # in the short run, and first on a GPU
 
+    @property
+    def name(self) -> str:
+        return self.problem.name
 
-def _distance_rivals(case: cases.Case) -> dict[str, baselines.Distance]:
-    rivals: dict[str, baselines.Distance] = {
-        "svdvals": baselines.svdvals,
-        "paper": baselines.paper,
-        "eigvalsh float64": baselines.eigvalsh,
-    }
-    if case.problems == 1:
-        rivals["paper, compiled"] = _compiled_paper
-        if case.features <= 2048:  # POT works on d x d matrices
-            rivals["POT"] = baselines.pot
-    return rivals
-
-
-def _compiled_paper(real: Tensor, fake: Tensor) -> Tensor:
-    return _compile_once(baselines.paper)(real, fake)
-
-
-@functools.cache
-def _compile_once(function: baselines.Distance) -> baselines.Distance:
-    return torch.compile(function, dynamic=False, fullgraph=True)
-
-
-def _distance(case: cases.Case, device: torch.device) -> Entries:
-    real, fake = cases.features(case, device)
-    functions = {OURS: bures_ops.distance, **_distance_rivals(case)}
-    expected = forward_backward(lambda *pair: torch.sub(*oracle.terms(*pair)), real, fake.double())()
-    calls: dict[str, Call] = {name: forward_backward(f, real, fake) for name, f in functions.items()}
-    return Entries(calls, expected, routes.of_distance(real, fake), float(oracle.terms(real, fake)[0].norm()))
-
-
-def _fid(device: torch.device) -> Entries:
-    import ot
-    from torchmetrics.image.fid import _compute_fid
-
-    x, y = (t.double() for t in cases.features(cases.Case(6000, 2048), device))
-    mean_x, a, mean_y, b = x.mean(0), x.mT.cov(), y.mean(0), y.mT.cov()
-    shift = (mean_x - mean_y).square().sum()
-
-    def by_scipy() -> Tensor:
-        first, second = a.cpu().numpy(), b.cpu().numpy()
-        return shift + np.trace(first + second - 2 * scipy.linalg.sqrtm(first @ second).real)
-
-    def by_cholesky() -> Tensor:
-        m = torch.linalg.cholesky(a).mT @ torch.linalg.cholesky(b)
-        return shift + (a + b).trace() - 2 * torch.linalg.eigvalsh(m @ m.mT).clamp_min(0).sqrt().sum()
-
-    values: dict[str, Callable[[], Tensor]] = {
-        OURS: lambda: shift + bures_ops.covariance_distance(a, b),
-        "SciPy sqrtm": by_scipy,
-        "torchmetrics": lambda: _compute_fid(mean_x, a, mean_y, b),
-        "POT": lambda: ot.gaussian.bures_wasserstein_distance(mean_x, mean_y, a, b) ** 2,
-        "cholesky + eigvalsh": by_cholesky,
-    }
-    calls = {name: _forward_only(value) for name, value in values.items()}
-    return Entries(calls, (shift + oracle.covariance_distance(a, b), None), routes.of_covariance_distance(a))
-
-
-def _frechet_loss(device: torch.device) -> Entries:
-    real, fake = cases.features(cases.Case(6000, 2048), device)
-    fake, fixed = fake[:256].clone(), bures_ops.Moments().update(real)
-    mean, root = fixed.mean, oracle.root(fixed.covariance)
-
-    def loss(
-        mean: Tensor, root: Tensor, nuclear: Callable[[Tensor, Tensor], Tensor]
-    ) -> Callable[[Tensor], Tensor]:
-        trace = root.square().sum()
-
-        def of(y: Tensor) -> Tensor:
-            y = y.to(root.dtype)
-            rows = (y - y.mean(0)) / (len(y) - 1) ** 0.5
-            return (y.mean(0) - mean).square().sum() + trace + rows.square().sum() - 2 * nuclear(root, rows)
-
-        return of
-
-    def usual(root: Tensor, rows: Tensor) -> Tensor:
-        return torch.linalg.eigvalsh(root @ (rows.mT @ rows) @ root).clamp_min(1e-30).sqrt().sum()
-
-    def singular(root: Tensor, rows: Tensor) -> Tensor:
-        return torch.linalg.svdvals(rows @ root).sum()
-
-    functions: dict[str, Callable[[Tensor], Tensor]] = {
-        OURS: functools.partial(bures_ops.frechet_distance, fixed),
-        "eigvalsh(R C R)": loss(mean.float(), root.float(), usual),
-        "svdvals": loss(mean.float(), root.float(), singular),
-    }
-    calls: dict[str, Call] = {name: forward_backward(f, fake) for name, f in functions.items()}
-    expected = forward_backward(loss(mean, root, singular), fake.double())()
-    return Entries(calls, expected, routes.of_distance(root.float(), fake))
-
-
-def _all_pairs(device: torch.device) -> Entries:
-    import ot
-
-    a, b = (cases.covariances(32, count=64, condition=100, seed=seed).to(device) for seed in (0, 1))
-    expected = oracle.covariance_distance(a[:, None], b[None])
-    a, b = a.float(), b.float()
-    calls = {
-        OURS: _forward_only(lambda: bures_ops.covariance_distance(a[:, None], b[None])),
-        "POT": _forward_only(lambda: ot.gaussian.bures_distance(a, b) ** 2),
-    }
-    return Entries(calls, (expected, None), routes.of_covariance_distance(a))
-
-
-def _root(d: int, count: int, device: torch.device) -> Entries:
-    a = cases.covariances(d, count).to(device, torch.float32)
-    functions: dict[str, Callable[[Tensor], Tensor]] = {
-        OURS: bures_ops.sqrtm,
-        "eigh float64": baselines.eigh_root,
-        "eigh float32": functools.partial(baselines.eigh_root, dtype=torch.float32),
-    }
-    calls: dict[str, Call] = {name: forward_backward(f, a) for name, f in functions.items()}
-    calls["SciPy, forward only"] = _forward_only(lambda: scipy.linalg.sqrtm(a.double().cpu().numpy()).real)
-    return Entries(calls, forward_backward(baselines.eigh_root, a.double())(), routes.of_sqrtm(a))
-
-
-def _forward_only(value: Callable[[], Any]) -> Call:
-    return lambda: (torch.as_tensor(value()), None)
+    @property
+    def group(self) -> str:
+        if self.problem in [Distance(shape) for shape in PAPER_SHAPES]:
+            return PAPER_GROUP
+        if isinstance(self.problem, OnMatrices) and self.problem.count > 1:
+            return {2: STACKS_2, 3: STACKS_3}.get(self.problem.d, OTHER_GROUP)
+        return OTHER_GROUP
 
 
 CONTESTS = (
-    *(
-        Contest("distance", str(case), tuple(_distance_rivals(case)), functools.partial(_distance, case))
-        for case in (*cases.PAPER_SHAPES, cases.TINY_PROBLEMS)
-    ),
-    Contest(
-        "frechet",
-        "FID from 2048x2048 statistics",
-        ("SciPy sqrtm", "torchmetrics", "POT", "cholesky + eigvalsh"),
-        _fid,
-    ),
-    Contest(
-        "frechet", "loss, 256x2048 against fixed statistics", ("eigvalsh(R C R)", "svdvals"), _frechet_loss
-    ),
-    Contest("frechet", "all pairs of 64 and 64 covariances, 32x32", ("POT",), _all_pairs),
-    *(
-        Contest(
-            "sqrtm",
-            str(cases.Case(d, d, count)),
-            ("eigh float64", "eigh float32", "SciPy, forward only"),
-            functools.partial(_root, d, count),
-        )
-        for d, count in [(16, 4096), *((2**power, 1) for power in range(6, 12))]
-    ),
+    *(Contest(Distance(shape), headline=True) for shape in PAPER_SHAPES),
+    Contest(Distance(Case(16, 64), 1e2), headline=True),
+    Contest(Distance(Case(100, 300), 1e2)),
+    Contest(Distance(Case(500, 768), 1e4), headline=True),
+    Contest(Distance(Case(1024, 2048), 1e4)),
+    Contest(Distance(Case(1024, 2048), 1e2, backward=False)),
+    Contest(Distance(Case(1024, 2048), 1e4, dtype=F64)),
+    Contest(Distance(Case(2048, 2048), 1e2)),
+    Contest(Distance(Case(256, 128), dtype=F64)),
+    Contest(Distance(Case(4096, 256), 1e4), headline=True),
+    Contest(Distance(Case(8192, 1024), 1e2)),
+    Contest(Distance(Case(96, 512), 1e4, real_rows=384)),
+    Contest(Distance(Case(8, 3, 20_000), 1e1)),
+    Contest(Distance(TINY_PROBLEMS, 1e2)),
+    Contest(Distance(Case(400, 64, 24), 1e2, pairs=True, backward=False)),
+    Contest(Distance(Case(128, 1024), normalize=False)),
+    Contest(Distance(Case(320, 300), 1e4, normalize=False)),
+    Contest(Distance(Case(1000, 100), 1e6, normalize=False, dtype=F64, backward=False)),
+    Contest(Distance(Case(128, 512), interface="BuresLoss")),
+    Contest(Distance(Case(200, 40), 1e2, interface="ops.distance")),
+    Contest(Frechet(Case(50, 10), 1e2, dtype=F64, backward=False)),
+    Contest(Frechet(Case(512, 192), 1e4)),
+    Contest(Frechet(Case(5000, 2048), 1e4, backward=False)),
+    Contest(AgainstMoments(Case(256, 2048), real_rows=6000), headline=True),
+    Contest(AgainstMoments(Case(1024, 128), 1e4, real_rows=5000)),
+    Contest(BetweenMoments(Case(4000, 768), 1e4)),
+    Contest(Update(Case(32, 2048, 16)), headline=True),
+    Contest(Update(Case(1000, 768, 8))),
+    Contest(Update(Case(64, 64, 100))),
+    Contest(CovarianceDistance(2, 1e2, count=200_000), headline=True),
+    Contest(CovarianceDistance(2, 1e4, count=100_000, dtype=F64, backward=False)),
+    Contest(CovarianceDistance(3, 1e2, count=100_000, backward=False), headline=True),
+    Contest(CovarianceDistance(3, 1e4, count=50_000)),
+    Contest(CovarianceDistance(8, 1e2, count=20_000)),
+    Contest(CovarianceDistance(22, 1e4, count=2000, dtype=F64, backward=False)),
+    Contest(CovarianceDistance(64, 1e4, count=200, dtype=F64, backward=False)),
+    Contest(CovarianceDistance(32, 1e2, count=64, pairs=True, backward=False), headline=True),
+    Contest(CovarianceDistance(12, 1e2, count=48, pairs=True)),
+    Contest(CovarianceDistance(4, 1e2, dtype=F64, backward=False)),
+    Contest(CovarianceDistance(64, 1e2), headline=True),
+    Contest(CovarianceDistance(160, 1e10, dtype=F64)),
+    Contest(CovarianceDistance(256, 1e4, dtype=F64, backward=False)),
+    Contest(CovarianceDistance(384, 1e2, rank=100, dtype=F64, backward=False)),
+    Contest(CovarianceDistance(768, 1e4), headline=True),
+    Contest(CovarianceDistance(768, 1e2, dtype=F64)),
+    Contest(CovarianceDistance(2048, 1e4, dtype=F64)),
+    Contest(Fid(2048), headline=True),
+    Contest(Root(2, 1e2, count=200_000)),
+    Contest(Root(3, 1e2, count=100_000), headline=True),
+    Contest(Root(16, 1e4, count=4096)),
+    Contest(Root(3, 1e2)),
+    Contest(Root(64, 1e4), headline=True),
+    Contest(Root(128, 1e6)),
+    Contest(Root(200, 1e2, rank=50)),
+    Contest(Root(256, 1e4, dtype=F64, backward=False)),
+    Contest(Root(512, 1e4), headline=True),
+    Contest(Root(1024, 1e2, dtype=F64)),
+    Contest(Root(2048, 1e4)),
+    Contest(InverseRoot(2, 1e2, count=100_000, backward=False)),
+    Contest(InverseRoot(3, 1e2, count=100_000, backward=False)),
+    Contest(InverseRoot(16, 1e2, count=4096, backward=False)),
+    Contest(InverseRoot(96, 1e4, dtype=F64)),
+    Contest(InverseRoot(300, 1e2, rank=200, backward=False)),
+    Contest(InverseRoot(512, 1e4, backward=False), headline=True),
 )
+
+
+def matching(patterns: Iterable[str]) -> list[Contest]:
+    """The contests whose name and group hold every word of any one pattern."""
+    wanted = [pattern.split() for pattern in patterns]
+    return [
+        contest
+        for contest in CONTESTS
+        if any(all(word in f"{contest.name} {contest.group}" for word in words) for words in wanted)
+    ]

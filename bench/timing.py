@@ -3,26 +3,33 @@
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
+T = TypeVar("T")
+CPU = torch.device("cpu")
 # A turn repeats a quick call for about this long, so that it runs warm, as in a training loop.
 TURN_SECONDS = 0.02
-# Slow calls get fewer rounds, down to three, to keep a race near this long.
-RACE_SECONDS = 15
-# SciPy's threads spin for a while after a call, and would take a core from the next round's first turn.
-SETTLE_SECONDS = 0.15
+# A race takes about this long, within these numbers of rounds.
+RACE_SECONDS = 3.0
+LEAST_ROUNDS, MOST_ROUNDS = 3, 21
+# Before a race, a call is made up to this many times, until it has had this long.
+FIRST_CALLS, FIRST_SECONDS = 5, 0.5
 
 
-def forward_backward(function: Callable[..., Tensor], *inputs: Tensor) -> Callable[[], tuple[Tensor, Tensor]]:
-    """A call that returns `function(*inputs)` and the gradient of its sum for the last input."""
+def forward_backward(
+    function: Callable[..., Tensor], *inputs: Tensor, upstream: Tensor | None = None
+) -> Callable[[], tuple[Tensor, Tensor]]:
+    """A call that returns `function(*inputs)` and its gradient for the last input, by default of its sum."""
     *fixed, last = inputs
     last = last.detach().requires_grad_()
 
     def call() -> tuple[Tensor, Tensor]:
         value = function(*fixed, last)
-        return value.detach(), torch.autograd.grad(value.sum() if value.dim() else value, last)[0]
+        output = value.sum() if upstream is None and value.dim() else value
+        return value.detach(), torch.autograd.grad(output, last, upstream)[0]
 
     return call
 
@@ -37,39 +44,62 @@ def seconds(call: Callable[[], object], repeats: int, device: torch.device) -> f
     return (time.perf_counter() - start) / repeats
 
 
-class Race:
-    """Calls that are timed in turns."""
+def first_calls(call: Callable[[], T], device: torch.device = CPU) -> tuple[T, float]:
+    """The call's result, and its least time in a few tries."""
+    results: list[T] = []
+    times = [seconds(lambda: results.append(call()), 1, device)]
+    while len(times) < FIRST_CALLS and sum(times) < FIRST_SECONDS:
+        times.append(seconds(call, 1, device))
+    return results[0], min(times)
 
-    def __init__(self, calls: Mapping[str, Callable[[], object]], device: torch.device | str = "cpu") -> None:
+
+class Race:
+    """Calls that are timed in turns. `estimates` are their rough times, where those are known."""
+
+    def __init__(
+        self,
+        calls: Mapping[str, Callable[[], object]],
+        device: torch.device | str = "cpu",
+        estimates: Mapping[str, float] | None = None,
+    ) -> None:
         self.calls, self.device = calls, torch.device(device)
         self.samples: dict[str, list[float]] = {name: [] for name in calls}
-        self.repeats, self.round_seconds = {}, 0.0
-        for name, call in calls.items():
-            warm_up = seconds(call, 1, self.device)
-            once = warm_up if warm_up > 1 else seconds(call, 1, self.device)
-            self.repeats[name] = max(1, round(TURN_SECONDS / once))
-            self.round_seconds += once * self.repeats[name]
-
-    def rounds(self, most: int) -> int:
-        return min(most, max(3, int(RACE_SECONDS / self.round_seconds)))
+        estimates = estimates or {name: first_calls(call, self.device)[1] for name, call in calls.items()}
+        self.repeats = {name: max(1, round(TURN_SECONDS / estimates[name])) for name in calls}
 
     def turn(self, name: str) -> None:
+        if self.repeats[name] > 1:  # the caches and the threads are as the last route left them
+            self.calls[name]()
         self.samples[name].append(seconds(self.calls[name], self.repeats[name], self.device))
+
+    def run(self, budget: float = RACE_SECONDS, most: int = MOST_ROUNDS) -> None:
+        end = time.perf_counter() + budget
+        for done in range(most):
+            if done >= LEAST_ROUNDS and time.perf_counter() > end:
+                return
+            for name in self.calls:
+                self.turn(name)
 
     def medians(self) -> dict[str, float]:
         return {name: statistics.median(samples) for name, samples in self.samples.items()}
 
 
 def interleaved(
-    calls: Mapping[str, Callable[[], object]], rounds: int, device: torch.device | str = "cpu"
+    calls: Mapping[str, Callable[[], object]], rounds: int = MOST_ROUNDS, device: torch.device | str = "cpu"
 ) -> dict[str, float]:
     """Median seconds per call, by name."""
     race = Race(calls, device)
-    for _ in range(race.rounds(rounds)):
-        for name in calls:
-            race.turn(name)
-        time.sleep(SETTLE_SECONDS)
+    race.run(most=rounds)
     return race.medians()
+
+
+def wait_until_idle(window: float = 0.02, tries: int = 100) -> None:
+    """Returns when no thread of this process is still spinning for more work."""
+    for _ in range(tries):
+        before = time.process_time()
+        time.sleep(window)
+        if time.process_time() - before < window / 10:
+            return
 
 
 def _finish(device: torch.device) -> None:

@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from bench import tables
+from bench.contests import CONTESTS
 from bench.report import page as report
 
 ROOT = Path(__file__).parents[1]
@@ -31,8 +33,13 @@ def test_examples_run_and_print_what_they_say(page, tmp_path, monkeypatch, capsy
 
 def test_the_performance_page_shows_the_stored_results():
     page = report.PAGE.read_text(encoding="utf-8")
-    assert "<!-- distance -->" in page
     assert report.filled(page, json.loads(report.RESULTS.read_text())) == page
+    assert [contest.name for contest in CONTESTS if f"| {contest.name} " not in page] == []
+
+
+def test_the_table_of_all_contests_fits_a_terminal():
+    record = json.loads(report.RESULTS.read_text())
+    assert max(map(len, tables.terminal(record["contests"]).splitlines())) <= 100
 
 
 @pytest.mark.parametrize(

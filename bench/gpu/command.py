@@ -32,7 +32,7 @@ def run_stages(run: Run) -> bool:
     started, backends = run.backends()
     say(f"```\n{backends}\n```")
     passed, tests = run.tests()
-    say(f"Tests (tests.txt): {tests}")
+    say(f"Tests:\n{tests}")
     rows = run.timings()
     (run.out / "timings.md").write_text(report.everything(rows) + "\n", encoding="utf-8")
     faults = [f"- {row['problem']}, {row['route']}: {why}" for row in rows if (why := report.fault(row))]
@@ -41,7 +41,9 @@ def run_stages(run: Run) -> bool:
             [f"{len(faults)} of {len(rows)} timings failed. timings.md holds every route.", *faults[:8]]
         )
     )
-    say(f"Forward + backward, on {cases.source()}:\n\n{report.summary(rows)}")
+    if unreached := sum(row.get("failure") == report.OUT_OF_TIME for row in rows):
+        say(f"Time ran out before the last {unreached} timings. A larger --minutes reaches them.")
+    say(f"On {cases.source()}:\n\n{report.summary(rows)}")
     if verdicts := [f"- {line}" for line in report.targets(rows)]:
         say("\n".join(verdicts))
     return started and passed and not faults

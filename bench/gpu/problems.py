@@ -1,31 +1,36 @@
-"""What `bench.gpu` times. A route is a call by name, eager or with GRAPHED after its name."""
+"""What `bench.gpu` adds to the table of contests. A route is eager, or has GRAPHED after its name."""
 
-import functools
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-import bures_ops
 from bures_ops.linalg.schedule import polar_schedule
-from bures_ops.selection.table import select
 
-from .. import baselines, cases, oracle
+from .. import oracle
+from ..baselines import familiar
 from ..cases import Case
-from ..contests import CONTESTS, OURS, Call, Contest, Entries
-from ..timing import forward_backward
+from ..contests import CONTESTS, OURS, PAPER_GROUP, Contest
+from ..problems.base import Kept, Route
+from ..problems.matrices import CovarianceDistance, Root
+from ..problems.rows import Distance
+from ..problems.statistics import AgainstMoments, Update
+from ..referee import PAPER
 
 GRAPHED = ", graphed"
-PAPER, COMPILED, ITERATION, TORCH = "paper", "paper, compiled", "plain-torch iteration", "torch backend"
-DISTANCE_RIVALS = (
-    PAPER,
-    "svdvals",
-    "eigvalsh float64",
-    *(name + GRAPHED for name in (ITERATION, TORCH, COMPILED)),
-    "triton backend",
-    "triton backend" + GRAPHED,
+COMPILED, ITERATION = "paper, compiled", "plain-torch iteration"
+TORCH, TRITON = "torch backend", "triton backend"
+# These must meet the bounds, and are no rivals.
+OUR_ROUTES = (OURS, TORCH, TRITON)
+TARGETS = tuple(Distance(shape) for shape in (Case(256, 4096), Case(256, 128)))
+REHEARSED_LOSSES = (Distance(Case(24, 8)), Distance(Case(8, 40, problems=2)))
+REHEARSED = (
+    *REHEARSED_LOSSES,
+    Root(6, 1e2),
+    CovarianceDistance(2, 1e2, count=3, backward=False),
+    AgainstMoments(Case(5, 8), 1e2, real_rows=40),
+    Update(Case(4, 6, problems=3)),
 )
-TARGET_SHAPES = (Case(256, 4096), Case(256, 128))
 
 
 def plain_iteration(real: Tensor, fake: Tensor) -> Tensor:
@@ -43,65 +48,34 @@ def plain_iteration(real: Tensor, fake: Tensor) -> Tensor:
     return traces - 2 * (p.view_as(m) * m).sum((-2, -1))
 
 
-def _distance(case: Case, device: torch.device) -> Entries:
-    real, fake = cases.features(case, device)
-    on_card = device.type == "cuda"
-    ours = select("auto" if on_card else "cupy", device).name
+def _compiled_paper(real: Tensor, _: Tensor) -> Callable[[Tensor], Tensor]:
     torch.compiler.reset()  # each shape is compiled for itself, and there are more than torch keeps
-    functions: dict[str, Callable[..., Tensor]] = {
-        OURS: functools.partial(bures_ops.distance, backend="auto" if on_card else "cupy"),
-        "triton backend": functools.partial(bures_ops.distance, backend="triton"),
-        TORCH: functools.partial(bures_ops.distance, backend="torch"),
-        ITERATION: plain_iteration,
-        PAPER: baselines.paper,
-        COMPILED: torch.compile(
-            baselines.paper, dynamic=False, backend="inductor" if on_card else "aot_eager"
-        ),
-        "svdvals": baselines.svdvals,
-        "eigvalsh float64": baselines.eigvalsh,
-    }
-    calls: dict[str, Call] = {name: forward_backward(f, real, fake) for name, f in functions.items()}
-    real, fake = real.cpu(), fake.cpu().double()  # the oracle owes nothing to the card
-    value, gradient = forward_backward(lambda y: torch.sub(*oracle.terms(real, y)), fake)()
-    scale = float(oracle.terms(real, fake)[0].norm())
-    return Entries(calls, (value.to(device), gradient.to(device)), ours, scale)
-
-
-def _covariance_distance(d: int, device: torch.device) -> Entries:
-    a, b = (cases.covariances(d, seed=seed)[0].to(device) for seed in (0, 1))
-
-    def by_cholesky(a: Tensor, b: Tensor) -> Tensor:
-        r = torch.linalg.cholesky(a)
-        return (a + b).trace() - 2 * torch.linalg.eigvalsh(r.mT @ b @ r).clamp_min(1e-30).sqrt().sum()
-
-    functions: dict[str, Callable[..., Tensor]] = {
-        OURS: bures_ops.covariance_distance,
-        "cholesky + eigvalsh": by_cholesky,
-    }
-    calls: dict[str, Call] = {name: forward_backward(f, a, b) for name, f in functions.items()}
-    # The gradient is I less the optimal transport map from B to A.
-    root = oracle.root(a)
-    transport = root @ oracle.root(root @ b @ root, -0.5) @ root
-    value = (a + b).trace() - 2 * (transport * b).sum()
-    expected = value, torch.eye(d, dtype=a.dtype, device=device) - transport
-    return Entries(calls, expected, select("auto", device).name, float((a + b).trace()))
+    compiled = torch.compile(
+        familiar.paper, dynamic=False, backend="inductor" if real.is_cuda else "aot_eager"
+    )
+    return lambda fake: compiled(real, fake)
 
 
 def contests(rehearsal: bool) -> list[Contest]:
-    others = [shape for shape in cases.PAPER_SHAPES if shape not in TARGET_SHAPES]
-    shapes = [*TARGET_SHAPES, *others, Case(1024, 2048), Case(4096, 256), cases.TINY_PROBLEMS]
-    shared = [c for c in CONTESTS if c.topic == "sqrtm" or c.problem.startswith("loss")]
+    """The most important first."""
     if rehearsal:
-        shapes = [Case(24, 8), Case(8, 40, problems=2)]
-        shared = [c for c in shared if c.problem == "64x64"]
-    d = 16 if rehearsal else 2048
-    return [
-        *(Contest("distance", str(s), DISTANCE_RIVALS, functools.partial(_distance, s)) for s in shapes),
-        *(c._replace(rivals=tuple(name for name in c.rivals if "SciPy" not in name)) for c in shared),
-        Contest(
-            "covariance_distance",
-            f"{d}x{d} float64",
-            ("cholesky + eigvalsh",),
-            functools.partial(_covariance_distance, d),
-        ),
-    ]
+        return [Contest(problem, headline=True) for problem in REHEARSED]
+    return sorted(CONTESTS, key=lambda contest: (contest.problem not in TARGETS, not contest.headline))
+
+
+def routes(contest: Contest) -> dict[str, Route]:
+    problem = contest.problem
+    # Without a card, `auto` would take the C++ kernels and rehearse nothing.
+    ours = problem.ours("cupy" if problem in REHEARSED_LOSSES else "auto")
+    found = {OURS: ours, **({OURS + GRAPHED: ours} if problem.capturable else {})}
+    found |= {TORCH: problem.ours("torch"), **problem.rivals()}
+    if contest.group == PAPER_GROUP or problem in REHEARSED_LOSSES:
+        found |= {
+            PAPER: familiar.paper,
+            ITERATION + GRAPHED: plain_iteration,
+            TORCH + GRAPHED: found[TORCH],
+            COMPILED + GRAPHED: Kept(_compiled_paper),
+            TRITON: problem.ours("triton"),
+            TRITON + GRAPHED: problem.ours("triton"),
+        }
+    return found

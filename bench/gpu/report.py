@@ -2,16 +2,19 @@
 
 from collections.abc import Iterator, Sequence
 
-from ..contests import OURS
-from ..tables import Row, figure, markdown
-from .problems import COMPILED, GRAPHED, ITERATION, PAPER, TARGET_SHAPES, TORCH
+from ..contests import CONTESTS, OURS
+from ..referee import PAPER, SVDVALS
+from ..tables import Row, errors, figure, markdown
+from . import problems
+from .problems import COMPILED, GRAPHED, ITERATION, OUR_ROUTES, TORCH
 
-# The contract's bounds for float32, on the value and on the gradient for real features.
-VALUE_BOUND, ROOT_BOUND, GRADIENT_BOUND = 1e-5, 1e-4, 2e-2
+OUT_OF_TIME = "out of time"
+# A run is sound without these.
+OPTIONAL = {contest.name for contest in CONTESTS if not contest.headline}
 # Our route, the rivals of which the fastest counts, and the speed-up aimed for on an H100.
 TARGETS = (
     (OURS, (PAPER,), 10),
-    (OURS, ("svdvals",), 10),
+    (OURS, (SVDVALS,), 10),
     (OURS + GRAPHED, (ITERATION + GRAPHED, TORCH + GRAPHED), 2),
 )
 
@@ -19,22 +22,23 @@ TARGETS = (
 def fault(row: Row) -> str | None:
     """Why a row cannot be relied on. Rivals may be as inexact as they like."""
     if "failure" in row:
-        return str(row["failure"])
-    if not row["route"].startswith((OURS, "triton")) or "value_error" not in row:
-        return None
-    bound = ROOT_BOUND if row["topic"] == "sqrtm" else VALUE_BOUND
-    if not (row["value_error"] <= bound and row["gradient_error"] <= GRADIENT_BOUND):
-        return f"outside the contract: errors {_errors(row)}"
+        return None if row["failure"] == OUT_OF_TIME and row["problem"] in OPTIONAL else str(row["failure"])
+    if row["route"].startswith(OUR_ROUTES) and not row.get("accurate", True):
+        return f"outside the contract: {row.get('refusal') or _errors(row)}"
     return None
 
 
 def everything(rows: Sequence[Row]) -> str:
+    def remark(row: Row) -> str:
+        outside = "" if row.get("accurate", True) else "outside the bounds"
+        return fault(row) or row.get("failure") or row.get("refusal") or outside
+
     lines = [
-        [problem, row["route"], _time(row), _errors(row), fault(row) or ""]
+        [problem, row["route"], _time(row), _errors(row), remark(row)]
         for problem, routes in _by_problem(rows).items()
         for row in routes.values()
     ]
-    return markdown(["Problem", "Route", "µs", "Value / gradient error", "Fault"], lines)
+    return markdown(["Problem", "Route", "µs", "Value / gradient error", "Remark"], lines)
 
 
 def summary(rows: Sequence[Row]) -> str:
@@ -42,47 +46,50 @@ def summary(rows: Sequence[Row]) -> str:
     lines = []
     for problem, routes in _by_problem(rows).items():
         ours = routes.get(OURS, {})
+        if ours.get("failure") == OUT_OF_TIME:
+            continue
         eager = [
-            name for name in routes if not name.endswith(GRAPHED) and not name.startswith((OURS, "triton"))
+            name
+            for name, row in routes.items()
+            if row.get("accurate", True) and not name.endswith(GRAPHED) and not name.startswith(OUR_ROUTES)
         ]
+        # The quickest rival may be among those that were not reached.
+        complete = all(routes[name].get("failure") != OUT_OF_TIME for name in eager)
         replayed = [name + GRAPHED for name in (ITERATION, TORCH, COMPILED)]
         lines.append(
             [
                 problem,
-                ours.get("backend") or "",
-                _time(ours),
-                _time(routes.get(OURS + GRAPHED, {})),
+                *(_time(routes.get(name, {})) for name in (OURS, OURS + GRAPHED, TORCH)),
                 _errors(ours),
                 _against(routes, OURS, [PAPER]),
-                _against(routes, OURS, eager, named=True),
+                _against(routes, OURS, eager, named=True) if complete else "",
                 _against(routes, OURS + GRAPHED, replayed, named=True),
             ]
         )
-    times = ["µs", "Graphed µs", "Value / gradient error"]
-    return markdown(["Problem", "Backend", *times, "Over the paper's", "Over the fastest", "Graphed"], lines)
+    times = ["µs", "Graphed µs", "`torch` backend µs", "Value / gradient error"]
+    return markdown(["Problem", *times, "Over the paper's", "Over the best rival", "Graphed"], lines)
 
 
 def targets(rows: Sequence[Row]) -> Iterator[str]:
-    problems = _by_problem(rows)
-    for shape in TARGET_SHAPES:
-        routes = problems.get(f"distance {shape}", {})
+    timed = _by_problem(rows)
+    for problem in problems.TARGETS:
         for ours, rivals, aim in TARGETS:
-            if best := _speed_up(routes, ours, rivals):
+            if best := _speed_up(timed.get(problem.name, {}), ours, rivals):
                 verdict = "met" if best[0] >= aim else "missed"
-                yield f"{shape} over {best[1]}: {best[0]:.1f}x; the H100 target of {aim}x is {verdict}"
+                yield f"{problem.case} over {best[1]}: {best[0]:.1f}x; the H100 target of {aim}x is {verdict}"
 
 
 def _by_problem(rows: Sequence[Row]) -> dict[str, dict[str, Row]]:
-    problems: dict[str, dict[str, Row]] = {}
+    grouped: dict[str, dict[str, Row]] = {}
     for row in rows:
-        problems.setdefault(f"{row['topic']} {row['problem']}", {})[row["route"]] = row
-    return problems
+        grouped.setdefault(row["problem"], {})[row["route"]] = row
+    return grouped
 
 
 def _speed_up(routes: dict[str, Row], ours: str, rivals: Sequence[str]) -> tuple[float, str] | None:
     """Over the fastest rival that was timed. A wrong answer earns none."""
     timed = [(routes[name]["seconds"], name) for name in rivals if "seconds" in routes.get(name, {})]
-    if not timed or ours not in routes or fault(routes[ours]):
+    if not timed or "seconds" not in routes.get(ours, {}) or fault(routes[ours]):
         return None
     seconds, name = min(timed)
     return seconds / routes[ours]["seconds"], name
@@ -100,4 +107,4 @@ def _time(row: Row) -> str:
 
 
 def _errors(row: Row) -> str:
-    return f"{row['value_error']:.0e} / {row['gradient_error']:.0e}" if "value_error" in row else ""
+    return " / ".join(filter(None, errors(row)))

@@ -15,16 +15,18 @@ import torch
 
 from ..tables import Row
 from .problems import COMPILED
+from .report import OUT_OF_TIME
 from .worker import Key, measurements, record
 
 ROOT = Path(__file__).resolve().parents[2]
 CONTRACT = "values gradients hard_cases roots covariance_distance units small_distances rounded_input frechet"
 CONTRACT += " size errors transforms complex derivatives pairs"
 KERNELS = "on_a_card edges launches real_features"
-TESTS = [f"tests/operators/test_{name}.py" for name in CONTRACT.split()]
-TESTS += [f"tests/gpu/test_{name}.py" for name in KERNELS.split()]
+CONTRACT_TESTS = [f"tests/operators/test_{name}.py" for name in CONTRACT.split()]
+TESTS = CONTRACT_TESTS + [f"tests/gpu/test_{name}.py" for name in KERNELS.split()]
 # The rest of them take too long in the interpreter, and CI runs them anyway.
 REHEARSED = "test_a_new_batch_size or test_a_graph_replays or (test_cuda and polar and not reverse)"
+REHEARSED_FALLBACK = "test_values and torch-blind"
 # The shares of the whole time by which the stages before the timings must end.
 BUILDS_END, BACKENDS_END, TESTS_END = 0.2, 0.35, 0.65
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
@@ -94,23 +96,35 @@ class Run:
         """Meanwhile other processes fill torch.compile's cache, so that the timings need not wait for it."""
         workers = 1 if self.rehearsal else max(1, min(6, CORES // 3))
         options = ["-q", "-rfE", "--tb=short", "-p", "no:cacheprovider", "--continue-on-collection-errors"]
-        if self.rehearsal:
-            options += ["-k", REHEARSED]
         if importlib.util.find_spec("xdist"):
             options += ["-n", str(workers)]
-        pytest = self.start("tests.txt", "-m", "pytest", *options, *TESTS, OMP_NUM_THREADS="1")
-        slow = [key for key in measurements(self.rehearsal) if key[2].startswith(COMPILED)]
+        command = ["-m", "pytest", *options]
+        kernels = ["-k", REHEARSED, *TESTS] if self.rehearsal else TESTS
+        # Every failure falls back to `torch`, so that backend is tested on the card too, and only there.
+        fallback = ["-k", REHEARSED_FALLBACK if self.rehearsal else "torch-cuda", *CONTRACT_TESTS]
+        only_torch = {"BURES_TEST_BACKENDS": "torch", "BURES_REQUIRE_BACKENDS": "torch"}
+        suites = {
+            "tests.txt": self.start("tests.txt", *command, *kernels, OMP_NUM_THREADS="1"),
+            "tests-torch.txt": self.start(
+                "tests-torch.txt", *command, *fallback, OMP_NUM_THREADS="1", **only_torch
+            ),
+        }
+        slow = [key for key in measurements(self.rehearsal) if key[1].startswith(COMPILED)]
         modest = {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
         with tempfile.TemporaryDirectory() as folder:
             unused = Path(folder, "unused.jsonl")
             warming = [
                 self.start_worker("warm-up.txt", slow[i::workers], unused, **modest) for i in range(workers)
             ]
-            status = self.finish(pytest, TESTS_END)
+            statuses = {log: self.finish(process, TESTS_END) for log, process in suites.items()}
             for process in warming:
                 self.finish(process, TESTS_END)
-        lines = (self.out / "tests.txt").read_text(errors="replace").strip().splitlines() or ["no output"]
-        return status == 0, lines[-1].strip("= ") + (" (stopped: out of time)" if status is None else "")
+        said = [f"- {log}: {self._last_line(log, status)}" for log, status in statuses.items()]
+        return all(status == 0 for status in statuses.values()), "\n".join(said)
+
+    def _last_line(self, log: str, status: int | None) -> str:
+        lines = (self.out / log).read_text(errors="replace").strip().splitlines() or ["no output"]
+        return lines[-1].strip("= ") + (" (stopped: out of time)" if status is None else "")
 
     def timings(self) -> list[Row]:
         keys = list(measurements(self.rehearsal))
@@ -120,7 +134,7 @@ class Run:
             remaining = keys[len(self.rows()) :]
             if status is None:
                 for key in remaining:
-                    record(self.results, key, {"failure": "out of time"})
+                    record(self.results, key, {"failure": OUT_OF_TIME})
             elif status != 0 and remaining:
                 record(self.results, remaining[0], {"failure": f"its process ended with status {status}"})
         return self.rows()

@@ -8,7 +8,7 @@ from unittest import mock
 import numpy as np
 import torch
 
-from .. import baselines
+from ..baselines import familiar
 from ..contests import OURS
 
 NO_TERM = "no Bures term"
@@ -30,7 +30,7 @@ def seconds_per_step(problem: str, route: str, device: torch.device, rehearsal: 
                 data, images=np.random.default_rng(0).integers(0, 256, (1024, 32, 32, 3), dtype=np.uint8)
             )
         if route == "paper":
-            stack.enter_context(mock.patch.object(BuresTerm, "diversity", staticmethod(baselines.paper)))
+            stack.enter_context(mock.patch.object(BuresTerm, "diversity", staticmethod(familiar.paper)))
         config = configure(
             data, method="gan" if route == NO_TERM else "bures", batch_size=4 if rehearsal else 256
         )

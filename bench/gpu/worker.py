@@ -6,7 +6,6 @@ A CUDA error can spoil a process for good, so this one then exits, and the calle
 import faulthandler
 import functools
 import json
-import statistics
 import sys
 import traceback
 from collections.abc import Callable
@@ -14,52 +13,59 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from ..contests import OURS, Call, Contest, Entries
-from ..timing import Race
+from ..bounds import Standard
+from ..problems.base import Call, Problem, Route
+from ..timing import Race, first_calls
 from . import problems, training
 from .problems import GRAPHED
 
-# Topic, problem and route.
-Key = tuple[str, str, str]
+# Problem and route.
+Key = tuple[str, str]
 Measurement = Callable[[torch.device], dict[str, Any]]
-ROUNDS = 9
+ROUNDS, ROUTE_SECONDS = 9, 0.3
 # A task that takes longer is taken to hang.
 TASK_SECONDS = 120
 
 
 def measurements(rehearsal: bool) -> dict[Key, Measurement]:
-    """Every task, most wanted first, since time may run out. Compiling is slow, so those routes come last."""
-    table: dict[Key, Measurement] = {
-        (contest.topic, contest.problem, route): functools.partial(_time, contest, route)
-        for contest in problems.contests(rehearsal)
-        for route in (OURS, OURS + GRAPHED, *contest.rivals)
+    """Every task, most wanted first, since time may run out."""
+    headline: dict[Key, Measurement] = {}
+    compiled: dict[Key, Measurement] = {}
+    rest: dict[Key, Measurement] = {}
+    for contest in problems.contests(rehearsal):
+        for name, route in problems.routes(contest).items():
+            part = compiled if name.startswith(problems.COMPILED) else headline if contest.headline else rest
+            part[contest.name, name] = functools.partial(
+                _time, contest.problem, route, name.endswith(GRAPHED)
+            )
+    steps: dict[Key, Measurement] = {
+        (f"training step, {problem}", route): functools.partial(_train, problem, route, rehearsal)
+        for problem in training.PROBLEMS
+        for route in training.ROUTES
     }
-    for problem in training.PROBLEMS:
-        for route in training.ROUTES:
-            table["training step", problem, route] = functools.partial(_train, problem, route, rehearsal)
-    return dict(sorted(table.items(), key=lambda item: item[0][2].startswith(problems.COMPILED)))
+    return headline | steps | compiled | rest
 
 
 @functools.lru_cache(maxsize=1)
-def _built(contest: Contest, device: torch.device) -> Entries:
-    return contest.build(device)
+def _built(problem: Problem, device: torch.device) -> tuple[tuple[Tensor, ...], Standard]:
+    inputs = problem.inputs()
+    return tuple(tensor.to(device) for tensor in inputs), problem.standard(inputs)  # the oracle is on the CPU
 
 
-def _time(contest: Contest, route: str, device: torch.device) -> dict[str, Any]:
-    entries = _built(contest, device)
-    name = route.removesuffix(GRAPHED)
-    call = entries.calls[name] if name == route else graphed(entries.calls[name], device)
-    value_error, gradient_error = entries._replace(calls={route: call}).errors(route)
-    race = Race({route: call}, device)
-    for _ in range(ROUNDS if race.round_seconds < 0.1 else 3):
-        race.turn(route)
-    return {
-        "seconds": statistics.median(race.samples[route]),
-        "value_error": value_error,
-        "gradient_error": gradient_error,
-        "backend": entries.route.partition(",")[0] if name == OURS else None,
-    }
+def _time(problem: Problem, route: Route, replayed: bool, device: torch.device) -> dict[str, Any]:
+    inputs, standard = _built(problem, device)
+    call = problem.call(route, inputs)
+    call()  # it may compile
+    call = graphed(call, device) if replayed else call
+    answer, estimate = first_calls(call, device)
+    outcome = {"seconds": estimate, **standard.judge(*answer)._asdict()}
+    if estimate < ROUTE_SECONDS:
+        race = Race({"seconds": call}, device, {"seconds": estimate})
+        race.run(ROUTE_SECONDS, ROUNDS)
+        outcome |= race.medians()
+    return outcome
 
 
 def _train(problem: str, route: str, rehearsal: bool, device: torch.device) -> dict[str, Any]:
@@ -92,6 +98,8 @@ def work(keys: list[Key], results: Path, rehearsal: bool) -> None:
         faulthandler.dump_traceback_later(TASK_SECONDS, exit=True, file=2)
         try:
             outcome = table[key](device)
+        except torch.linalg.LinAlgError as error:
+            outcome = {"accurate": False, "refusal": str(error).splitlines()[0][:200]}
         except Exception as error:
             traceback.print_exc()
             outcome = {"failure": f"{type(error).__name__}: {error}".splitlines()[0][:200]}
@@ -104,7 +112,7 @@ def work(keys: list[Key], results: Path, rehearsal: bool) -> None:
 
 def record(results: Path, key: Key, outcome: dict[str, Any]) -> None:
     with results.open("a") as file:
-        print(json.dumps(dict(zip(("topic", "problem", "route"), key, strict=True)) | outcome), file=file)
+        print(json.dumps(dict(zip(("problem", "route"), key, strict=True)) | outcome), file=file)
 
 
 def _is_spoilt(key: Key) -> bool:
@@ -113,7 +121,7 @@ def _is_spoilt(key: Key) -> bool:
         torch.cuda.synchronize()
     except RuntimeError:
         return True
-    return key[2].endswith(GRAPHED)
+    return key[1].endswith(GRAPHED)
 
 
 def main() -> None:

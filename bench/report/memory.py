@@ -1,6 +1,7 @@
 """Peak extra memory of one forward + backward, as resident memory in a fresh process. Linux only."""
 
 import ctypes
+import functools
 import os
 import re
 import subprocess
@@ -9,15 +10,18 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
+import torch
+
 import bures_ops
 
-from .. import baselines, cases
+from .. import cases
+from ..baselines import familiar, rows
 from ..timing import forward_backward
 
-ROUTES: dict[str, baselines.Distance] = {
+ROUTES: dict[str, Callable[..., torch.Tensor]] = {
     "bures_ops": bures_ops.distance,
-    "svdvals": baselines.svdvals,
-    "paper": baselines.paper,
+    "svdvals f32": functools.partial(rows.distance, rows.svdvals, torch.float32, normalize=True),
+    "paper": familiar.paper,
 }
 
 

@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from bench.contests import OURS
+from bench.contests import CONTESTS, OURS
 from bench.gpu import command as gpu
 from bench.gpu import problems as gpu_problems
 from bench.gpu import report as gpu_report
@@ -27,13 +27,16 @@ def test_a_rehearsal_passes_every_stage(tmp_path):
     done = command("--rehearse", "--out", tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr
     rows = [json.loads(line) for line in (tmp_path / "timings.jsonl").read_text().splitlines()]
-    assert [(r["topic"], r["problem"], r["route"]) for r in rows] == list(gpu_worker.measurements(True))
+    assert [(r["problem"], r["route"]) for r in rows] == list(gpu_worker.measurements(True))
     assert all(row["seconds"] > 0 for row in rows)
+    assert {row["problem"] for row in rows if row["route"] == TORCH} == {
+        p.name for p in gpu_problems.REHEARSED
+    }
     # A rival that is merely wrong would be no baseline.
     assert all(
         row["value_error"] < 1e-3 for row in rows if "value_error" in row and "paper" not in row["route"]
     )
-    assert " passed" in done.stdout
+    assert done.stdout.count(" passed") == 2
     assert '"registers"' in (tmp_path / "builds.txt").read_text()
     assert done.stdout.endswith((tmp_path / "report.md").read_text() + "\n")
 
@@ -44,16 +47,14 @@ class Scripted(gpu_run.Run):
     ending = ""
 
     def start_worker(self, log, keys, results):
-        row = json.dumps({"route": keys[0][2], "seconds": 1})
+        row = json.dumps({"route": keys[0][1], "seconds": 1})
         return self.start(
             log, "-c", f"print({row!r}, file=open({str(results)!r}, 'a'), flush=True); {self.ending}"
         )
 
 
 def outcomes(tmp_path, monkeypatch, ending, seconds):
-    monkeypatch.setattr(
-        gpu_run, "measurements", lambda _: {("topic", "problem", name): None for name in "abcde"}
-    )
+    monkeypatch.setattr(gpu_run, "measurements", lambda _: {("problem", name): None for name in "abcde"})
     run = Scripted(tmp_path, seconds + 2 * gpu_run.SECONDS_TO_STOP, rehearsal=True)
     run.ending = ending
     rows = run.timings()
@@ -72,7 +73,7 @@ def test_a_hang_ends_at_the_time_limit(tmp_path, monkeypatch):
 
 
 def test_a_route_that_raises_does_not_stop_the_worker(tmp_path, monkeypatch):
-    table = {("t", "p", "bad"): lambda _: 1 / 0, ("t", "p", "good"): lambda _: {"seconds": 1}}
+    table = {("p", "bad"): lambda _: 1 / 0, ("p", "good"): lambda _: {"seconds": 1}}
     monkeypatch.setattr(gpu_worker, "measurements", lambda _: table)
     monkeypatch.setattr(gpu_worker, "_is_spoilt", lambda _: False)
     gpu_worker.work(list(table), tmp_path / "rows", rehearsal=False)
@@ -80,30 +81,42 @@ def test_a_route_that_raises_does_not_stop_the_worker(tmp_path, monkeypatch):
     assert (bad["failure"], good["seconds"]) == ("ZeroDivisionError: division by zero", 1)
 
 
-def row(route, seconds, error=1e-7):
-    problem = {"topic": "distance", "problem": "256x128", "route": route}
-    return problem | {"seconds": seconds, "value_error": error, "gradient_error": error}
+def row(route, seconds, accurate=True):
+    return {"problem": "distance 256x128 f32", "route": route, "seconds": seconds, "accurate": accurate}
 
 
 def test_targets_count_the_fastest_rival_and_no_wrong_answer():
     rivals = [
-        row("paper", 30, 0.2),
-        row("svdvals", 9),
+        row("paper", 30, accurate=False),
+        row("svdvals f32", 9),
         row(ITERATION + GRAPHED, 8),
         row(TORCH + GRAPHED, 1.5),
     ]
     verdicts = list(gpu_report.targets([row(OURS, 1), row(OURS + GRAPHED, 1), *rivals]))
     assert [line.split()[-1] for line in verdicts] == ["met", "missed", "missed"]
-    wrong = [row(OURS, 1, 1e-3), row(OURS + GRAPHED, 1, float("nan"))]
+    wrong = [row(name, 1, accurate=False) for name in (OURS, OURS + GRAPHED, TORCH)]
     assert list(gpu_report.targets([*wrong, *rivals])) == []
-    assert [bool(gpu_report.fault(each)) for each in (*wrong, rivals[0])] == [True, True, False]
+    assert [bool(gpu_report.fault(each)) for each in (*wrong, rivals[0])] == [True, True, True, False]
 
 
-def test_the_real_run_names_every_size_and_only_tests_that_exist():
-    problems = {(c.topic, c.problem) for c in gpu_problems.contests(rehearsal=False)}
-    assert {("distance", shape) for shape in ("256x128", "256x4096", "1024x2048", "4096x256")} < problems
-    assert {("sqrtm", f"{2**power}x{2**power}") for power in range(6, 12)} < problems
-    assert "frechet" in {topic for topic, _ in problems}
+def test_the_best_rival_is_an_accurate_one():
+    rows = [row(OURS, 1), row(TORCH, 2), row("quick", 3, accurate=False), row("sound", 4), row("slow", 5)]
+    assert "4.00x sound" in gpu_report.summary(rows)
+
+
+def test_running_out_of_time_fails_only_a_headline_contest():
+    for contest in CONTESTS:
+        unreached = {"problem": contest.name, "route": OURS, "failure": gpu_report.OUT_OF_TIME}
+        assert bool(gpu_report.fault(unreached)) == contest.headline
+
+
+def test_the_real_run_has_every_contest_in_order_and_only_tests_that_exist():
+    keys = list(gpu_worker.measurements(rehearsal=False))
+    names = [problem for problem, route in keys if route == TORCH]
+    assert sorted(names) == sorted(contest.name for contest in CONTESTS)
+    assert set(names[:2]) == {"distance 256x128 f32", "distance 256x4096 f32"}
+    headline = {contest.name for contest in CONTESTS if contest.headline}
+    assert set(names[: len(headline)]) == headline
     assert [path for path in gpu_run.TESTS if not (gpu_run.ROOT / path).exists()] == []
 
 

@@ -1,0 +1,1 @@
+"""What a user would write without this package, each in a few lines of torch."""
