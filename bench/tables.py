@@ -1,6 +1,7 @@
 """Tables of results, for the page and for a terminal."""
 
 import statistics
+import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -60,7 +61,7 @@ def machine(facts: Row) -> str:
         f"{facts['processor']}, threads: {facts['threads']} ({facts['backend']}), "
         f"on {facts['inputs']}, {facts['date']}.\n"
         f"{facts['library']}: torch multiplies float32 at {figure(facts['product_rate'] / 1e9)} GFLOP/s.\n"
-        f"{versions}."
+        f"{textwrap.fill(versions, 99)}."
     )
 
 

@@ -39,7 +39,8 @@ def test_the_performance_page_shows_the_stored_results():
 
 def test_the_table_of_all_contests_fits_a_terminal():
     record = json.loads(report.RESULTS.read_text())
-    assert max(map(len, tables.terminal(record["contests"]).splitlines())) <= 100
+    text = f"{tables.machine(record['machine'])}\n{tables.terminal(record['contests'])}"
+    assert max(map(len, text.splitlines())) <= 100
 
 
 @pytest.mark.parametrize(
