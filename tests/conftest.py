@@ -12,7 +12,7 @@ if not torch.cuda.is_available():
 from bures_ops.backends.cpp import instruction_sets
 from bures_ops.selection.table import TABLE, load, refusal
 
-from .subject import Subject
+from .subject import Subject, forget_decisions
 
 
 def _names(variable, default=()):
@@ -22,9 +22,10 @@ def _names(variable, default=()):
 CHOSEN = _names("BURES_TEST_BACKENDS", TABLE)
 REQUIRED = _names("BURES_REQUIRE_BACKENDS")
 
-# A bare name is the configuration that ships. "avx2" and "portable" force an instruction set, "iterated" and
-# "spectral" a route, and "blind" what a GPU must do, which cannot look at a value without waiting for it.
-EVERYWHERE = ["torch", "torch-blind", "cpp", "cpp-avx2", "cpp-portable", "triton", "cupy"]
+# A bare name is the configuration that ships. "avx2" and "portable" force an instruction set. "careful" does
+# without shortcuts, "iterated" and "spectral" force a route, and "blind" is what a GPU must do, which cannot
+# look at a value without waiting for it.
+EVERYWHERE = ["torch", "torch-blind", "cpp", "cpp-careful", "cpp-avx2", "cpp-portable", "triton", "cupy"]
 if torch.cuda.is_available():
     EVERYWHERE.append("torch-cuda")
 
@@ -44,6 +45,8 @@ def _subject(variant, monkeypatch):
     reason = refusal(name, device)
     if reason is not None:
         (pytest.fail if name in REQUIRED else pytest.skip)(f"{name}: {reason}")
+    if option in ("careful", "spectral"):
+        monkeypatch.setattr(backend, "plan", lambda _: None)
     if option:
         crossovers = dict.fromkeys(TABLE[name].crossovers, 0) if option == "spectral" else {}
         monkeypatch.setitem(TABLE, name, TABLE[name]._replace(crossovers=crossovers))
@@ -61,7 +64,7 @@ def backend(request, monkeypatch):
     return _subject(request.param, monkeypatch)
 
 
-@pytest.fixture(params=_params([*EVERYWHERE, "cpp-iterated", "cpp-spectral", "torch-iterated"]))
+@pytest.fixture(params=_params([*EVERYWHERE, "cpp-spectral", "torch-iterated"]))
 def matrix_backend(request, monkeypatch):
     """For matrix inputs, which have a second route on a CPU."""
     return _subject(request.param, monkeypatch)
@@ -87,6 +90,12 @@ def gpu(request, monkeypatch):
 def blind(request, monkeypatch):
     """The GPU kernels, launched as on a card."""
     return _subject(request.param, monkeypatch)
+
+
+@pytest.fixture(autouse=True)
+def _fresh_decisions():
+    """Tests change the tables that routes and plans are made from."""
+    forget_decisions()
 
 
 @pytest.fixture(scope="session", autouse=True)

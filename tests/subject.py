@@ -10,6 +10,8 @@ import torch
 from hypothesis import HealthCheck, given, settings
 
 import bures_ops
+from bures_ops.linalg.shortcut import known_plan
+from bures_ops.ops.choice import known_choice
 from bures_ops.selection.table import load
 
 # Multiplies the number of Hypothesis examples, for a deeper search.
@@ -54,6 +56,11 @@ class Subject:
             suppress_health_check=list(HealthCheck),
         )
         return lambda check: seeded(given(*strategies)(check))()
+
+
+def forget_decisions():
+    known_choice.cache_clear()
+    known_plan.cache_clear()
 
 
 def gradients(function, *inputs, upstream=None, **options):

@@ -1,5 +1,6 @@
 """The C++ kernels of csrc/cpu, on torch's threads."""
 
+import ctypes
 import importlib
 import os
 import struct
@@ -12,7 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .operands import Batch, Cutoff, Factor, Preparation, Schedule
+from . import cpp_plans
+from .operands import Aim, Batch, Cutoff, Factor, Preparation, Schedule
+from .plans import Plan, Problem
 from .reference import Backend
 
 F64, CPU = torch.float64, torch.device("cpu")
@@ -26,7 +29,7 @@ def instruction_sets() -> list[str]:
 
 class CppBackend(Backend):
     name = "cpp"
-    grades_float32 = True
+    grades_float32 = is_rational = True
 
     def __init__(self) -> None:
         self.instruction_set = os.environ.get("BURES_CPU_ISA", "")
@@ -57,6 +60,9 @@ class CppBackend(Backend):
 
     def describe(self) -> str:
         return f"C++ kernels, {self.instruction_set}"
+
+    def plan(self, problem: Problem) -> Plan | None:
+        return cpp_plans.plan(self, problem)
 
     def matmul(self, a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
         out = a.new_empty(*a.shape[:-1], b.shape[-1], dtype=dtype)
@@ -103,28 +109,40 @@ class CppBackend(Backend):
         self.native.sylvester(*_call(s), _tensor(s), _tensor(g), _packed(schedule), _tensor(out))
         return out
 
-    def loss(self, x: Batch, y: Batch, m: Tensor, schedule: Schedule) -> tuple[Tensor, Tensor]:
-        return self._loss(x, y, m, schedule, False)
-
-    def kernel_loss(self, x: Batch, y: Batch, schedule: Schedule) -> tuple[Tensor, Tensor, Tensor]:
-        m = x.values.new_empty(*x.norms.shape, y.norms.shape[-1])
-        return *self._loss(x, y, m, schedule, True), m
-
-    def _loss(
-        self, x: Batch, y: Batch, m: Tensor, schedule: Schedule, fills_m: bool
-    ) -> tuple[Tensor, Tensor]:
-        value, p = torch.empty_like(x.trace, dtype=m.dtype), torch.empty_like(m)
-        self.native.loss(
-            *_call(m),
-            _batch(x),
-            _batch(y),
-            _tensor(m),
-            fills_m,
-            _packed(schedule),
-            p.data_ptr(),
-            value.data_ptr(),
+    def turn(self, m: Tensor, rank: int, aim: Aim, keeps: bool) -> tuple[Tensor, Tensor]:
+        p, overlap = _new_turn(m, keeps)
+        self.native.turn(
+            *_call(m), _tensor(m), rank, cpp_plans.packed_aim(aim), _tensor(p), overlap.data_ptr()
         )
-        return value, p
+        return p, overlap
+
+    def meet(self, a: Factor, b: Factor, aim: Aim, keeps: bool) -> tuple[Tensor, Tensor]:
+        p, overlap = _new_turn(a.r, keeps)
+        packed = cpp_plans.packed_aim(aim)
+        self.native.meet(*_call(a.r), _factor(a), _factor(b), packed, _tensor(p), overlap.data_ptr())
+        return p, overlap
+
+    def accumulate(self, rows: Tensor, count: ctypes.c_double, *sums: Tensor) -> bool:
+        """Adds rows to the origin, offset and upper triangle of the scatter of `Moments`, all in place.
+
+        False, with nothing changed, if they would not stay finite.
+        """
+        d, addresses = rows.shape[1], []
+        for t, size in zip(sums, (d, d, d * d), strict=True):
+            if not (
+                t.dtype is F64
+                and t.is_cpu
+                and t.is_contiguous()
+                and t.untyped_storage().nbytes() >= t.nbytes == 8 * size
+            ):
+                raise ValueError(
+                    f"these Moments are damaged: {t.dtype} of shape {tuple(t.shape)} for {d} features"
+                )
+            addresses.append(t.data_ptr())
+        is_finite: bool = self.native.accumulate(
+            torch.get_num_threads(), _tensor(rows), ctypes.addressof(count), *addresses
+        )
+        return is_finite
 
     def kernel_gradients(
         self, x: Batch, y: Batch, p: Tensor, m: Tensor, upstream: Tensor, needs: Sequence[bool]
@@ -157,6 +175,13 @@ def _new_batch(values: Tensor, how: Preparation) -> Batch:
 def _new_factor(like: Tensor) -> Factor:
     *leading, _, d = like.shape
     return Factor(like.new_empty(*leading, d, d, dtype=F64), like.new_empty(*leading, d, dtype=torch.int32))
+
+
+def _new_turn(like: Tensor, keeps: bool) -> tuple[Tensor, Tensor]:
+    leading = like.shape[:-2]
+    return like.new_empty(like.shape if keeps else (*leading, 0, 0), dtype=F64), like.new_empty(
+        leading, dtype=F64
+    )
 
 
 # The arguments as csrc/cpu/module.cpp parses them.

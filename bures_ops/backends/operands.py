@@ -54,6 +54,18 @@ class Cutoff(NamedTuple):
     largest: float
 
 
+class Aim(NamedTuple):
+    """How far `turn` goes. Errors are shares of the traces, and spans are ratios of singular values."""
+
+    value_error: float
+    root_error: float  # in the distance's root
+    near: float  # a smaller distance is left to its residual; 0 for the training loss, which has no such rule
+    floor: float  # singular values below this share of the largest may stay unresolved
+    last_span: float  # of the round that ends with P
+    rough_span: float  # of a round before it
+    is_double: bool
+
+
 # Coefficients (a, b, c) per step: each singular value s in (0, 1] becomes a s + b s^3 + c s^5.
 Schedule = tuple[tuple[float, float, float], ...]
 

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from .cholesky import pivoted_cholesky, pivoted_solve
 from .interruptible import interruptible
-from .operands import Batch, Cutoff, Factor, Preparation, Schedule, wide_dtype
+from .operands import Aim, Batch, Cutoff, Factor, Preparation, Schedule, wide_dtype
+from .plans import Plan, Problem
 from .scaling import frobenius, reciprocal_or_zero, safe_norm
 
 
@@ -21,6 +22,8 @@ class Backend:
     name = "torch"
     # Whether `polar` is quicker in float32 and still keeps each entry's own accuracy, however small it is.
     grades_float32 = False
+    # Whether it has `turn` and `meet`, which then take the place of Newton-Schulz in a distance.
+    is_rational = False
 
     def decline(self, device: torch.device) -> str | None:
         """Why this backend cannot take tensors on `device`, or None if it can."""
@@ -33,6 +36,10 @@ class Backend:
     def describe(self) -> str:
         """A few words for `python -m bures_ops`."""
         return "plain torch, any device"
+
+    def plan(self, problem: Problem) -> Plan | None:
+        """A way to run a whole operator, for the problems that this backend is best at."""
+        return None
 
     def can_look(self, t: Tensor) -> bool:
         """Whether reading a value of `t` is free. Anywhere but on a CPU it would wait for the device."""
@@ -129,6 +136,14 @@ class Backend:
                 x, g = x * shrink.sqrt(), g * shrink
             x = a * x + self.matmul(x, b * g + c * self.matmul(g, g, wide), wide)
         return (x if is_tall else x.mT).to(m.dtype).contiguous()
+
+    def turn(self, m: Tensor, rank: int, aim: Aim, keeps: bool) -> tuple[Tensor, Tensor]:
+        """The wide polar factor of an M with norm at most 1, or 0 x 0 unless `keeps`, and the wide <P, M>."""
+        raise NotImplementedError(f"backend {self.name!r} is not rational")
+
+    def meet(self, a: Factor, b: Factor, aim: Aim, keeps: bool) -> tuple[Tensor, Tensor]:
+        """`turn` of Ra Rb^T."""
+        return self.turn(self.matmul(a.r, b.r.mT, a.r.dtype), a.r.shape[-1], aim, keeps)
 
     def sylvester(self, s: Tensor, g: Tensor, schedule: Schedule) -> Tensor:
         """Z with S Z + Z S = G, for positive definite S, symmetric G and a cubic schedule.

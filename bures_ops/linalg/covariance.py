@@ -15,12 +15,14 @@ import torch
 from torch import Tensor
 
 from ..backends.operands import Factor
+from ..backends.plans import Problem
 from ..backends.reference import Backend
 from ..backends.scaling import reciprocal_or_zero
 from . import gap
-from .alignment import Turn, align
-from .factor import FAINTEST, factor_matrix
-from .nuclear import nuclear_norms, spectral_trust
+from .aims import measuring
+from .alignment import Turn, align, residual_operands
+from .factor import FAINTEST, factor_matrix, rank_rule
+from .nuclear import nuclear_norms
 from .pairs import PairRoute, in_blocks
 from .polar import resolved_polar
 from .route import Spec
@@ -57,7 +59,11 @@ class CovarianceRoute(PairRoute):
 
     def turn(self, backend: Backend, a: Factored, b: Factored, meeting: Any) -> Tensor:
         """P, as the gradient needs it."""
-        return _aligned(backend, a, b)[0]
+        return align(backend, a.r, b.r, _rank(a, b))[0]
+
+    def problem(self, inputs: Sequence[Spec], options: Options) -> Problem:
+        (a, dtype), (b, _) = inputs
+        return Problem("covariances", (a, b), dtype, rank_rule(dtype, a[-1]), measuring(dtype, FAINTEST))
 
     def fitting(self, inputs: Sequence[Spec], wide: torch.dtype) -> list[Spec]:
         d = inputs[0].shape[-1]
@@ -132,10 +138,6 @@ def _rank(a: Factored, b: Factored) -> Tensor:
     return a.factor.rank.minimum(b.factor.rank)
 
 
-def _aligned(backend: Backend, a: Factored, b: Factored) -> Sequence[Tensor]:
-    return align(backend, a.r, b.r, _rank(a, b), a.values.dtype)
-
-
 class Iterated(CovarianceRoute):
     name, Meeting = "covariance", Turn
 
@@ -143,29 +145,33 @@ class Iterated(CovarianceRoute):
         return meeting.p
 
     def meet(self, backend: Backend, x: Factored, y: Factored, options: Options) -> tuple[Tensor, Turn]:
-        p, overlap = _aligned(backend, x, y)
+        dtype, rank = x.values.dtype, _rank(x, y)
+        if backend.is_rational:
+            p, overlap = backend.meet(x.factor, y.factor, measuring(dtype, FAINTEST), options.keeps)
+        else:
+            p, overlap = align(backend, x.r, y.r, rank)
         terms = gap.Terms(x.size, y.size, overlap, torch.zeros_like(x.size))
-        inputs = x.values, y.values
-        value = gap.distance(
-            backend, terms, gap.TRUST[p.dtype], inputs, lambda ra, rb, p: (ra, rb, p), x.r, y.r, p
+        trust, operands = (
+            gap.trust_of(dtype, p.dtype, not backend.is_rational),
+            functools.partial(residual_operands, backend),
         )
-        return value, Turn(p.to(value.dtype))
+        value = gap.distance(backend, terms, trust, (x.values, y.values), operands, x.r, y.r, rank, p)
+        return value, Turn(p.to(dtype))
 
 
 class Spectral(CovarianceRoute):
     """The value from singular values alone. Only a gradient or a small distance pays for P."""
 
     name, Meeting = "covariance_spectral", Nothing
+    has_shortcut = False
 
     def meet(self, backend: Backend, x: Factored, y: Factored, options: Options) -> tuple[Tensor, Nothing]:
         def operands(ra: Tensor, rb: Tensor, rank: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-            return ra, rb, align(backend, ra, rb, rank, ra.dtype)[0]
+            return ra, rb, align(backend, ra, rb, rank)[0]
 
         overlap = nuclear_norms(backend, x.factor, y.factor, x.size, y.size, x.values.dtype)
-        terms, trust = (
-            gap.Terms(x.size, y.size, overlap, torch.zeros_like(x.size)),
-            spectral_trust(x.values.dtype),
-        )
+        terms = gap.Terms(x.size, y.size, overlap, torch.zeros_like(x.size))
+        trust = gap.trust_of(x.values.dtype, overlap.dtype, is_iterated=False)
         value = gap.distance(backend, terms, trust, (x.values, y.values), operands, x.r, y.r, _rank(x, y))
         return value, Nothing()
 

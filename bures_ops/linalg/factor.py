@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ..backends.interruptible import interruptible
 from ..backends.operands import Cutoff, Factor, wide_dtype
+from ..backends.plans import RankRule
 from ..backends.reference import Backend
 from ..backends.scaling import frobenius
 from .polar import resolved_polar
@@ -42,6 +43,12 @@ def definite_margin(dtype: torch.dtype, d: int, inverse: bool) -> float:
     if dtype == torch.float64:
         return 8 * torch.finfo(dtype).eps
     return (4 if inverse else min(max(d - 2, 1), 4)) * torch.finfo(dtype).eps
+
+
+def rank_rule(dtype: torch.dtype, d: int, inverse: bool = False) -> RankRule:
+    return RankRule(
+        noise_level(dtype, d), definite_margin(dtype, d, inverse), FAINTEST, LIFT, SKEW, EVEN[dtype]
+    )
 
 
 def shortest_row(r: Tensor) -> Tensor:

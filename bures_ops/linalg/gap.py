@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ..backends.reference import Backend
+from .aims import VALUE_ERROR
 
 
 class Trust(NamedTuple):
@@ -43,8 +44,13 @@ class Terms(NamedTuple):
         return torch.addcmul(self.traces, self.a * self.b, self.overlap, value=-2).clamp_min(0)
 
 
-def overlap(p: Tensor, m: Tensor, wide: torch.dtype) -> Tensor:
-    return (p * m).sum(-1).sum(-1, dtype=wide)
+def trust_of(dtype: torch.dtype, wide: torch.dtype, is_iterated: bool) -> Trust:
+    """For input of `dtype`. An overlap that is not iterated is only as accurate as that dtype needs."""
+    return TRUST[wide] if is_iterated else TRUST[wide]._replace(doubt=2 * VALUE_ERROR[dtype])
+
+
+def overlap(p: Tensor, m: Tensor) -> Tensor:
+    return (p * m).sum(-1).sum(-1)
 
 
 def distance(

@@ -8,17 +8,11 @@ from torch import Tensor
 from ..backends.interruptible import interruptible
 from ..backends.operands import Factor
 from ..backends.reference import Backend
-from .gap import TRUST, Trust
+from .aims import ROOT_ERROR, VALUE_ERROR
+from .gap import TRUST
 
 # What the eigensolver itself may add to an eigenvalue, relative to the largest.
 SOLVER_NOISE = 8 * torch.finfo(torch.float64).eps
-# By the input's dtype, as shares of the traces: the error allowed in a distance, and in its root's square.
-VALUE_ERROR = {torch.float32: 1e-6, torch.float64: 5e-11}
-ROOT_ERROR = {torch.float32: 5e-6, torch.float64: 5e-12}
-
-
-def spectral_trust(dtype: torch.dtype) -> Trust:
-    return TRUST[torch.float64]._replace(doubt=2 * VALUE_ERROR[dtype])
 
 
 def nuclear_norms(backend: Backend, x: Factor, y: Factor, a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:

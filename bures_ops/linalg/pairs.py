@@ -56,7 +56,10 @@ class PairRoute(Route):
 
     @abstractmethod
     def meet(self, backend: Backend, x: Any, y: Any, options: Any) -> tuple[Tensor, Any]:
-        """The distances and meetings of sides with the same leading dimensions."""
+        """The distances and meetings of sides with the same leading dimensions.
+
+        Without `options.keeps`, a meeting may hold anything.
+        """
 
     @abstractmethod
     def slopes(
@@ -77,10 +80,11 @@ class PairRoute(Route):
         """The gradients, from the sums of the slopes."""
         return slopes
 
-    def keeps_meetings(self, x: Spec, y: Spec) -> bool:
-        """Without broadcasting they are no larger than the inputs."""
-        if x.shape[:-2] == y.shape[:-2]:
-            return True
+    def keeps_state(self, inputs: Sequence[Spec], wanted: bool) -> bool:
+        """Without broadcasting, the meetings are no larger than the inputs."""
+        x, y = inputs
+        if not wanted or x.shape[:-2] == y.shape[:-2]:
+            return wanted
         pairs = math.prod(map(torch.sym_max, x.shape[:-2], y.shape[:-2]))
         return bool(pairs * len(self.Meeting._fields) * math.prod(self.meeting_shape(x, y)) <= KEPT_ELEMENTS)
 
@@ -98,8 +102,9 @@ class PairRoute(Route):
     def forward(self, backend: Backend, inputs: Sequence[Tensor], options: Any) -> list[Tensor]:
         first, second = inputs
         x, y = self.describe(backend, first, second, options)
-        if options.keeps and are_matched(first, second):
+        if are_matched(first, second):
             value, meeting = self.meet(backend, x, y, options)
+            meeting = meeting if options.keeps else [value.new_empty(*value.shape, 0, 0) for _ in meeting]
             return [value, *x[1:], *y[1:], *meeting]
         specs = self.layout([Spec(t.shape, t.dtype) for t in inputs], first.dtype, options)
         value, *kept = (
@@ -144,7 +149,7 @@ class PairRoute(Route):
             if options.keeps:
                 meeting = self.Meeting(*(t[block].contiguous() for t in kept))
             else:
-                meeting = self.meet(backend, part_x, part_y, options)[1]
+                meeting = self.meet(backend, part_x, part_y, options._replace(keeps=True))[1]
             parts = self.slopes(
                 backend, upstream[block].contiguous(), part_x, part_y, meeting, needs, options
             )

@@ -17,9 +17,10 @@ import torch
 from torch import Tensor
 
 from ..backends.operands import Cutoff, Factor, wide_dtype
+from ..backends.plans import Problem, RootTerms
 from ..backends.reference import Backend
 from ..backends.scaling import frobenius, reciprocal_or_zero
-from .factor import FAINTEST, factor_matrix, noise_level, shortest_row
+from .factor import FAINTEST, factor_matrix, noise_level, rank_rule, shortest_row
 from .polar import iteration_dtype, resolved_polar
 from .route import Route, Spec
 from .schedule import USUAL_FLOOR, deepest_sylvester_schedule, sylvester_schedule
@@ -28,11 +29,14 @@ from .symmetric import diagonal, graded_symmetric_part, identity, sandwich, symm
 SMALLEST_RTOL = 1e-18
 # Nearer to float64's rounding, an eigenvalue of a singular matrix has under three digits.
 SMALLEST_DEFAULT_RTOL = 1e-13
+# About the relative error of an inverse root that is taken from a singular matrix's factor.
+LEFT_OUT = {torch.float32: 2e-4, torch.float64: 1e-10}
 
 
 class Options(NamedTuple):
     backend: str
     rtol: float | None
+    keeps: bool = True
 
 
 class RootState(NamedTuple):
@@ -49,12 +53,30 @@ class InverseState(NamedTuple):
     threshold: Tensor  # wide; it lies between the eigenvalues of A that are dropped and those that are kept
 
 
+def _cuts(dtype: torch.dtype, wide: torch.dtype, d: int, rtol: float | None) -> tuple[float, float]:
+    """`cut_share` for a definite matrix, and for a singular one."""
+    if rtol is None:
+        return 0, max(noise_level(dtype, d), SMALLEST_DEFAULT_RTOL)
+    return max(rtol, SMALLEST_RTOL), max(rtol, noise_level(wide, d))
+
+
 def cut_share(a: Tensor, definite: Tensor, rtol: float | None) -> Tensor:
     """The share of the largest eigenvalue up to which the inverse root drops them; 0 drops only zero rows."""
-    d, wide = a.shape[-1], wide_dtype(a.device)
-    if rtol is None:
-        return (~definite).to(wide) * max(noise_level(a.dtype, d), SMALLEST_DEFAULT_RTOL)
-    return ((~definite).to(wide) * noise_level(wide, d)).clamp_min(max(rtol, SMALLEST_RTOL))
+    wide = wide_dtype(a.device)
+    if_definite, if_singular = _cuts(a.dtype, wide, a.shape[-1], rtol)
+    return torch.full_like(definite, if_singular, dtype=wide).masked_fill_(definite, if_definite)
+
+
+class RootRoute(Route):
+    inputs = ("a",)
+    inverse: bool
+
+    def problem(self, inputs: Sequence[Spec], options: Options) -> Problem:
+        ((shape, dtype),) = inputs
+        terms = RootTerms(
+            self.inverse, *_cuts(dtype, torch.float64, shape[-1], options.rtol), LEFT_OUT[dtype]
+        )
+        return Problem("roots", (shape,), dtype, rank_rule(dtype, shape[-1], self.inverse), root=terms)
 
 
 def root_of(backend: Backend, a: Tensor, factor: Factor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -100,8 +122,8 @@ def inverse_root_of(
     return InverseState(inverse, filled, least, projector, threshold.maximum(least.square() / 2))
 
 
-class Root(Route):
-    name, inputs, state = "root", ("a",), RootState._fields[1:]
+class Root(RootRoute):
+    name, inverse, state = "root", False, RootState._fields[1:]
 
     def layout(self, inputs: Sequence[Spec], wide: torch.dtype, options: Options) -> list[Spec]:
         (a,) = inputs
@@ -142,8 +164,8 @@ class Root(Route):
         return [backend.amend(singular, [z], across, z, g, filled, projector, least)[0].contiguous()]
 
 
-class InverseRoot(Route):
-    name, inputs, state = "inverse_root", ("a",), InverseState._fields[1:]
+class InverseRoot(RootRoute):
+    name, inverse, state = "inverse_root", True, InverseState._fields[1:]
 
     def layout(self, inputs: Sequence[Spec], wide: torch.dtype, options: Options) -> list[Spec]:
         (a,) = inputs

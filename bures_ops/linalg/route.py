@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..backends.plans import Problem
 from ..backends.reference import Backend
 
 
@@ -29,6 +30,8 @@ class Route(ABC):
     state: tuple[str, ...]
     # Whether `backward` is handed the result too, in front of the state.
     needs_result = True
+    # Whether a backend may take it over, given its `problem`.
+    has_shortcut = True
 
     @abstractmethod
     def layout(self, inputs: Sequence[Spec], wide: torch.dtype, options: Any) -> list[Spec]:
@@ -49,6 +52,14 @@ class Route(ABC):
         options: Any,
     ) -> list[Tensor]:
         """The gradients that `needs` asks for, in order."""
+
+    def problem(self, inputs: Sequence[Spec], options: Any) -> Problem:
+        """The call as a backend needs to see it, to take it over."""
+        raise NotImplementedError(f"{self.name} has no shortcut")
+
+    def keeps_state(self, inputs: Sequence[Spec], wanted: bool) -> bool:
+        """The option `keeps`, given whether a gradient is `wanted`."""
+        return True
 
     def fitting(self, inputs: Sequence[Spec], wide: torch.dtype) -> list[Spec]:
         """What the inputs must be, if the first is taken as given."""

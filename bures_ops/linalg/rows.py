@@ -7,7 +7,7 @@ differentiating: d|M|_*/dX = P Y and d|M|_*/dY = P^T X.
 The kernel expression uses M as it stands. The feature expression first writes X = Qx Rx and Y = Qy Ry with
 orthonormal Q, which leaves the singular values alone: M = Rx Ry^T, and d|M|_*/dX = Qx P Ry.
 
-The training loss takes one fixed schedule. A call that `measures` iterates until the rank is resolved.
+The training loss stops at a fixed floor. A call that `measures` goes on until the rank is resolved.
 """
 
 import functools
@@ -20,11 +20,13 @@ import torch
 from torch import Tensor
 
 from ..backends.interruptible import qr
-from ..backends.operands import Batch, Cutoff, Factor, Preparation
+from ..backends.operands import Aim, Batch, Cutoff, Factor, Preparation
+from ..backends.plans import Problem, RowTerms
 from ..backends.reference import Backend
 from . import gap
-from .alignment import Turn, align
-from .factor import FAINTEST
+from .aims import LOSS, measuring
+from .alignment import Turn, align, residual_operands
+from .factor import FAINTEST, rank_rule
 from .pairs import PairRoute, are_matched
 from .polar import resolved_polar, shortened_polar
 from .route import Spec
@@ -32,6 +34,8 @@ from .schedule import polar_schedule
 
 # X Y^T is not graded, so below this share of its norm it holds only float64's rounding.
 KERNEL_FLOOR = 1e-14
+# A covariance serves float64 rows while its pivots keep this share of their variances. Others need a QR.
+LEAST_PIVOT = {torch.float32: 0, torch.float64: 1e-8}
 
 
 class Options(NamedTuple):
@@ -112,6 +116,15 @@ class RowsRoute(PairRoute):
     ) -> list[Tensor]:
         """`slopes`, without those of the means."""
 
+    def problem(self, inputs: Sequence[Spec], options: Options) -> Problem:
+        (x, dtype), (y, _) = inputs
+        features, least_pivot = isinstance(self, FeatureRoute), LEAST_PIVOT[dtype]
+        how, cutoff = preparations(x[-2], y[-2], options), _cutoff(x[-1], dtype, options)
+        rule = rank_rule(torch.float64, x[-1])._replace(margin=max(least_pivot, 1e-11))
+        aim = _aim(dtype, FAINTEST if features else KERNEL_FLOOR, options)
+        terms = RowTerms(features, how, options.means, cutoff, least_pivot)
+        return Problem("rows", (x, y), dtype, rule, aim, rows=terms)
+
     def side_layout(self, values: Spec, wide: torch.dtype) -> list[Spec]:
         n, d = values.shape[-2:]
         return [values.each(*shape, dtype=wide) for shape in ((d,), (n,), ())]
@@ -142,19 +155,33 @@ class RowsRoute(PairRoute):
         return slopes
 
 
-def _measure(
+def _aim(dtype: torch.dtype, floor: float, options: Options) -> Aim:
+    return measuring(dtype, floor) if options.measures else LOSS[dtype]
+
+
+def _cutoff(d: int, dtype: torch.dtype, options: Options) -> Cutoff:
+    """For the float64 covariance of rows of `dtype`."""
+    if dtype == torch.float64:
+        return Cutoff(1e-15, FAINTEST)
+    # Dropping a share s of a trace moves the distance by at most sqrt(s) of the traces: 2e-6 here.
+    return Cutoff(1e-13, FAINTEST) if options.measures else Cutoff(1e-15, 4e-12 / d)
+
+
+def _distance(
     backend: Backend,
     x: Batch,
     y: Batch,
-    precision: torch.dtype,
     overlap: Tensor,
     options: Options,
     operands: Callable[..., tuple[Tensor, Tensor, Tensor]],
     *sources: Tensor,
 ) -> Tensor:
     shift = (x.mean - y.mean).square().sum(-1) if options.means else torch.zeros_like(x.trace)
-    terms = gap.Terms(x.size, y.size, overlap, shift)
-    return gap.distance(backend, terms, gap.TRUST[precision], (x.values, y.values), operands, *sources)
+    terms, dtype = gap.Terms(x.size, y.size, overlap, shift), x.values.dtype
+    if not options.measures:
+        return terms.short_form.to(dtype)
+    trust = gap.trust_of(dtype, overlap.dtype, not backend.is_rational)
+    return gap.distance(backend, terms, trust, (x.values, y.values), operands, *sources)
 
 
 class Kernel(RowsRoute):
@@ -173,22 +200,29 @@ class Kernel(RowsRoute):
     def meet(self, backend: Backend, x: Any, y: Any, options: Options) -> tuple[Tensor, TurnAndCross]:
         x, y = _batches(x, y, options)
         dtype = x.values.dtype
-        if not options.measures:
-            value, p, m = backend.kernel_loss(
-                x, y, polar_schedule(dtype, min(x.norms.shape[-1], y.norms.shape[-1]))
-            )
+        k = min(x.norms.shape[-1], y.norms.shape[-1])
+        if not (options.measures or backend.is_rational):
+            value, p, m = backend.kernel_loss(x, y, polar_schedule(dtype, k))
             return value, TurnAndCross(p, m)
+        m = backend.cross(x, y, x.trace.dtype if options.measures else dtype)
+        rank = min(k - options.center, x.values.shape[-1])
 
-        def operands(p: Tensor, *fields: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        def iterated(m: Tensor) -> Tensor:
+            return self.polar(backend, m, m.new_full(m.shape[:-2], rank), KERNEL_FLOOR)
+
+        def operands(p: Tensor, m: Tensor, *fields: Tensor) -> tuple[Tensor, Tensor, Tensor]:
             first, second = _batches(Statistics(*fields[:4]), Statistics(*fields[4:]), options)
-            return backend.unit_rows(first), backend.unit_rows(second), p
+            return (
+                backend.unit_rows(first),
+                backend.unit_rows(second),
+                iterated(m) if backend.is_rational else p,
+            )
 
-        m = backend.cross(x, y, x.trace.dtype)
-        rank = min(min(m.shape[-2:]) - options.center, x.values.shape[-1])
-        p = self.polar(backend, m, torch.full_like(x.trace, rank), KERNEL_FLOOR)
-        value = _measure(
-            backend, x, y, p.dtype, gap.overlap(p, m, p.dtype), options, operands, p, *x[:4], *y[:4]
-        )
+        if backend.is_rational:
+            p, overlap = backend.turn(m, rank, _aim(dtype, KERNEL_FLOOR, options), options.keeps)
+        else:
+            overlap = gap.overlap(p := iterated(m), m)
+        value = _distance(backend, x, y, overlap, options, operands, p, m, *x[:4], *y[:4])
         return value, TurnAndCross(p.to(dtype), m.to(dtype))
 
     def spread_slopes(
@@ -210,16 +244,23 @@ class FeatureRoute(RowsRoute):
     @abstractmethod
     def rank(self, side: Any) -> Tensor: ...
 
+    @abstractmethod
+    def turn(self, backend: Backend, x: Any, y: Any, aim: Aim, keeps: bool) -> tuple[Tensor, Tensor]:
+        """`Backend.turn` of Rx Ry^T."""
+
     def meet(self, backend: Backend, x: Any, y: Any, options: Options) -> tuple[Tensor, Turn]:
         batches, dtype = _batches(x, y, options), x.values.dtype
-        if not options.measures:
+        if not (options.measures or backend.is_rational):
             m = backend.matmul(x.r, y.r.mT, dtype)
             value, p = backend.loss(*batches, m, polar_schedule(dtype, min(m.shape[-2:])))
             return value, Turn(p)
-        p, overlap = align(backend, x.r, y.r, self.rank(x).minimum(self.rank(y)), dtype)
-        value = _measure(
-            backend, *batches, p.dtype, overlap, options, lambda rx, ry, p: (rx, ry, p), x.r, y.r, p
-        )
+        rank = self.rank(x).minimum(self.rank(y))
+        if backend.is_rational:
+            p, overlap = self.turn(backend, x, y, _aim(dtype, FAINTEST, options), options.keeps)
+        else:
+            p, overlap = align(backend, x.r, y.r, rank)
+        operands = functools.partial(residual_operands, backend)
+        value = _distance(backend, *batches, overlap, options, operands, x.r, y.r, rank, p)
         return value, Turn(p.to(dtype))
 
 
@@ -245,12 +286,13 @@ class Cholesky(FeatureRoute):
     def rank(self, side: CholeskySide) -> Tensor:
         return Factor(side.r, side.pivots).rank
 
+    def turn(self, backend: Backend, x: Any, y: Any, aim: Aim, keeps: bool) -> tuple[Tensor, Tensor]:
+        return backend.meet(Factor(x.r, x.pivots), Factor(y.r, y.pivots), aim, keeps)
+
     def sides(
         self, backend: Backend, x: Batch, y: Batch, options: Options
     ) -> tuple[CholeskySide, CholeskySide]:
-        # Dropping a share s of a trace moves the distance by at most sqrt(s) of the traces: 2e-6 here.
-        cutoff = Cutoff(1e-13, FAINTEST) if options.measures else Cutoff(1e-15, 4e-12 / x.values.shape[-1])
-        factor_x, factor_y = backend.factor(x, y, cutoff)
+        factor_x, factor_y = backend.factor(x, y, _cutoff(x.values.shape[-1], x.values.dtype, options))
         return CholeskySide(*x[:4], *factor_x), CholeskySide(*y[:4], *factor_y)
 
     def spread_slopes(
@@ -294,6 +336,10 @@ class Qr(FeatureRoute):
 
     def rank(self, side: QrSide) -> Tensor:
         return side.rank
+
+    def turn(self, backend: Backend, x: Any, y: Any, aim: Aim, keeps: bool) -> tuple[Tensor, Tensor]:
+        rank = int(x.rank.minimum(y.rank).max())
+        return backend.turn(backend.matmul(x.r, y.r.mT, x.r.dtype), rank, aim, keeps)
 
     def sides(self, backend: Backend, x: Batch, y: Batch, options: Options) -> tuple[QrSide, QrSide]:
         return self._side(backend, x), self._side(backend, y)

@@ -16,8 +16,8 @@ from ..backends.operands import Factor
 from ..backends.reference import Backend
 from ..backends.scaling import reciprocal_or_zero
 from .factor import factor_matrix
-from .roots import Options, cut_share, inverse_root_of, root_of
-from .route import Route, Spec
+from .roots import Options, RootRoute, cut_share, inverse_root_of, root_of
+from .route import Spec
 from .symmetric import diagonal, symmetric_part
 
 # An eigenvalue above this share of the largest has five digits or more.
@@ -32,8 +32,8 @@ class Eigenbasis(NamedTuple):
     threshold: Tensor  # wide, as in `InverseState`
 
 
-class Spectral(Route):
-    inputs, state = ("a",), Eigenbasis._fields[1:]
+class Spectral(RootRoute):
+    state = Eigenbasis._fields[1:]
 
     def __init__(self, inverse: bool) -> None:
         self.inverse, self.name = inverse, "inverse_root_spectral" if inverse else "root_spectral"

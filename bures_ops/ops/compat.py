@@ -29,6 +29,7 @@ _keys_of_tensor = _find("torch._C", "_dispatch_keys")
 _no_transforms = _find("torch._C", "_DisableFuncTorch")
 _no_modes = _find("torch.utils._python_dispatch", "_disable_current_modes")
 _forward_mode = _find("torch.autograd.forward_ad", "_set_fwd_grad_enabled")
+_transforms_are_active = _find("torch._C", "_are_functorch_transforms_active")
 _no_dynamo = _find("torch", "_disable_dynamo")
 
 
@@ -64,6 +65,11 @@ def is_unobserved(tensors: Sequence[Tensor]) -> bool:
     return _keys_of_thread().raw_repr() == thread and dense.issuperset(
         [_keys_of_tensor(t).raw_repr() for t in tensors]
     )
+
+
+def is_transformed() -> bool:
+    """Whether a transform of torch.func is running, which may hide that a tensor needs a gradient."""
+    return _transforms_are_active is not None and bool(_transforms_are_active())
 
 
 def register_derivative(library: torch.library.Library, name: str, apply: Callable[..., Any]) -> None:

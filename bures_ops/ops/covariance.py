@@ -9,11 +9,13 @@ from torch import Tensor
 from ..backends.operands import Factor
 from ..backends.reference import Backend
 from ..linalg import covariance
-from ..linalg.route import Route, Spec
+from ..linalg.pairs import PairRoute
+from ..linalg.route import Spec
 from ..selection import routes
+from ..selection.table import select
 from . import checks, hermitian
+from .choice import compute, register
 from .distance import finished
-from .fused import Fused, guessed
 from .primitives import Options, factor, nuclear_norm
 from .registration import Derivatives, Operator, Tensors, publish
 
@@ -25,10 +27,14 @@ def covariance_distance(a: Tensor, b: Tensor, *, squared: bool = True, backend: 
     is_complex = a.is_complex() or b.is_complex()
     if is_complex:
         a, b = hermitian.as_real(a), hermitian.as_real(b)
-    spec_a, spec_b = guessed(a), guessed(b)
-    route = routes.for_covariances(spec_a.shape[-1], a.dtype, a.device, backend)
-    (square,) = _OPERATORS[route]((a, b), covariance.Options(backend, route.keeps_meetings(spec_a, spec_b)))
+    square = compute(_choose, (a, b), covariance.Options(backend, True))
     return finished(square / 2 if is_complex else square, squared)
+
+
+def _choose(inputs: Sequence[Spec], device: torch.device, options: covariance.Options) -> PairRoute:
+    if device.type == "cpu" and select(options.backend, device).is_rational:
+        return covariance.ITERATED
+    return routes.for_covariances(inputs[0].shape[-1], inputs[0].dtype, device, options.backend)
 
 
 def _definition(_: Any, options: covariance.Options, a: Tensor, b: Tensor) -> Tensor:
@@ -38,10 +44,8 @@ def _definition(_: Any, options: covariance.Options, a: Tensor, b: Tensor) -> Te
     )
 
 
-_OPERATORS: dict[Route, Fused] = {
-    route: Fused(route, covariance.Options, _definition)
-    for route in (covariance.ITERATED, covariance.SPECTRAL)
-}
+for _route in (covariance.ITERATED, covariance.SPECTRAL):
+    register(_route, covariance.Options, _definition)
 
 
 class _BetweenFactors(Operator):
@@ -56,8 +60,9 @@ class _BetweenFactors(Operator):
 
     def kernel(self, backend: Backend, inputs: Tensors, options: Options) -> Tensors:
         a, b = (covariance.Factored.of(r, Factor(r, pivots)) for r, pivots in (inputs[:2], inputs[2:]))
-        route = routes.for_covariances(a.r.shape[-1], a.r.dtype, a.r.device, options.backend)
-        return [route.meet(backend, a, b, options)[0]]
+        value_only = covariance.Options(options.backend, keeps=False)
+        route = _choose([Spec(a.r.shape, a.r.dtype)], a.r.device, value_only)
+        return [route.meet(backend, a, b, value_only)[0]]
 
     def vjp(self, *_: Any) -> Derivatives:
         raise NotImplementedError("the distance between two Moments has no derivative")

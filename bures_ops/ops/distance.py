@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from ..linalg.pairs import PairRoute
 from ..linalg.route import Route, Spec
 from ..selection import routes
 from . import checks
-from .fused import Fused, guessed
+from .choice import compute, register
 from .primitives import factor, nuclear_norm
 from .registration import publish
 
@@ -48,7 +49,9 @@ def distance(
     x, y = checks.batch("phi_real", phi_real, least_rows), checks.batch("phi_fake", phi_fake, least_rows)
     measures = not (normalize and squared)
     options = rows.Options(backend, True, center, eps if normalize else None, covariance, measures, False)
-    return finished(_between(*checks.pair("phi_real and phi_fake", x, y), expression, options), squared)
+    return finished(
+        compute(_choose, checks.pair("phi_real and phi_fake", x, y), options, expression), squared
+    )
 
 
 @publish('frechet_distance(Tensor x, Tensor y, *, bool squared=True, str backend="auto") -> Tensor')
@@ -58,7 +61,7 @@ def frechet_distance(x: Tensor, y: Tensor, *, squared: bool = True, backend: str
     options = rows.Options(
         backend, True, center=True, eps=None, covariance="unbiased", measures=True, means=True
     )
-    return finished(_between(*checks.pair("x and y", x, y), "auto", options), squared)
+    return finished(compute(_choose, checks.pair("x and y", x, y), options, "auto"), squared)
 
 
 def finished(square: Tensor, squared: bool) -> Tensor:
@@ -69,33 +72,12 @@ def finished(square: Tensor, squared: bool) -> Tensor:
     return torch.where(is_zero, 0, torch.where(is_zero, 1, square).sqrt())
 
 
-def _between(x: Tensor, y: Tensor, expression: str, options: rows.Options) -> Tensor:
-    shape_x: tuple[int, ...] = x.shape
-    shape_y: tuple[int, ...] = y.shape
-    if torch.SymInt not in map(type, (*shape_x, *shape_y)):
-        operator, options = _known_plan(shape_x, shape_y, x.dtype, x.device, expression, options)
-    else:
-        shape_x, shape_y = guessed(x).shape, guessed(y).shape
-        if expression == "auto" and not torch.compiler.is_exporting():
-            # The full count of operations would tie a compiled graph to nearly these sizes.
-            expression = "feature" if shape_x[-1] < shape_x[-2] and shape_x[-1] < shape_y[-2] else "kernel"
-        operator, options = _plan(shape_x, shape_y, x.dtype, x.device, expression, options)
-    return operator((x, y), options)[0]
-
-
-def _plan(
-    x: tuple[int, ...],
-    y: tuple[int, ...],
-    dtype: torch.dtype,
-    device: torch.device,
-    expression: str,
-    options: rows.Options,
-) -> tuple[Fused, rows.Options]:
-    route = routes.for_rows(x[-2], y[-2], x[-1], dtype, device, expression, options.measures)
-    return _OPERATORS[route], options._replace(keeps=route.keeps_meetings(Spec(x, dtype), Spec(y, dtype)))
-
-
-_known_plan = functools.lru_cache(maxsize=256)(_plan)
+def _choose(inputs: Sequence[Spec], device: torch.device, options: rows.Options, expression: str) -> Route:
+    (x, dtype), (y, _) = inputs
+    if expression == "auto" and torch.SymInt in map(type, (*x, *y)):
+        # The full count of operations would tie a compiled graph to nearly these sizes.
+        expression = "feature" if x[-1] < x[-2] and x[-1] < y[-2] else "kernel"
+    return routes.for_rows(x[-2], y[-2], x[-1], dtype, device, expression, options.measures)
 
 
 def _prepared(values: Tensor, how: Preparation) -> Tensor:
@@ -122,7 +104,5 @@ def _definition(route: PairRoute, _: Any, options: rows.Options, real: Tensor, f
     return value
 
 
-_OPERATORS: dict[Route, Fused] = {
-    route: Fused(route, rows.Options, functools.partial(_definition, route))
-    for route in (rows.KERNEL, rows.LONG_KERNEL, rows.CHOLESKY, rows.QR)
-}
+for _route in (rows.KERNEL, rows.LONG_KERNEL, rows.CHOLESKY, rows.QR):
+    register(_route, rows.Options, functools.partial(_definition, _route))

@@ -13,20 +13,19 @@ import torch
 from torch import Tensor
 
 from ..backends.reference import Backend
-from ..linalg.pairs import PairRoute
 from ..linalg.route import Route, Spec
 from . import compat
 from .checks import leading
 from .registration import Derivatives, Operator, Tensors, or_zero
 
-# definition(state by name, options, *inputs) -> the result, in any float dtype
+# definition(a function that gives the state by name, options, *inputs) -> the result, in any float dtype
 Definition = Callable[..., Tensor]
 
 
 class Fused(Operator):
     def __init__(self, route: Route, options: Any, definition: Definition) -> None:
         self.route, self.keeps_results = route, route.needs_result
-        self.broadcasts = isinstance(route, PairRoute)
+        self.broadcasts = len(route.inputs) == 2
         super().__init__(route.name, route.inputs, ["result"], route.state, options)
         # Only the needed sides cost anything, and a fixed number of outputs lets torch batch the call.
         choices = filter(any, product((False, True), repeat=len(route.inputs)))
@@ -42,9 +41,10 @@ class Fused(Operator):
         return self.route.forward(backend, inputs, options)
 
     def restacked(self, inputs: Tensors, options: Any) -> Any:
-        if not isinstance(self.route, PairRoute):
-            return options
-        return options._replace(keeps=self.route.keeps_meetings(*(guessed(t) for t in inputs)))
+        return options._replace(keeps=self.route.keeps_state([guessed(t) for t in inputs], options.keeps))
+
+    def state_of(self, inputs: Tensors, options: Any) -> dict[str, Tensor]:
+        return dict(zip(self.route.state, self._differentiable(inputs, options)[1:], strict=True))
 
     def vjp(
         self, inputs: Tensors, outputs: Tensors, cotangents: Any, needs: Sequence[bool], options: Any
@@ -53,7 +53,7 @@ class Fused(Operator):
         return [next(found) if needed else None for needed in needs]
 
     def jvp(self, inputs: Tensors, outputs: Tensors, tangents: Any, options: Any) -> Derivatives:
-        if not isinstance(self.route, PairRoute):  # the derivative of a matrix function is its own adjoint
+        if not self.broadcasts:  # the derivative of a matrix function is its own adjoint
             return self.vjp(inputs, outputs, tangents, [True], options)
         pairs = torch.broadcast_shapes(*(t.shape[:-2] for t in inputs))
         each = [t.expand((*pairs, *t.shape[len(pairs) :])) for t in (*inputs, *outputs)]
@@ -92,8 +92,8 @@ class _Gradient(Operator):
         return self.route.backward(backend, inputs[0], inputs[1 : 1 + self.count], state, self.needs, options)
 
     def _told(self, last: Sequence[int], options: Any) -> Any:
-        """Under vmap, forward may have dropped the meetings that the options promised. The state shows it."""
-        if self.count == 2 and len(last) and last[-1] == 0:
+        """Under vmap, forward may have dropped the state that the options promised. Its shape shows it."""
+        if len(last) and last[-1] == 0:
             return options._replace(keeps=False)
         return options
 
@@ -117,7 +117,7 @@ class _Gradient(Operator):
         vjp: Any = _autograd_vjp if compat.is_unobserved(inputs) else torch.func.vjp
 
         def gradients(upstream: Tensor, *operands: Tensor) -> Tensors:
-            result, pull_back = vjp(functools.partial(self.definition, state, options), *operands)
+            result, pull_back = vjp(functools.partial(self.definition, lambda: state, options), *operands)
             return tuple(compress(pull_back(upstream.to(result.dtype)), self.needs))
 
         found: tuple[Tensors, Callable[..., Tensors]] = vjp(gradients, *inputs[: 1 + self.count])

@@ -1,14 +1,17 @@
 """`torch.ops.bures.sqrtm` and `torch.ops.bures.inv_sqrtm`."""
 
+from collections.abc import Callable, Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from ..linalg import roots, spectral
-from ..linalg.route import Route
+from ..linalg.route import Route, Spec
 from ..linalg.symmetric import diagonal, identity, symmetric_part
 from ..selection import routes
 from . import checks, hermitian
-from .fused import Fused, guessed
+from .choice import compute, register
 from .primitives import factor, polar, solve
 from .registration import publish
 
@@ -30,18 +33,21 @@ def _root(name: str, a: Tensor, options: roots.Options) -> Tensor:
     a = checks.matrix("a", a)
     if a.is_complex():
         return hermitian.as_complex(_root(name, hermitian.as_real(a), options))
-    route = routes.for_root(name, guessed(a).shape[-1], a.dtype, a.device, options.backend)
-    return _OPERATORS[route]((a,), options)[0]
+    return compute(_choose, (a,), options, name)
 
 
-def _define_root(_: dict[str, Tensor], options: roots.Options, a: Tensor) -> Tensor:
+def _choose(inputs: Sequence[Spec], device: torch.device, options: roots.Options, name: str) -> Route:
+    return routes.for_root(name, inputs[0].shape[-1], inputs[0].dtype, device, options.backend)
+
+
+def _define_root(_: Any, options: roots.Options, a: Tensor) -> Tensor:
     r = factor(a, options.backend).r
     return symmetric_part(polar(r, options.backend).mT @ r)
 
 
-def _define_inverse_root(state: dict[str, Tensor], options: roots.Options, a: Tensor) -> Tensor:
+def _define_inverse_root(state: Callable[[], dict[str, Tensor]], options: roots.Options, a: Tensor) -> Tensor:
     """What lies below the threshold is replaced by something regular, and projected away at the end."""
-    threshold = state["threshold"][..., None, None]
+    threshold = state()["threshold"][..., None, None]
     a = symmetric_part(a.to(threshold.dtype))
     shifted = a - threshold * identity(a)
     # The sign's derivative has the condition of A itself, so it is left out where nothing is dropped.
@@ -55,11 +61,5 @@ def _define_inverse_root(state: dict[str, Tensor], options: roots.Options, a: Te
     )
 
 
-_OPERATORS: dict[Route, Fused] = {
-    route: Fused(route, roots.Options, definition)
-    for definition, both in (
-        (_define_root, (roots.ROOT, spectral.ROOT)),
-        (_define_inverse_root, (roots.INVERSE_ROOT, spectral.INVERSE_ROOT)),
-    )
-    for route in both
-}
+for _route in (roots.ROOT, spectral.ROOT, roots.INVERSE_ROOT, spectral.INVERSE_ROOT):
+    register(_route, roots.Options, _define_inverse_root if _route.inverse else _define_root)

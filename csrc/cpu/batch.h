@@ -116,11 +116,4 @@ inline void prepare(const Team& team, const Batch& x) {
   });
 }
 
-template <class T>
-T combine(const Batch& x, const Batch& y, const T* p, const T* m, Index count) {
-  const double a = x.size(), b = y.size();
-  const double distance = a * a + b * b - 2 * a * b * dot(p, m, count);
-  return static_cast<T>(distance < 0 ? 0 : distance);
-}
-
 }  // namespace bures

@@ -12,9 +12,10 @@ struct RowRule {
 
 class PullBack {
  public:
-  PullBack(const Batch& own, const Batch& other, double upstream)
-      : own_(own), gain_(2 * std::sqrt(own.weight) * upstream), own_size_(own.size()), other_size_(other.size()),
-        shrink_(reciprocal_or_zero(std::sqrt(*own.trace))) {}
+  // With `means`, the distance also holds the squared distance between the column means.
+  PullBack(const Batch& own, const Batch& other, double upstream, bool means = false)
+      : own_(own), other_mean_(other.mean), gain_(2 * std::sqrt(own.weight) * upstream), own_size_(own.size()),
+        other_size_(other.size()), shrink_(reciprocal_or_zero(std::sqrt(*own.trace))), pull_(means ? 2 * upstream : 0) {}
 
   // `overlap` is the inner product of row i of H with unit row i.
   RowRule rule(Index i, double overlap) const {
@@ -44,7 +45,10 @@ class PullBack {
   void center(Range rows, Range columns, const double* sums, T* means, T* out) const {
     if (!own_.center) return;
     const double share = 1.0 / own_.values.rows;
-    for (Index j = 0; j < columns.size(); j++) means[j] = static_cast<T>(sums[j] * share);
+    for (Index j = 0; j < columns.size(); j++) {
+      const double gap = pull_ == 0 ? 0 : own_.mean[columns.begin + j] - other_mean_[columns.begin + j];
+      means[j] = static_cast<T>((sums[j] - pull_ * gap) * share);
+    }
     for (Index i = rows.end; i-- > rows.begin;) {
       T* __restrict row = out + i * own_.values.columns + columns.begin;
       for (Index j = 0; j < columns.size(); j++) row[j] -= means[j];
@@ -53,28 +57,36 @@ class PullBack {
 
  private:
   const Batch own_;
-  const double gain_, own_size_, other_size_, shrink_;
+  const double* const other_mean_;
+  const double gain_, own_size_, other_size_, shrink_, pull_;
 };
+
+// The inner products of the rows of P and M, as the flag of P shows both. They are those of H with the unit rows.
+template <class T>
+void row_overlaps(const Team& team, const Tensor& p, const T* m, Index m_stride, double* overlaps) {
+  const Range mine = team.share(p.height(), kWide);
+  p.visit([&](const auto* data) {
+    if (!p.is_transposed) {
+      for (Index i = mine.begin; i < mine.end; i++) overlaps[i] = dot(data + i * p.columns, m + i * m_stride, p.columns);
+      return;
+    }
+    std::fill(overlaps + mine.begin, overlaps + mine.end, 0.0);
+    for (Index k = 0; k < p.rows; k++)
+      for (Index i = mine.begin; i < mine.end; i++) overlaps[i] += double(data[k * p.columns + i]) * m[k * m_stride + i];
+  });
+  team.barrier();
+}
 
 // H = P (other's unit rows). Members take strips of columns, each finished while it is in L2.
 template <class T>
-void kernel_gradient(const Team& team, const Batch& own, const Batch& other, const Tensor& p, const Tensor& m,
-                     double upstream, T* out) {
+void kernel_gradient(const Team& team, const PullBack& pull_back, const Batch& own, const Batch& other, const Tensor& p,
+                     const double* overlaps, T* out) {
   const Index n = own.values.rows, depth = other.values.rows, d = own.values.columns;
-  const PullBack pull_back(own, other, upstream);
   Scratch scratch(team);
   const Source others = unit_rows(team, scratch, other);
-  double* overlaps = scratch.array<double>(n);
   RowRule* rules = scratch.array<RowRule>(n);
   const Range rows = team.share(n, 8);
-  const T *p_data = static_cast<const T*>(p.data), *m_data = static_cast<const T*>(m.data);
-  std::fill(overlaps + rows.begin, overlaps + rows.end, 0.0);
-  if (own.eps != 0 && p.is_transposed)
-    for (Index k = 0; k < depth; k++)
-      for (Index i = rows.begin; i < rows.end; i++) overlaps[i] += double(p_data[k * n + i]) * m_data[k * n + i];
-  else if (own.eps != 0)
-    for (Index i = rows.begin; i < rows.end; i++) overlaps[i] = dot(p_data + i * depth, m_data + i * depth, depth);
-  for (Index i = rows.begin; i < rows.end; i++) rules[i] = pull_back.rule(i, overlaps[i]);
+  for (Index i = rows.begin; i < rows.end; i++) rules[i] = pull_back.rule(i, own.eps == 0 ? 0 : overlaps[i]);
   const Matrix<T> left = scratch.matrix<T>(n, depth);
   pack(team, Source{p}, n, depth, left);
 
@@ -107,10 +119,9 @@ void kernel_gradient(const Team& team, const Batch& own, const Batch& other, con
 }
 
 // H = (own unit rows) T, in float64. Members take blocks of rows.
-inline void feature_gradient(const Team& team, const Batch& own, const Batch& other, const Tensor& transport,
-                             double upstream, float* out) {
+template <class T>
+void feature_gradient(const Team& team, const PullBack& pull_back, const Batch& own, const Tensor& transport, T* out) {
   const Index n = own.values.rows, d = own.values.columns;
-  const PullBack pull_back(own, other, upstream);
   Scratch scratch(team);
   const Source units = unit_rows(team, scratch, own);
   const Matrix<double> t = scratch.matrix<double>(d, d), sums = scratch.matrix<double>(team.size, d);
@@ -136,7 +147,7 @@ inline void feature_gradient(const Team& team, const Batch& own, const Batch& ot
   const Range columns = team.share(d, 8);
   for (int member = 1; member < team.size; member++)
     for (Index j = columns.begin; j < columns.end; j++) sums[0][j] += sums[member][j];
-  float* means = scratch.array<float>(team.size * d);  // its barrier also completes the sums
+  T* means = scratch.array<T>(team.size * d);  // its barrier also completes the sums
   pull_back.center(rows, {0, d}, sums[0], means + team.rank * d, out);
 }
 

@@ -1,102 +1,13 @@
 // The Python entry points. They take addresses and sizes, so the build needs no torch; bures_ops/backends/cpp.py
 // is their only caller. Each begins with the number of threads and of batch entries.
-#define PY_SSIZE_T_CLEAN
-#include <Python.h>
+#include "operators.h"
 
-#include "gradient.h"
-#include "solve.h"
+#include "moments.h"
 #include "sylvester.h"
 
 namespace {
 
 using namespace bures;
-
-// Converters for "O&".
-
-int to_address(PyObject* object, void* out) {
-  *static_cast<void**>(out) = PyLong_AsVoidPtr(object);
-  return !PyErr_Occurred();
-}
-
-int to_tensor(PyObject* object, void* out) {
-  void* data;
-  int is_double, is_transposed;
-  long long rows, columns;
-  if (!PyArg_ParseTuple(object, "O&ppLL", to_address, &data, &is_double, &is_transposed, &rows, &columns)) return 0;
-  *static_cast<Tensor*>(out) = {data, is_double != 0, is_transposed != 0, rows, columns};
-  return 1;
-}
-
-int to_batch(PyObject* object, void* out) {
-  Batch& x = *static_cast<Batch*>(out);
-  int center;
-  if (!PyArg_ParseTuple(object, "O&O&O&O&pdd", to_tensor, &x.values, to_address, &x.mean, to_address, &x.norms,
-                        to_address, &x.trace, &center, &x.eps, &x.weight))
-    return 0;
-  x.center = center;
-  return 1;
-}
-
-int to_factor(PyObject* object, void* out) {
-  Factor& factor = *static_cast<Factor*>(out);
-  long long d;
-  if (!PyArg_ParseTuple(object, "O&O&L", to_address, &factor.r, to_address, &factor.pivots, &d)) return 0;
-  factor.d = d;
-  return 1;
-}
-
-int to_schedule(PyObject* object, void* out) {
-  const char* bytes = PyBytes_AsString(object);
-  if (!bytes) return 0;
-  const Index length = PyBytes_Size(object) / (3 * sizeof(double));
-  *static_cast<Schedule*>(out) = {reinterpret_cast<const double(*)[3]>(bytes), length};
-  return 1;
-}
-
-PyObject* none_if(bool finished) { return finished ? Py_NewRef(Py_None) : nullptr; }
-
-struct Call {
-  int threads;
-  long long entries;
-
-  // A large result is fresh from the system, and its page faults can cost as much as computing it.
-  void expect(const Tensor& result) const {
-    prefer_huge_pages(result.data, entries * result.rows * result.columns * (result.is_double ? 8 : 4));
-  }
-  void expect(const Factor& result) const { expect(Tensor{result.r, true, false, result.d, result.d}); }
-
-  // `work` is one entry's float32 operations, or what it costs in them.
-  template <class Kernel>
-  PyObject* run(double work, double phases, Kernel kernel) const {
-    return none_if(finishes(work, phases, kernel));
-  }
-
-  // If not, a Python error is set.
-  template <class Kernel>
-  bool finishes(double work, double phases, Kernel kernel) const {
-    PyThreadState* state = PyEval_SaveThread();
-    auto handler_raised = [&] {
-      PyEval_RestoreThread(state);
-      const bool raised = PyErr_CheckSignals() != 0;
-      state = PyEval_SaveThread();
-      return raised;
-    };
-    Interruption interruption(handler_raised);
-    const bool finished = run_entries(entries, threads, work, phases, interruption, kernel);
-    PyEval_RestoreThread(state);
-    if (interruption.happened()) return false;
-    if (!finished) PyErr_SetString(PyExc_MemoryError, "bures_ops could not allocate its working memory");
-    return finished;
-  }
-};
-
-// A pass over memory, in operations per element.
-constexpr double kPass = 30;
-
-double elements(const Tensor& t) { return double(t.rows) * t.columns; }
-
-template <class Pointer>
-using Pointee = std::remove_pointer_t<Pointer>;
 
 PyObject* py_matmul(PyObject*, PyObject* args) {
   Call call;
@@ -119,22 +30,18 @@ PyObject* py_prepare(PyObject*, PyObject* args) {
                   [&](const Team& team, Index i) { prepare(team, sides[i % 2].entry(i / 2)); });
 }
 
-bool run_cross(Call call, const Batch& x, const Batch& y, const Tensor& out) {
-  const double work = 2 * elements(out) * x.values.columns + kPass * (elements(x.values) + elements(y.values));
-  return call.finishes(work, 2, [&](const Team& team, Index i) {
-    Scratch scratch(team);
-    const Source left = unit_rows(team, scratch, x.entry(i)), right = unit_rows(team, scratch, y.entry(i));
-    multiply_into(team, left, right.flipped(), out.entry(i));
-  });
-}
-
 PyObject* py_cross(PyObject*, PyObject* args) {
   Call call;
   Batch x, y;
   Tensor out;
   if (!PyArg_ParseTuple(args, "iLO&O&O&", &call.threads, &call.entries, to_batch, &x, to_batch, &y, to_tensor, &out))
     return nullptr;
-  return none_if(run_cross(call, x, y, out));
+  const double work = 2 * elements(out) * x.values.columns + kPass * (elements(x.values) + elements(y.values));
+  return call.run(work, 2, [&](const Team& team, Index i) {
+    Scratch scratch(team);
+    const Source left = unit_rows(team, scratch, x.entry(i)), right = unit_rows(team, scratch, y.entry(i));
+    multiply_into(team, left, right.flipped(), out.entry(i));
+  });
 }
 
 PyObject* py_factor(PyObject*, PyObject* args) {
@@ -191,18 +98,7 @@ PyObject* py_solve(PyObject*, PyObject* args) {
     return nullptr;
   call.expect(Tensor{out, true, false, b.rows, b.columns});
   return call.run(3 * elements(b) * (factor.d + kPass), 2, [&](const Team& team, Index i) {
-    solve(team, factor.entry(i), b.entry(i), out + i * factor.d * b.columns);
-  });
-}
-
-// `then(team, entry)` follows each polar factor, while that is in cache.
-template <class Then>
-PyObject* run_polar(Call call, const Tensor& m, Schedule schedule, bool trim, const Tensor& out, Then then) {
-  call.expect(out);
-  const double work = (m.is_double ? 8 : 4) * elements(m) * std::min(m.rows, m.columns) * schedule.length;
-  return call.run(work, 3 * schedule.length, [&](const Team& team, Index i) {
-    m.visit([&](auto* data) { polar<Pointee<decltype(data)>>(team, m.entry(i), out.entry(i), schedule, trim); });
-    then(team, i);
+    solve(team, factor.entry(i), Source{b.entry(i)}, b.columns, out + i * factor.d * b.columns);
   });
 }
 
@@ -213,7 +109,11 @@ PyObject* py_polar(PyObject*, PyObject* args) {
   if (!PyArg_ParseTuple(args, "iLO&O&O&", &call.threads, &call.entries, to_tensor, &m, to_schedule, &schedule,
                         to_tensor, &out))
     return nullptr;
-  return run_polar(call, m, schedule, false, out, [](const Team&, Index) {});
+  call.expect(out);
+  const double work = (m.is_double ? 8 : 4) * elements(m) * std::min(m.rows, m.columns) * schedule.length;
+  return call.run(work, 3 * schedule.length, [&](const Team& team, Index i) {
+    m.visit([&](auto* data) { polar<Pointee<decltype(data)>>(team, m.entry(i), out.entry(i), schedule); });
+  });
 }
 
 PyObject* py_sylvester(PyObject*, PyObject* args) {
@@ -232,29 +132,56 @@ PyObject* py_sylvester(PyObject*, PyObject* args) {
   });
 }
 
-// Backend.loss, or with `fills_m` Backend.kernel_loss. No later round follows, so the iteration may trim M.
-PyObject* py_loss(PyObject*, PyObject* args) {
+PyObject* py_turn(PyObject*, PyObject* args) {
   Call call;
-  Batch x, y;
-  Tensor m;
-  int fills_m;
-  Schedule schedule;
-  void *p_data, *out;
-  if (!PyArg_ParseTuple(args, "iLO&O&O&pO&O&O&", &call.threads, &call.entries, to_batch, &x, to_batch, &y, to_tensor, &m,
-                        &fills_m, to_schedule, &schedule, to_address, &p_data, to_address, &out))
+  Tensor m, p;
+  long long rank;
+  Aim aim;
+  double* out;
+  if (!PyArg_ParseTuple(args, "iLO&LO&O&O&", &call.threads, &call.entries, to_tensor, &m, &rank, to_struct<Aim>, &aim,
+                        to_tensor, &p, to_address, &out))
     return nullptr;
-  if (fills_m && !run_cross(call, x, y, m)) return nullptr;
-  const Tensor p{p_data, m.is_double, false, m.rows, m.columns};
-  const Index count = p.rows * p.columns;
-  return run_polar(call, m, schedule, true, p, [&](const Team& team, Index i) {
-    team.barrier();
-    if (team.leads())
-      p.visit([&](auto* data) {
-        using T = Pointee<decltype(data)>;
-        const T* cross = static_cast<T*>(m.data) + i * count;
-        static_cast<T*>(out)[i] = combine(x.entry(i), y.entry(i), data + i * count, cross, count);
-      });
+  const Index height = std::max(m.rows, m.columns), k = std::min(m.rows, m.columns);
+  m.is_transposed = p.is_transposed = m.rows < m.columns;
+  return call.run(12 * elements(m) * (k + kPass) + 1e5, 20, [&](const Team& team, Index i) {
+    Scratch scratch(team);
+    const Cross cross{scratch.matrix<double>(height, k), height, k, std::clamp<Index>(rank, 0, k)};
+    pack(team, Source{m.entry(i)}, height, k, cross.m);
+    const double overlap = turn(team, cross, aim, p.data ? p.entry(i) : p);
+    if (team.leads()) out[i] = overlap;
   });
+}
+
+PyObject* py_meet(PyObject*, PyObject* args) {
+  Call call;
+  Factor a, b;
+  Aim aim;
+  Tensor p;
+  double* out;
+  if (!PyArg_ParseTuple(args, "iLO&O&O&O&O&", &call.threads, &call.entries, to_factor, &a, to_factor, &b, to_struct<Aim>,
+                        &aim, to_tensor, &p, to_address, &out))
+    return nullptr;
+  return call.run(12.0 * a.d * a.d * (a.d + kPass) + 1e5, 20, [&](const Team& team, Index i) {
+    const double overlap = meet(team, a.entry(i), b.entry(i), 1, aim, p.data ? p.entry(i) : p);
+    if (team.leads()) out[i] = overlap;
+  });
+}
+
+PyObject* py_accumulate(PyObject*, PyObject* args) {
+  Call call{0, 1};
+  Tensor rows;
+  Tally tally;
+  if (!PyArg_ParseTuple(args, "iO&O&O&O&O&", &call.threads, to_tensor, &rows, to_address, &tally.count, to_address,
+                        &tally.origin, to_address, &tally.offset, to_address, &tally.scatter))
+    return nullptr;
+  bool is_finite = false;
+  const double work = 2 * (rows.rows + kPass) * rows.columns * (rows.columns + kPass);
+  // Once begun, the update must end. Python handles a signal after it.
+  call.listens = false;
+  const bool finished = call.finishes(work, 2, [&](const Team& team, Index) {
+    if (accumulate(team, rows, tally) && team.leads()) is_finite = true;
+  });
+  return finished ? PyBool_FromLong(is_finite) : nullptr;
 }
 
 PyObject* py_kernel_gradient(PyObject*, PyObject* args) {
@@ -267,13 +194,17 @@ PyObject* py_kernel_gradient(PyObject*, PyObject* args) {
                         &is_second, to_tensor, &p, to_address, &m_data, to_address, &upstream, to_address, &out_data))
     return nullptr;
   p.is_transposed = is_second;
-  Tensor m = p, out = own.values;
-  m.data = m_data, out.data = out_data;
+  Tensor out = own.values;
+  out.data = out_data;
   call.expect(out);
   return call.run(2 * elements(out) * (other.values.rows + kPass), 2, [&](const Team& team, Index i) {
     out.entry(i).visit([&](auto* data) {
-      const double gain = static_cast<decltype(data)>(upstream)[i];
-      kernel_gradient(team, own.entry(i), other.entry(i), p.entry(i), m.entry(i), gain, data);
+      using T = Pointee<decltype(data)>;
+      Scratch scratch(team);
+      double* overlaps = scratch.array<double>(out.rows);
+      if (own.eps != 0) row_overlaps(team, p.entry(i), static_cast<T*>(m_data) + i * p.rows * p.columns, p.columns, overlaps);
+      const PullBack pull_back(own.entry(i), other.entry(i), static_cast<T*>(upstream)[i]);
+      kernel_gradient(team, pull_back, own.entry(i), other.entry(i), p.entry(i), overlaps, data);
     });
   });
 }
@@ -289,7 +220,8 @@ PyObject* py_feature_gradient(PyObject*, PyObject* args) {
   call.expect(Tensor{out, false, false, own.values.rows, own.values.columns});
   const Index count = own.values.rows * own.values.columns;
   return call.run(4.0 * count * (transport.rows + kPass), 3, [&](const Team& team, Index i) {
-    feature_gradient(team, own.entry(i), other.entry(i), transport.entry(i), upstream[i], out + i * count);
+    const PullBack pull_back(own.entry(i), other.entry(i), upstream[i]);
+    feature_gradient(team, pull_back, own.entry(i), transport.entry(i), out + i * count);
   });
 }
 
@@ -315,7 +247,15 @@ PyMethodDef methods[] = {
     {"solve", py_solve, METH_VARARGS, nullptr},
     {"polar", py_polar, METH_VARARGS, nullptr},
     {"sylvester", py_sylvester, METH_VARARGS, nullptr},
-    {"loss", py_loss, METH_VARARGS, nullptr},
+    {"turn", py_turn, METH_VARARGS, nullptr},
+    {"meet", py_meet, METH_VARARGS, nullptr},
+    {"accumulate", py_accumulate, METH_VARARGS, nullptr},
+    {"rows", py_direct<DirectRows>, METH_VARARGS, nullptr},
+    {"covariances", py_direct<DirectCovariances>, METH_VARARGS, nullptr},
+    {"roots", py_direct<DirectRoots>, METH_VARARGS, nullptr},
+    {"tiny_rows", py_tiny<Tiny::kRows>, METH_VARARGS, nullptr},
+    {"tiny_covariances", py_tiny<Tiny::kCovariances>, METH_VARARGS, nullptr},
+    {"tiny_roots", py_tiny<Tiny::kRoots>, METH_VARARGS, nullptr},
     {"kernel_gradient", py_kernel_gradient, METH_VARARGS, nullptr},
     {"feature_gradient", py_feature_gradient, METH_VARARGS, nullptr},
     {"instruction_sets", py_instruction_sets, METH_NOARGS, nullptr},

@@ -10,13 +10,13 @@ constexpr Index kResultBlock = 288, kPackDepth = 128;
 // A float32 sum runs no longer than this before it is added in float64: rounding can be biased.
 constexpr Index kLongestSum = 32 * kPackDepth;
 
-// A B in `scratch`, whole on return. With Shape::kLower, B is A^T.
+// A B in `scratch`, whole on return. With Shape::kUpper, B is A^T.
 template <class T>
 Matrix<T> multiply(const Team& team, Scratch& scratch, const Source& a, const Source& b, Shape shape = Shape::kFull) {
   const Index n = a.height(), m = b.width(), depth = a.width();
-  const bool lower = shape == Shape::kLower;
+  const bool upper = shape == Shape::kUpper;
   const Index down = ceil_div(n, kResultBlock), across = ceil_div(m, kResultBlock);
-  const Index blocks = lower ? down * (down + 1) / 2 : down * across;
+  const Index blocks = upper ? down * (down + 1) / 2 : down * across;
   Index splits = sizeof(T) == 4 ? ceil_div(depth, kLongestSum) : 1;
   const Index to_keep_busy = std::min<Index>(team.size, ceil_div(2 * team.size, blocks));
   splits = std::min(round_up(splits, to_keep_busy), ceil_div(depth, 16));
@@ -32,13 +32,13 @@ Matrix<T> multiply(const Team& team, Scratch& scratch, const Source& a, const So
     Index task = 0;
     for (Index split = 0; split < splits; split++)
       for (Index row = 0; row < down; row++)
-        for (Index column = 0; column < (lower ? row + 1 : across); column++) {
+        for (Index column = upper ? row : 0; column < across; column++) {
           if (task++ % team.size != team.rank) continue;
           const Range is = part_of(n, row, down, kPad<T>), js = part_of(m, column, across, kPad<T>);
           const Range ks = part_of(depth, split, splits, 16);
           const Matrix<T> c = parts.block(split * rows + is.begin, js.begin, round_up(is.size(), kPad<T>),
                                           round_up(js.size(), kPad<T>));
-          const bool diagonal = lower && row == column;
+          const bool diagonal = upper && row == column;
           for (Index k = ks.begin; k < ks.end && !team.interrupted(); k += chunk) {
             const Range piece{k, std::min(k + chunk, ks.end)};
             const Index padded = round_up(piece.size(), kPad<T>);
@@ -52,7 +52,7 @@ Matrix<T> multiply(const Team& team, Scratch& scratch, const Source& a, const So
               factor = plain(left);
             }
             product(alone, factor, right.block(0, 0, piece.size(), c.columns), c, {1, T(k > ks.begin), c.data},
-                    diagonal ? Shape::kLower : Shape::kFull);
+                    diagonal ? Shape::kUpper : Shape::kFull);
           }
         }
   });
@@ -60,7 +60,7 @@ Matrix<T> multiply(const Team& team, Scratch& scratch, const Source& a, const So
   if (splits > 1) {
     for (Index top = team.rank * kPad<T>; top < rows; top += team.size * kPad<T>)
       for (Index i = top; i < top + kPad<T>; i++)
-        for (Index j = 0; j < (lower ? top + kPad<T> : parts.columns); j += kWide) {
+        for (Index j = upper ? top : 0; j < parts.columns; j += kWide) {
           Wide sum = {};
           for (Index split = 0; split < splits; split++) sum += load_wide(parts[split * rows + i] + j);
           store_wide(parts[i] + j, sum);
@@ -73,7 +73,7 @@ Matrix<T> multiply(const Team& team, Scratch& scratch, const Source& a, const So
 // A A^T in full, for the cost of half.
 template <class T>
 Matrix<T> multiply_by_transpose(const Team& team, Scratch& scratch, const Source& a) {
-  const Matrix<T> c = multiply<T>(team, scratch, a, a.flipped(), Shape::kLower);
+  const Matrix<T> c = multiply<T>(team, scratch, a, a.flipped(), Shape::kUpper);
   for (Index top = team.rank * kPad<T>; top < c.rows; top += team.size * kPad<T>) mirror_strip(c, top);
   team.barrier();
   return c;

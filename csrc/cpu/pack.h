@@ -23,6 +23,11 @@ struct Tensor {
   }
 };
 
+inline double element_of(const Tensor& t, Index i) {
+  return t.is_double ? static_cast<double*>(t.data)[i] : static_cast<float*>(t.data)[i];
+}
+inline double diagonal_entry(const Tensor& t, Index j) { return element_of(t, j * (t.columns + 1)); }
+
 // One matrix whose stored element (i, j) is read as (element - mean[j]) * scales[i] * scale.
 struct Source : Tensor {
   Index stride = columns;
@@ -124,6 +129,34 @@ void transpose(const Team& team, Matrix<T> from, Matrix<T> to) {
   const Range mine = team.share(to.rows, kLanes<T>);
   for (Index i = mine.begin; i < mine.end; i += kLanes<T>)
     for (Index j = 0; j < to.columns; j += kLanes<T>) transpose_block(from[j] + i, from.stride, to[i] + j, to.stride);
+  team.barrier();
+}
+
+inline Matrix<double> transposed_copy(const Team& team, Scratch& scratch, const Source& from) {
+  const Matrix<double> to = scratch.matrix<double>(from.width(), from.height());
+  pack(team, from.flipped(), from.width(), from.height(), to);
+  return to;
+}
+
+// Writes entry(i, j, Z[i, j...], Z[j..., i]) for a square Z, a vector of columns at a time.
+template <class Entry>
+void write_with_twins(const Team& team, const Source& z, const Tensor& out, Entry entry) {
+  const Index d = out.rows;
+  const Range mine = team.share(d, kWide);
+  const double* values = static_cast<const double*>(z.data);
+  out.visit([&](auto* data) {
+    for (Index band = mine.begin; band < mine.end; band += 32)
+      for (Index j = 0; j < d; j += kWide)
+        for (Index top = band; top < std::min(band + 32, mine.end); top += kWide) {
+          const Index rows = std::min(kWide, d - top), columns = std::min(kWide, d - j);
+          Wide twins[kWide];
+#pragma GCC unroll 8
+          for (Index i = 0; i < kWide; i++) twins[i] = i < columns ? load_wide(values + (j + i) * z.stride + top, rows) : Wide{};
+          transpose_registers<double>(twins);
+          for (Index i = top; i < top + rows; i++)
+            store_wide(data + i * d + j, entry(i, j, load_wide(values + i * z.stride + j, columns), twins[i - top]), columns);
+        }
+  });
   team.barrier();
 }
 

@@ -11,29 +11,21 @@ struct Schedule {
   Index length;
 };
 
-// How much of M the iteration needs. Factors put their rank first, so zeros at the end are dropped, and with
-// `trim` so is an end whose norm the schedule would not have lifted.
+// Factors put their rank first, so the iteration leaves out the zeros at the end of M.
 struct Extent {
   Index rows, columns;
-  double norm;
 };
 
 template <class T>
-Extent extent_of(const T* m, Index rows, Index columns, Schedule schedule, bool trim) {
-  const double norm = safe_norm(m, rows * columns), shrink = reciprocal_or_zero(norm);
-  double gain = 2;
-  for (Index step = 0; step < schedule.length; step++) gain *= schedule.steps[step][0];
+Extent extent_of(const T* m, Index rows, Index columns) {
   auto needed = [&](Index count, Index stride, Index length, Index inner_stride) {
-    for (double dropped = 0; count > 1; count--) {
-      for (Index j = 0; j < length; j++) {
-        const double lifted = m[(count - 1) * stride + j * inner_stride] * shrink * gain;
-        if (!((dropped += lifted * lifted) <= (trim ? 1 : 0))) return count;
-      }
-    }
+    for (; count > 1; count--)
+      for (Index j = 0; j < length; j++)
+        if (m[(count - 1) * stride + j * inner_stride] != 0) return count;
     return count;
   };
   const Index kept_rows = needed(rows, columns, columns, 1);
-  return {kept_rows, needed(columns, 1, kept_rows, columns), norm};
+  return {kept_rows, needed(columns, 1, kept_rows, columns)};
 }
 
 template <class T>
@@ -110,11 +102,12 @@ Matrix<T> iterate(const Team& team, Matrix<T> x, Matrix<T> spare, Index p, Index
 }
 
 template <class T>
-void polar(const Team& team, const Tensor& m, const Tensor& out, Schedule schedule, bool trim) {
-  const Extent extent = extent_of(static_cast<const T*>(m.data), m.rows, m.columns, schedule, trim);
+void polar(const Team& team, const Tensor& m, const Tensor& out, Schedule schedule) {
+  const Extent extent = extent_of(static_cast<const T*>(m.data), m.rows, m.columns);
+  const double norm = safe_norm(static_cast<const T*>(m.data), m.rows * m.columns);
   Source unit{m};
-  unit.scale = reciprocal_or_zero(extent.norm);
-  if (!(unit.scale > 0)) return fill(team, out, extent.norm * 0);
+  unit.scale = reciprocal_or_zero(norm);
+  if (!(unit.scale > 0)) return fill(team, out, norm * 0);
   const bool is_tall = extent.rows >= extent.columns;
   const Index p = std::max(extent.rows, extent.columns), k = std::min(extent.rows, extent.columns);
   Scratch scratch(team);

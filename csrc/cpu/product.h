@@ -1,6 +1,8 @@
 // The one matrix product, on padded scratch matrices: C = alpha A B + beta D.
 // A register tile is kTileRows x 3 vectors. A is broadcast, so it may have any strides; B's rows are loaded whole.
 #pragma once
+#include <cmath>
+
 #include "scratch.h"
 
 namespace bures {
@@ -31,7 +33,7 @@ struct Blend {
 
 enum class Shape {
   kFull,
-  kLower,      // only the blocks of kPad x kPad on and below the diagonal
+  kUpper,      // only the blocks of kPad x kPad on and above the diagonal
   kSymmetric,  // those, then mirrored
 };
 
@@ -67,50 +69,51 @@ void tiles(Index rows, Index depth, Left<T> a, const T* b, Index b_stride, T* c,
   }
 }
 
+// Copies the strip of rows at `top`, right of its diagonal block, to the columns below that block.
 template <class T>
 void mirror_strip(Matrix<T> c, Index top) {
   constexpr Index lanes = kLanes<T>;
   for (Index i = top; i < top + kPad<T>; i += lanes)
-    for (Index j = 0; j < top; j += lanes) transpose_block(c[i] + j, c.stride, c[j] + i, c.stride);
+    for (Index j = top + kPad<T>; j < c.columns; j += lanes) transpose_block(c[i] + j, c.stride, c[j] + i, c.stride);
+}
+
+// This member's rows of an upper triangle, which hold an even share of its area.
+inline Range share_of_triangle(const Team& team, Index size, Index unit) {
+  auto edge = [&](int rank) {
+    return std::min(size, Index(size * (1 - std::sqrt(1 - double(rank) / team.size)) / unit + 0.5) * unit);
+  };
+  return team.size == 1 ? Range{0, size} : Range{edge(team.rank), team.rank + 1 < team.size ? edge(team.rank + 1) : size};
 }
 
 // The depth is b.rows. Members take strips of C's rows. There is no barrier: C is whole after the caller's next one.
 template <class T>
 void product(const Team& team, Left<T> a, Matrix<T> b, Matrix<T> c, Blend<T> blend = {}, Shape shape = Shape::kFull) {
-  constexpr Index lanes = kLanes<T>, strip = kPad<T>;
+  constexpr Index lanes = kLanes<T>, strip = kPad<T>, panel = kTileVectors * lanes;
   const bool full = shape == Shape::kFull;
-  const Range rows = full ? team.share(c.rows, strip) : Range{0, c.rows};
-  // A triangle's strips are dealt back and forth from the longest, which evens the load.
-  auto is_mine = [&](Index top) {
-    if (full || team.size == 1) return true;
-    const Index turn = (c.rows - top - 1) / strip % (2 * team.size);
-    return turn == team.rank || turn == 2 * team.size - 1 - team.rank;
-  };
+  const Range rows = full ? team.share(c.rows, strip) : share_of_triangle(team, c.rows, strip);
   const Index step = b.rows <= kBlockDepth ? b.rows : ceil_div(b.rows, ceil_div(b.rows, kBlockDepth));
-  const Index height = full ? kBlockRows : kBlockRows * team.size;
   const bool is_long = double(b.rows) * c.rows * c.columns > kWorkPerPoll;
   for (Index k = 0; k < b.rows; k += step, blend = {blend.alpha, 1, c.data}) {
     const Index depth = std::min(step, b.rows - k);
-    for (Index first = rows.begin; first < rows.end; first += height) {
-      const Index last = std::min(first + height, rows.end);
+    auto run = [&](Index i, Index height, Index j, Index width) {
+      const auto kernel = width == panel ? tiles<T, 3> : width == lanes ? tiles<T, 1> : tiles<T, 2>;
+      const T* d = blend.d ? blend.d + i * c.stride + j : nullptr;
+      kernel(height, depth, a.at(i, k), b[k] + j, b.stride, c[i] + j, c.stride, {blend.alpha, blend.beta, d});
+    };
+    for (Index first = rows.begin; first < rows.end; first += kBlockRows) {
+      const Index last = std::min(first + kBlockRows, rows.end);
       if (is_long && team.interrupted()) return;
-      for (Index j = 0, width; j < (full ? c.columns : last); j += width) {
+      for (Index j = full ? 0 : first, width; j < c.columns; j += width) {
         // Four vectors go as two and two: a tile of one is bound by its loads.
-        width = c.columns - j == 4 * lanes ? 2 * lanes : std::min(kTileVectors * lanes, c.columns - j);
-        const Index run = full ? last - first : strip;
-        for (Index i = full ? first : std::max(first, j / strip * strip); i < last; i += run) {
-          if (!is_mine(i)) continue;
-          const Index vectors = (full ? width : std::min(width, i + strip - j)) / lanes;
-          const auto kernel = vectors == 3 ? tiles<T, 3> : vectors == 2 ? tiles<T, 2> : tiles<T, 1>;
-          const T* d = blend.d ? blend.d + i * c.stride + j : nullptr;
-          kernel(run, depth, a.at(i, k), b[k] + j, b.stride, c[i] + j, c.stride, {blend.alpha, blend.beta, d});
-        }
+        width = c.columns - j == 4 * lanes ? 2 * lanes : std::min(panel, c.columns - j);
+        const Index whole = full ? last : std::min(last, (j / strip + 1) * strip);
+        run(first, whole - first, j, width);
+        for (Index i = whole; i < std::min(last, j + width); i += strip) run(i, strip, i, j + width - i);
       }
     }
   }
   if (shape == Shape::kSymmetric)
-    for (Index top = strip; top < c.rows; top += strip)
-      if (is_mine(top)) mirror_strip(c, top);
+    for (Index top = rows.begin; top < rows.end; top += strip) mirror_strip(c, top);
 }
 
 // With rows of one vector, a whole matrix fits the registers and the general product is mostly overhead.

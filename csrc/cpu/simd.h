@@ -74,16 +74,48 @@ BURES_INLINE void store_wide(float* p, Wide v) {
 // The first `count` values, then zeros.
 template <class T>
 BURES_INLINE Wide load_wide(const T* p, Index count) {
+  if (__builtin_constant_p(count) && count == kWide) return load_wide(p);
+#if defined(__AVX512F__) && !defined(__SANITIZE_ADDRESS__)  // the sanitizer cannot see into a masked access
+  const __mmask8 mask = (1u << count) - 1;
+  if constexpr (sizeof(T) == 8) return _mm512_maskz_loadu_pd(mask, p);
+  return _mm512_maskz_cvtps_pd(0xff, _mm256_maskz_loadu_ps(mask, p));
+#else
   if (count == kWide) return load_wide(p);
   Wide v = {};
   for (Index lane = 0; lane < count; lane++) v[lane] = p[lane];
   return v;
+#endif
 }
 
 template <class T>
 BURES_INLINE void store_wide(T* p, Wide v, Index count) {
+  if (__builtin_constant_p(count) && count == kWide) return store_wide(p, v);
+#if defined(__AVX512F__) && !defined(__SANITIZE_ADDRESS__)
+  const __mmask8 mask = (1u << count) - 1;
+  if constexpr (sizeof(T) == 8) return _mm512_mask_storeu_pd(p, mask, v);
+  _mm256_mask_storeu_ps(p, mask, _mm512_maskz_cvtpd_ps(0xff, v));
+#else
   if (count == kWide) return store_wide(p, v);
   for (Index lane = 0; lane < count; lane++) p[lane] = static_cast<T>(v[lane]);
+#endif
+}
+
+BURES_INLINE Wide broadcast(double x) { return x - Wide{}; }
+
+// Each lane's own index, counting from j.
+BURES_INLINE Wide indices_from(Index j) {
+  constexpr double lanes[] = {0, 1, 2, 3, 4, 5, 6, 7};
+  return load(lanes) + double(j);
+}
+
+BURES_INLINE Wide root_of(Wide v) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_sqrt_pd(0xff, v);
+#elif defined(__AVX2__)
+  return _mm256_sqrt_pd(v);
+#else
+  return Wide{__builtin_sqrt(v[0]), __builtin_sqrt(v[1])};
+#endif
 }
 
 // Calls body(j, count) over [0, size); count is the constant kWide in all but the last call.
@@ -92,6 +124,14 @@ BURES_INLINE void for_wides(Index size, Body body) {
   Index j = 0;
   for (; j + kWide <= size; j += kWide) body(j, std::integral_constant<Index, kWide>{});
   if (j < size) body(j, size - j);
+}
+
+// Calls body with `value`, which is from 1 to Most, as a constant.
+template <int Most, class Body>
+BURES_INLINE void with_constant(Index value, Body body) {
+  if constexpr (Most > 1)
+    if (value < Most) return with_constant<Most - 1>(value, body);
+  body(std::integral_constant<int, Most>{});
 }
 
 // Lanes picked from a followed by b.
@@ -125,6 +165,21 @@ BURES_INLINE double sum_lanes(Wide v) {
   return fold_lanes(v, [](Wide a, Wide b) { return a + b; })[0];
 }
 
+// out[i] = sum_lanes(v[i]), with the shuffles shared.
+BURES_INLINE void sum_lanes_of_four(const Wide (&v)[4], double* out) {
+#if defined(__AVX512F__)
+  auto pairs = [](Wide a, Wide b) {
+    return shuffle<Wide, 0, 8, 2, 10, 4, 12, 6, 14>(a, b) + shuffle<Wide, 1, 9, 3, 11, 5, 13, 7, 15>(a, b);
+  };
+  const Wide a = pairs(v[0], v[1]), b = pairs(v[2], v[3]);
+  const Wide halves = shuffle<Wide, 0, 1, 8, 9, 4, 5, 12, 13>(a, b) + shuffle<Wide, 2, 3, 10, 11, 6, 7, 14, 15>(a, b);
+  const Wide sums = halves + shuffle<Wide, 4, 5, 6, 7, 0, 1, 2, 3>(halves, halves);
+  std::memcpy(out, &sums, 4 * sizeof(double));
+#else
+  for (int i = 0; i < 4; i++) out[i] = sum_lanes(v[i]);
+#endif
+}
+
 // The sum of term(j, count) over [0, size), in four chains so that the additions overlap.
 template <class Term>
 BURES_INLINE double sum_wides(Index size, Term term) {
@@ -148,14 +203,11 @@ BURES_INLINE Vec<T> interleave(Vec<T> a, Vec<T> b, std::index_sequence<Lane...>)
   return shuffle<Vec<T>, (Lane / 2 + Lane % 2 * n + Half * n / 2)...>(a, b);
 }
 
-// Transposes a block of kLanes x kLanes in registers. The blocks may be the same one.
 template <class T>
-BURES_INLINE void transpose_block(const T* from, Index from_stride, T* to, Index to_stride) {
+BURES_INLINE void transpose_registers(Vec<T> (&rows)[kLanes<T>]) {
   constexpr int n = kLanes<T>;
   constexpr auto lanes = std::make_index_sequence<n>{};
-  Vec<T> rows[n], next[n];
-#pragma GCC unroll 16
-  for (int i = 0; i < n; i++) rows[i] = load(from + i * from_stride);
+  Vec<T> next[n];
 #pragma GCC unroll 4
   for (int round = 1; round < n; round *= 2) {
 #pragma GCC unroll 8
@@ -166,6 +218,16 @@ BURES_INLINE void transpose_block(const T* from, Index from_stride, T* to, Index
 #pragma GCC unroll 16
     for (int i = 0; i < n; i++) rows[i] = next[i];
   }
+}
+
+// Transposes a block of kLanes x kLanes. The blocks may be the same one.
+template <class T>
+BURES_INLINE void transpose_block(const T* from, Index from_stride, T* to, Index to_stride) {
+  constexpr int n = kLanes<T>;
+  Vec<T> rows[n];
+#pragma GCC unroll 16
+  for (int i = 0; i < n; i++) rows[i] = load(from + i * from_stride);
+  transpose_registers<T>(rows);
 #pragma GCC unroll 16
   for (int i = 0; i < n; i++) store(to + i * to_stride, rows[i]);
 }

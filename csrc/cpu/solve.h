@@ -4,11 +4,8 @@
 
 namespace bures {
 
-inline void solve(const Team& team, Factor factor, const Tensor& b, double* out) {
-  const Index d = factor.d, width = b.columns;
-  // Pivots come from the caller and become addresses, so any that is no column ends the rank.
-  const auto is_no_column = [d](int32_t pivot) { return pivot < 0 || pivot >= d; };
-  const Index rank = std::find_if(factor.pivots, factor.pivots + d, is_no_column) - factor.pivots;
+inline void solve(const Team& team, Factor factor, const Source& b, Index width, double* out) {
+  const Index d = factor.d, rank = factor.rank();
   Scratch scratch(team);
   const Matrix<double> u = scratch.matrix<double>(rank, rank);
   for (Index i = team.rank; i < u.rows; i += team.size) {
@@ -26,7 +23,7 @@ inline void solve(const Team& team, Factor factor, const Tensor& b, double* out)
     for (Index left = mine.begin; left < mine.end && !team.interrupted(); left += strip) {
       const Index count = std::min(strip, mine.end - left);
       const Matrix<double> w = buffer.block(0, 0, buffer.rows, round_up(count, kPad<double>));
-      pack_stored(Source{b}, {0, rank}, {left, left + count}, w);
+      pack_stored(b, {0, rank}, {left, left + count}, w);
       for (Index top = w.rows - kPad<double>; top >= 0; top -= kPad<double>) {
         const Index below = std::min(top + kPad<double>, rank);
         if (below < rank)
@@ -42,6 +39,13 @@ inline void solve(const Team& team, Factor factor, const Tensor& b, double* out)
       for (Index i = 0; i < rank; i++) std::copy_n(w[i], count, out + factor.pivots[i] * width + left);
     }
   });
+}
+
+// P R for the other side's R, or P^T R for side 1, in the rows up to this side's rank.
+inline Matrix<double> align(const Team& team, Scratch& scratch, const Tensor& p, int side, Factor own, Factor other) {
+  const Index rows = std::max<Index>(own.rank(), 1), depth = std::max<Index>(other.rank(), 1);
+  const Source turn{{p.data, true, side == 1, side ? depth : rows, side ? rows : depth}, p.columns};
+  return multiply<double>(team, scratch, turn, Source{other.rows(depth)});
 }
 
 }  // namespace bures

@@ -107,6 +107,31 @@ struct Team {
       common->out_of_memory = true;
     }
   }
+
+  // The number that body(team) gives. If `is_small`, the leader runs it alone while the others wait.
+  template <class Body>
+  double narrowed(bool is_small, Body body) const {
+    if (size == 1 || !is_small) return body(*this);
+    double result = 0;
+    if (leads()) guarded([&] { result = body(alone()); });
+    const double shared = *static_cast<double*>(from_leader(&result));
+    barrier();
+    return shared;
+  }
+
+  // body(team, side) for sides 0 and 1: on a thread each if `apart`, or else by everyone in turn.
+  // False if memory ran out.
+  template <class Body>
+  bool both_sides(bool apart, Body body) const {
+    for (int side = 0; side < 2; side++) {
+      if (size == 1 || !apart)
+        body(*this, side);
+      else if (rank == side)
+        guarded([&] { body(alone(), side); });
+    }
+    barrier();
+    return from_leader(common->out_of_memory ? nullptr : common);
+  }
 };
 
 // Subnormal operands stall some processors a hundredfold. Wherever this is used, data has norm about 1.

@@ -90,7 +90,7 @@ def test_all_pairs_factor_each_matrix_once(backend, monkeypatch):
         return original(a, *rest)
 
     monkeypatch.setattr(adapter, "checked_cholesky", counting)
-    a, b = gram(gaussian(0, 3, 1, 9, 4)), gram(gaussian(1, 2, 9, 4))
+    a, b = gram(gaussian(0, 3, 1, 20, 9)), gram(gaussian(1, 2, 20, 9))
     torch.testing.assert_close(backend.covariance_distance(a, b), oracle.covariance_distance(a, b))
     assert factored == [3, 2]
 

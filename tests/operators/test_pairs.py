@@ -12,7 +12,6 @@ import torch
 
 import bures_ops
 from bures_ops.linalg import pairs
-from bures_ops.ops import distance
 from bures_ops.selection.table import load
 
 from ..subject import gradients
@@ -33,11 +32,6 @@ CALLS = {
 @pytest.fixture
 def small_blocks(monkeypatch):
     monkeypatch.setattr(pairs, "BLOCK_ELEMENTS", 600)
-
-
-@pytest.fixture(autouse=True)
-def _fresh_plans(monkeypatch):
-    monkeypatch.setattr(distance, "_known_plan", distance._plan)
 
 
 @pytest.mark.parametrize("name", CALLS)

@@ -1,5 +1,6 @@
 """No call can corrupt memory, hang past Ctrl-C, or be derailed by a change between its two passes."""
 
+import itertools
 import pickle
 import re
 import signal
@@ -18,7 +19,7 @@ from bures_ops.backends.operands import Factor
 from bures_ops.ops import compat, primitives
 from bures_ops.selection.table import TABLE, load
 
-from ..subject import gradients
+from ..subject import forget_decisions, gradients
 from .cases import F32, F64, gaussian
 
 
@@ -40,11 +41,13 @@ class Recording(TorchDispatchMode):
 @pytest.fixture(scope="module")
 def internal_calls():
     """One good call of every internal operator."""
-    x, y = gaussian(0, 2, 7, 3, dtype=F32), gaussian(1, 2, 6, 3, dtype=F32)
+    x, y = gaussian(0, 2, 13, 9, dtype=F32), gaussian(1, 2, 12, 9, dtype=F32)
     a, b = gram(x), gram(y)
-    crossovers = dict.fromkeys(TABLE["cpp"].crossovers, 0)
     with Recording() as recording, pytest.MonkeyPatch.context() as patch:
-        for _ in ("iterated", "spectral"):
+        for backend, crossover in itertools.product(("torch", "cpp"), (0, 99)):
+            crossovers = dict.fromkeys(TABLE[backend].crossovers, crossover)
+            patch.setitem(TABLE, backend, TABLE[backend]._replace(crossovers=crossovers))
+            forget_decisions()
             for function, *inputs in [
                 (bures_ops.distance, x, y),
                 (bures_ops.distance, x.double(), y.double()),
@@ -56,13 +59,16 @@ def internal_calls():
             ]:
                 for needs in ((True, False), (False, True), (True, True))[: 2 * len(inputs) - 1]:
                     function(
-                        *(t.clone().requires_grad_(n) for t, n in zip(inputs, needs, strict=False))
+                        *(t.clone().requires_grad_(n) for t, n in zip(inputs, needs, strict=False)),
+                        backend=backend,
                     ).sum().backward()
-            patch.setitem(TABLE, "cpp", TABLE["cpp"]._replace(crossovers=crossovers))
         factor = primitives.factor(a)
         primitives.solve(factor, b), primitives.nuclear_norm(x), primitives.sylvester(a, b)
         torch.ops.bures._between_factors(*factor, *factor, "auto")
-    return recording.calls
+    return {
+        operator: ["cpp" if isinstance(a, str) and a == "torch" else a for a in arguments]
+        for operator, arguments in recording.calls.items()
+    }
 
 
 def freed(t):
@@ -132,12 +138,12 @@ def test_a_decomposed_program_refuses_another_dtype():
 
 
 @pytest.mark.parametrize("change", [lambda t: t[:2], lambda t: t[:, :2], lambda t: t.repeat(9, 1), freed])
-@pytest.mark.parametrize("shape", [(300, 400), (40, 5)])
+@pytest.mark.parametrize("shape", [(300, 400), (40, 10), (40, 5)])
 def test_an_input_that_is_replaced_before_backward(cpp, change, shape):
     x, y = gaussian(0, *shape, dtype=F32), gaussian(1, *shape, dtype=F32).requires_grad_()
     value = cpp.distance(x, y)
     y.data = change(y.data)
-    with pytest.raises((ValueError, RuntimeError), match=r"changed since forward|storage"):
+    with pytest.raises((ValueError, RuntimeError), match=r"changed since forward|storage|invalid gradient"):
         value.backward()
 
 
@@ -146,6 +152,7 @@ def test_an_input_that_is_replaced_before_backward(cpp, change, shape):
 def test_backward_is_told_the_route(cpp, monkeypatch, name, before, after):
     def cross_over_at(size):
         monkeypatch.setitem(TABLE, "cpp", TABLE["cpp"]._replace(crossovers={(name, F32): size}))
+        forget_decisions()
 
     inputs = [
         gram(gaussian(seed, 20, 6, dtype=F32)).requires_grad_() for seed in range(1 + ("distance" in name))

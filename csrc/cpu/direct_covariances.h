@@ -1,0 +1,106 @@
+// The distance between two covariances and its gradients, by the mathematics of linalg/covariance.py.
+#pragma once
+#include "job.h"
+#include "solve.h"
+
+namespace bures {
+
+class DirectCovariances {
+ public:
+  static constexpr int kInputs = 2;
+
+  static Index state_size(const Job& job, bool keeps_turn = true) {
+    return 2 + 2 * KeptFactor::doubles(job.d) + keeps_turn * job.d * job.d;
+  }
+  static double work(const Job& job) { return 16.0 * job.d * job.d * (job.d + 60) + 3e5; }
+
+  DirectCovariances(const Team& team, const Job& job, const Operands& operands)
+      : team_(team), job_(job), operands_(operands), d_(job.d), scratch_(team),
+        pieces_(operands.state ? operands.state + 1 : scratch_.array<double>(state_size(job, false))),
+        sizes_(pieces_.take(2)), factors_{{scratch_, pieces_, d_}, {scratch_, pieces_, d_}},
+        p_{operands.state ? pieces_.take(d_ * d_) : nullptr, true, false, d_, d_} {}
+
+  bool forward() {
+    double* traces = scratch_.array<double>(2);
+    const bool finished = team_.both_sides(are_worked_apart(team_, job_), [&](const Team& team, int side) {
+      MatrixInput input(operands_.inputs[side]);
+      const Factor factor = factors_[side].factor;
+      double trace = 0;
+      for (Index j = 0; j < d_; j++) trace += input.variance(j);
+      const Index rank = input.plain_factor(team, job_.rule, 1 / std::sqrt(trace), factor).rank;
+      if (!team.leads()) return;
+      sizes_[side] = std::sqrt(trace * input.scale);
+      traces[side] = rank < 1 ? std::nan("") : trace * input.scale * (rank < d_ ? dot(factor.r, factor.r, rank * d_) : 1);
+      if (rank > 0) factors_[side].keep();
+    });
+    if (!finished || !std::isfinite(traces[0] + traces[1])) return false;
+    const double overlap = meet(team_, factors_[0].factor, factors_[1].factor, weight_of(sizes_[0], sizes_[1]), job_.aim, p_);
+    const double value = distance_or_nan(job_.aim, traces[0] + traces[1], 2 * sizes_[0] * sizes_[1] * overlap);
+    if (team_.leads()) set_first(operands_.result, value);
+    return !std::isnan(value);
+  }
+
+  void backward() {
+    if (team_.leads()) factors_[0].restore(), factors_[1].restore();
+    team_.barrier();
+    const bool apart = operands_.gradients[0].data && operands_.gradients[1].data && are_worked_apart(team_, job_);
+    team_.both_sides(apart, [&](const Team& team, int side) {
+      if (operands_.gradients[side].data) gradient(team, side);
+    });
+  }
+
+ private:
+  void gradient(const Team& team, int side) {
+    const Factor own = factors_[side].factor;
+    const Index rank = own.rank();
+    const double upstream = element_of(operands_.result, 0), ratio = sizes_[1 - side] / sizes_[side];
+    Scratch scratch(team);
+    Source w{{scratch.array<double>(d_ * d_), true, false, d_, d_}};
+    {
+      Scratch inner(team);
+      const Matrix<double> slope = align(team, inner, p_, side, own, factors_[1 - side].factor);
+      const Range mine = team.share(rank);
+      for (Index i = mine.begin; i < mine.end; i++)
+        for_wides(d_, [&](Index j, auto n) { store(slope[i] + j, load_wide(own.r + i * d_ + j, n) - ratio * load(slope[i] + j)); });
+      solve(team, own, source_of(slope), d_, static_cast<double*>(w.data));
+    }
+    if (rank < d_) {
+      // W becomes Pi W - Pi W Pi / 2, and the gradient is that plus its transpose.
+      const Index k = std::max<Index>(rank, 1);
+      const Cross cross{scratch.matrix<double>(d_, k), d_, k, k, 0};
+      const Source basis{{scratch.array<double>(d_ * k), true, false, d_, k}};
+      pack(team, Source{own.rows(k)}.flipped(), d_, k, cross.m);
+      turn(team, cross, job_.aim, basis);
+      const Matrix<double> inside = multiply<double>(team, scratch, basis.flipped(), w);
+      const Matrix<double> core = multiply<double>(team, scratch, source_of(inside.block(0, 0, k, d_)), basis);
+      product(team, plain(core), transposed_copy(team, scratch, basis).block(0, 0, k, inside.columns), inside, {-0.5, 1, inside.data});
+      team.barrier();
+      w = source_of(multiply<double>(team, scratch, basis, source_of(inside.block(0, 0, k, d_))));
+      return write_with_twins(team, w, operands_.gradients[side],
+                              [&](Index, Index, Wide entry, Wide twin) { return (entry + twin) * upstream; });
+    }
+    // Of two twins the one in the larger variable's row is the more accurate, as in `graded_symmetric_part`.
+    double* grades = scratch.array<double>(round_up(d_, kWide));
+    for (Index j = 0; team.leads() && j < round_up(d_, kWide); j++) {
+      auto deviation = [&](int of) { return std::sqrt(std::abs(diagonal_entry(operands_.inputs[of], j))); };
+      grades[j] = j < d_ ? deviation(side) * (deviation(0) + deviation(1)) : 0;
+    }
+    team.barrier();
+    write_with_twins(team, w, operands_.gradients[side], [&](Index i, Index j, Wide entry, Wide twin) {
+      const Wide others = load(grades + j);
+      return (grades[i] > 4 * others ? entry : others > 4 * grades[i] ? twin : (entry + twin) * 0.5) * upstream;
+    });
+  }
+
+  const Team& team_;
+  const Job& job_;
+  const Operands operands_;
+  const Index d_;
+  Scratch scratch_;
+  Pieces pieces_;
+  double* const sizes_;
+  const KeptFactor factors_[2];
+  const Tensor p_;
+};
+
+}  // namespace bures

@@ -1,0 +1,161 @@
+// The root or the inverse root of a matrix and its gradient, by quadrature.h.
+// A singular A = R^T R is B^T G B, with the definite G = R R^T and the orthonormal rows B = G^(-1/2) R.
+#pragma once
+#include "job.h"
+
+namespace bures {
+
+class DirectRoots {
+ public:
+  static constexpr int kInputs = 1;
+
+  static Index state_size(const Job& job) { return 4 + std::max(Tridiagonal::doubles(job.d), 2 * job.d * job.d); }
+  static double work(const Job& job) { return 10.0 * job.d * job.d * (job.d + 30) + 1e5; }
+
+  DirectRoots(const Team& team, const Job& job, const Operands& operands)
+      : team_(team), job_(job), operands_(operands), d_(job.d), inverse_(job.root.inverse), scratch_(team),
+        memory_(operands.state ? operands.state + 1 : scratch_.array<double>(state_size(job))) {}
+
+  bool forward() {
+    MatrixInput input(operands_.inputs[0]);
+    const Matrix<double> f = scratch_.matrix<double>(d_, d_);
+    input.pack(team_, f);
+    if (!(input.skew <= job_.rule.skew * input.norm && input.norm <= d_ + 1 && input.norm > 0)) return false;
+    scale_ = input.scale, rank_ = d_;
+    tridiagonalize(team_, f, tridiagonal());
+    const bool is_resolved = survey();
+    // The largest variance is 1, so an eigenvalue bounds those of the correlations from below.
+    if (is_resolved && (least() > 2 * job_.rule.margin || (are_all_live(input) && input.is_definite(team_, job_.rule)))) {
+      if (least() <= job_.root.definite_cut * top_) return false;
+      original_power(team_, tridiagonal(), top_, rule(), inverse_, f);
+      finish(f);
+      return true;
+    }
+    return singular_forward(input);
+  }
+
+  void backward() {
+    // Nothing in a state is trusted as a size.
+    auto whole = [](double kept, Index most) { return kept >= 1 && kept <= most ? Index(kept) : most; };
+    scale_ = memory_[0], top_ = memory_[1], depth_ = whole(memory_[2], kDeepest), rank_ = whole(memory_[3], d_);
+    const double gain = std::pow(scale_, inverse_ ? -1.5 : -0.5);
+    const Matrix<double> g = scratch_.matrix<double>(d_, d_);
+    pack(team_, Source{operands_.result}, d_, d_, g);
+    add_twins(g);
+    if (rank_ == d_) {
+      const Matrix<double> z = slope(g);
+      return write_symmetric(z, operands_.gradients[0], gain / 2);
+    }
+    // With C = B U B^T and H the power -1/2 or -3/2 of G, the gradient is B^T (slope(C) B + 2 H (B U - C B)).
+    const Source b = basis();
+    const Matrix<double> turned = multiply<double>(team_, scratch_, b.flipped(), source_of(g.block(0, 0, d_, d_)));
+    const Matrix<double> core = multiply<double>(team_, scratch_, source_of(turned.block(0, 0, rank_, d_)), b);
+    const Matrix<double> rows = transposed_copy(team_, scratch_, b).block(0, 0, rank_, turned.columns);
+    const Matrix<double> h = scratch_.matrix<double>(rank_, rank_), other = scratch_.matrix<double>(rank_, d_);
+    product(team_, plain(core), rows, turned, {-1, 1, turned.data});
+    original_power(team_, tridiagonal(), top_, rule(), true, h);
+    Matrix<double> from = turned, to = other;
+    for (int power = 0; power < (inverse_ ? 3 : 1); power++, std::swap(from, to)) {
+      team_.barrier();
+      product(team_, plain(h), from.block(0, 0, rank_, from.columns), to);
+    }
+    add_twins(core);
+    product(team_, plain(slope(core)), rows, from, {0.5, 2, from.data});
+    team_.barrier();
+    product(team_, transposed(rows), from.block(0, 0, rank_, from.columns), g);
+    team_.barrier();
+    write_symmetric(g, operands_.gradients[0], gain / 2);
+  }
+
+ private:
+  // Down to this rung an eigenvalue has five digits.
+  static constexpr int kDeepest = 18;
+
+  Tridiagonal tridiagonal() const { return Tridiagonal::in(memory_ + 4, rank_); }
+  Source basis() const { return {{memory_ + 4 + Tridiagonal::doubles(rank_), true, false, d_, rank_}}; }  // B^T
+  const Rule& rule() const { return rule_down_to(depth_, job_.is_double ? kDouble : kSingle); }
+  double least() const { return top_ * rung(depth_); }
+
+  bool survey() {
+    Census census(tridiagonal());
+    top_ = census.top, depth_ = census.depth(0, kDeepest);
+    return depth_ <= kDeepest && top_ > 0;
+  }
+
+  bool are_all_live(const MatrixInput& input) const {
+    for (Index j = 0; j < d_; j++)
+      if (!(input.variance(j) > job_.rule.faintest)) return false;
+    return true;
+  }
+
+  bool singular_forward(MatrixInput& input) {
+    const Factor factor{scratch_.array<double>(d_ * d_), scratch_.array<int32_t>(d_), d_};
+    const Findings found = input.plain_factor(team_, job_.rule, 1, factor);
+    if (found.rank < 1 || found.rank == d_) return false;
+    rank_ = found.rank;
+    const Matrix<double> columns = transposed_copy(team_, scratch_, Source{factor.rows(rank_)});
+    const Matrix<double> f = scratch_.matrix<double>(rank_, rank_), b = scratch_.matrix<double>(d_, rank_);
+    tridiagonalize_gram(team_, columns, d_, f, tridiagonal());
+    // B is orthonormal only to the rounding times the root of the condition.
+    if (!survey() || (job_.is_double && depth_ > 11)) return false;
+    // The inverse must cut between the two parts of the spectrum, and magnifies what the factor left out.
+    const double cut = job_.root.singular_cut, left_out = std::sqrt(found.misfit);
+    if (inverse_ && !(least() > cut * top_ && left_out <= cut * top_ / 3 && left_out <= job_.root.left_out * least()))
+      return false;
+    original_power(team_, tridiagonal(), top_, rule(), true, f);
+    product(team_, plain(columns), f.block(0, 0, rank_, f.columns), b);
+    team_.barrier();
+    unpack(team_, b, basis());
+    // S = B^T R, and its inverse is B^T G^(-1/2) B.
+    if (inverse_) product(team_, plain(b), f.block(0, 0, rank_, f.columns), columns);
+    team_.barrier();
+    finish(multiply<double>(team_, scratch_, source_of(b.block(0, 0, d_, rank_)), source_of(columns.block(0, 0, d_, rank_)).flipped()));
+    return true;
+  }
+
+  void finish(Matrix<double> f) {
+    write_symmetric(f, operands_.result, inverse_ ? 1 / std::sqrt(scale_) : std::sqrt(scale_));
+    if (team_.leads()) memory_[0] = scale_, memory_[1] = top_, memory_[2] = depth_, memory_[3] = rank_;
+  }
+
+  // The derivative of the power of the definite matrix along a symmetric G, which is destroyed.
+  Matrix<double> slope(Matrix<double> g) {
+    const Matrix<double> z = scratch_.matrix<double>(rank_, rank_);
+    change_basis(team_, tridiagonal(), g, Basis::kTridiagonal);
+    {
+      Scratch scratch(team_);
+      Resolvents(team_, scratch, tridiagonal(), top_, rule(), inverse_).derivative(team_, g, z);
+    }
+    change_basis(team_, tridiagonal(), z, Basis::kOriginal);
+    return z;
+  }
+
+  // A becomes A + A^T.
+  void add_twins(Matrix<double> a) const {
+    for (Index top = team_.rank * kWide; top < a.rows; top += team_.size * kWide)
+      for (Index j = top; j < a.columns; j += kWide) {
+        alignas(64) double twins[kWide * kWide];
+        transpose_block(a[j] + top, a.stride, twins, kWide);
+        for (Index i = 0; i < kWide; i++) store(a[top + i] + j, load(a[top + i] + j) + load(twins + i * kWide));
+        transpose_block(a[top] + j, a.stride, a[j] + top, a.stride);
+      }
+    team_.barrier();
+  }
+
+  void write_symmetric(Matrix<double> f, const Tensor& out, double gain) const {
+    write_with_twins(team_, source_of(f), out, [=](Index, Index, Wide entry, Wide twin) { return (entry + twin) * (gain / 2); });
+  }
+
+  const Team& team_;
+  const Job& job_;
+  const Operands operands_;
+  const Index d_;
+  const bool inverse_;
+  Scratch scratch_;
+  double* const memory_;
+  double scale_ = 0, top_ = 0;
+  int depth_ = 0;
+  Index rank_ = 0;
+};
+
+}  // namespace bures

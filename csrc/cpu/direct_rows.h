@@ -1,0 +1,127 @@
+// The distance between two batches and its gradients, by the mathematics of linalg/rows.py, in one call each way.
+#pragma once
+#include "gradient.h"
+#include "job.h"
+#include "solve.h"
+
+namespace bures {
+
+class DirectRows {
+ public:
+  static constexpr int kInputs = 2;
+
+  static Index state_size(const Job& job, bool keeps_turn = true) {
+    const Index statistics = 2 * job.d + job.n + job.m + 2;
+    if (job.rows.features) return statistics + 2 * KeptFactor::doubles(job.d) + keeps_turn * job.d * job.d;
+    return statistics + keeps_turn * (job.n + job.m + job.n * job.m);
+  }
+
+  static double work(const Job& job) {
+    const double k = job.rows.features ? job.d : std::min(job.n, job.m);
+    return 4 * (job.n + job.m) * job.d * (k + 30) + 16 * k * k * k + 3e5;
+  }
+
+  DirectRows(const Team& team, const Job& job, const Operands& operands)
+      : team_(team), job_(job), operands_(operands), scratch_(team),
+        pieces_(operands.state ? operands.state + 1 : scratch_.array<double>(state_size(job, false))) {
+    for (int side = 0; side < 2; side++)
+      sides_[side] = {operands.inputs[side], pieces_.take(job.d), pieces_.take(job.height(side)), pieces_.take(1),
+                      job.rows.center != 0,  job.rows.eps,        job.rows.weights[side]};
+  }
+
+  bool forward() {
+    const double overlap = job_.rows.features ? meet_factors() : meet_rows(), a = sides_[0].size(), b = sides_[1].size();
+    double value = distance_or_nan(job_.aim, a * a + b * b, 2 * a * b * overlap);
+    for (Index j = 0; job_.rows.means && j < job_.d; j++) value += std::pow(sides_[0].mean[j] - sides_[1].mean[j], 2);
+    if (team_.leads()) set_first(operands_.result, value);
+    return !std::isnan(value);
+  }
+
+  void backward() {
+    if (job_.rows.features) return feature_gradients();
+    double* overlaps[2] = {pieces_.take(job_.n), pieces_.take(job_.m)};
+    const Tensor p = tall_turn();
+    for_gradients([&](int side, const PullBack& pull_back, auto* out) {
+      kernel_gradient(team_, pull_back, sides_[side], sides_[1 - side], seen_from(side, p), overlaps[side], out);
+    });
+  }
+
+ private:
+  int longer() const { return job_.n < job_.m; }
+  double weight() const { return weight_of(sides_[0].size(), sides_[1].size()); }
+  double* kept(Index count) { return operands_.state ? pieces_.take(count) : nullptr; }
+
+  // In the kernel expression P is kept with its long side first.
+  Tensor tall_turn() { return {kept(job_.n * job_.m), true, false, job_.height(longer()), job_.height(1 - longer())}; }
+  Tensor seen_from(int side, Tensor p) const { return p.is_transposed = side != longer(), p; }
+
+  double meet_rows() {
+    if (!team_.both_sides(are_worked_apart(team_, job_), [&](const Team& team, int side) { prepare(team, sides_[side]); }))
+      return std::nan("");
+    double* overlaps[2] = {kept(job_.n), kept(job_.m)};
+    const Tensor p = tall_turn();
+    const Source left = unit_rows(team_, scratch_, sides_[longer()]);
+    const Source right = unit_rows(team_, scratch_, sides_[1 - longer()]).flipped();
+    Cross cross{{}, p.rows, p.columns, std::min(p.columns - (job_.rows.center != 0), job_.d), weight()};
+    if (job_.is_double || job_.aim.near > 0) {
+      cross.m = multiply<double>(team_, scratch_, left, right);
+    } else {
+      cross.m = scratch_.matrix<double>(p.rows, p.columns);
+      Scratch narrow(team_);
+      pack(team_, source_of(multiply<float>(team_, narrow, left, right)), p.rows, p.columns, cross.m);
+    }
+    const double overlap = turn(team_, cross, job_.aim, p);
+    for (int side = 0; side < 2 && p.data && job_.rows.eps != 0; side++)
+      row_overlaps(team_, seen_from(side, p), cross.m.data, cross.m.stride, overlaps[side]);
+    return overlap;
+  }
+
+  double meet_factors() {
+    const KeptFactor factors[2] = {{scratch_, pieces_, job_.d}, {scratch_, pieces_, job_.d}};
+    bool* is_sound = scratch_.array<bool>(2);
+    const bool finished = team_.both_sides(are_worked_apart(team_, job_), [&](const Team& team, int side) {
+      prepare(team, sides_[side]);
+      team.barrier();
+      const Findings found = factor_batch(team, sides_[side], job_.rows.cutoff, factors[side].factor);
+      if (!team.leads()) return;
+      factors[side].keep();
+      is_sound[side] = job_.rows.least_pivot == 0 || (found.rank == found.live && found.least_pivot >= job_.rows.least_pivot);
+    });
+    if (!finished || !is_sound[0] || !is_sound[1]) return std::nan("");
+    const Tensor p{kept(job_.d * job_.d), true, false, job_.d, job_.d};
+    return meet(team_, factors[0].factor, factors[1].factor, weight(), job_.aim, p);
+  }
+
+  void feature_gradients() {
+    const KeptFactor factors[2] = {{scratch_, pieces_, job_.d}, {scratch_, pieces_, job_.d}};
+    const Tensor p{pieces_.take(job_.d * job_.d), true, false, job_.d, job_.d};
+    if (team_.leads()) factors[0].restore(), factors[1].restore();
+    const Tensor transport{scratch_.array<double>(job_.d * job_.d), true, false, job_.d, job_.d};
+    for_gradients([&](int side, const PullBack& pull_back, auto* out) {
+      {
+        Scratch scratch(team_);
+        const Matrix<double> aligned = align(team_, scratch, p, side, factors[side].factor, factors[1 - side].factor);
+        solve(team_, factors[side].factor, source_of(aligned), job_.d, static_cast<double*>(transport.data));
+      }
+      feature_gradient(team_, pull_back, sides_[side], transport, out);
+    });
+  }
+
+  template <class Body>
+  void for_gradients(Body body) {
+    for (int side = 0; side < 2; side++) {
+      if (!operands_.gradients[side].data) continue;
+      const PullBack pull_back(sides_[side], sides_[1 - side], element_of(operands_.result, 0), job_.rows.means);
+      operands_.gradients[side].visit([&](auto* out) { body(side, pull_back, out); });
+    }
+  }
+
+  const Team& team_;
+  const Job& job_;
+  const Operands operands_;
+  Scratch scratch_;
+  Pieces pieces_;
+  Batch sides_[2];
+};
+
+}  // namespace bures

@@ -1,0 +1,82 @@
+// What the whole-operator kernels share. They take the problems that are plainly sound, and refuse the rest.
+#pragma once
+#include "matrix_input.h"
+#include "turn.h"
+
+namespace bures {
+
+// Everything about a call but its addresses, as backends/cpp_plans.py packs it.
+struct Job {
+  static constexpr int kDimensions = 6;
+  Index entries, n, m, d, is_double, state_size;
+  // Where leading dimensions broadcast: their sizes, last first, and each side's strides and number of matrices.
+  Index broadcasts, sizes[kDimensions], strides[2][kDimensions], counts[2];
+  Aim aim;
+  RankRule rule;
+  struct {
+    double inverse, definite_cut, singular_cut, left_out;
+  } root;
+  struct {
+    double features, center, eps, weights[2], means, least_pivot;
+    Cutoff cutoff;
+  } rows;
+
+  Index height(int side) const { return side ? m : n; }
+};
+
+// A call's tensors, or one problem's part of them. Those that the call lacks are null.
+struct Operands {
+  Tensor inputs[2], gradients[2];
+  Tensor result;  // or, in backward, the gradient that comes down to it
+  double* state;  // its first number says whether the problem was refused, and the rest is the kernel's own
+
+  Operands entry(Index i, Index state_size) const {
+    auto part = [i](const Tensor& t) { return t.data ? t.entry(i) : t; };
+    return {{part(inputs[0]), part(inputs[1])}, {part(gradients[0]), part(gradients[1])}, part(result),
+            state ? state + i * state_size : nullptr};
+  }
+};
+
+inline void set_first(const Tensor& t, double value) {
+  t.visit([&](auto* data) { *data = value; });
+}
+
+// Hands out consecutive pieces of a problem's state.
+class Pieces {
+ public:
+  explicit Pieces(double* memory) : next_(memory) {}
+  double* take(Index count) { return std::exchange(next_, next_ + count); }
+
+ private:
+  double* next_;
+};
+
+// A factor in a state. All its numbers are float64, so that no change of dtype on the way to backward garbles it.
+struct KeptFactor {
+  double* pivots;
+  Factor factor;
+
+  static constexpr Index doubles(Index d) { return d * (d + 1); }
+  KeptFactor(Scratch& scratch, Pieces& pieces, Index d)
+      : pivots(pieces.take(d)), factor{pieces.take(d * d), scratch.array<int32_t>(d), d} {}
+  void keep() const { std::copy_n(factor.pivots, factor.d, pivots); }
+  void restore() const {
+    for (Index i = 0; i < factor.d; i++) factor.pivots[i] = pivots[i] >= 0 && pivots[i] < factor.d ? pivots[i] : -1;
+  }
+};
+
+// The distance from its terms, or NaN if it is too small for that.
+inline double distance_or_nan(const Aim& aim, double traces, double cross_term) {
+  const double distance = traces - cross_term;
+  return distance >= aim.near * traces ? distance : aim.near == 0 && distance < 0 ? 0 : std::nan("");
+}
+
+inline double weight_of(double a, double b) { return a > 0 && b > 0 ? 2 / (a / b + b / a) : 0; }
+
+// Whether two sides go quicker on a thread each than on all threads in turn.
+inline bool are_worked_apart(const Team& team, const Job& job) {
+  const bool alike = 2 * job.n < 3 * job.m && 2 * job.m < 3 * job.n;
+  return (team.size == 2 && alike) || (job.n + job.m) * job.d < 20000;
+}
+
+}  // namespace bures

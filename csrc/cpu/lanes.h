@@ -1,0 +1,189 @@
+// Tiny matrices, one to a vector lane, in float64. No lane's result depends on another's.
+// A size is a compile-time constant for 2 x 2 and 3 x 3, and otherwise a plain int.
+#pragma once
+#include "job.h"
+
+namespace bures {
+
+constexpr int kLargestInLanes = 8;
+
+template <class Size>
+constexpr int kRoom = Size::value;
+template <>
+constexpr int kRoom<int> = kLargestInLanes;
+
+template <class Body>
+BURES_INLINE void with_size(Index d, Body body) {
+  if (d == 2) return body(std::integral_constant<int, 2>{});
+  if (d == 3) return body(std::integral_constant<int, 3>{});
+  body(int(d));
+}
+
+using Mask = decltype(Wide{} < Wide{});
+
+BURES_INLINE bool any(Mask mask) {
+#if defined(__AVX512F__)
+  return _mm512_test_epi64_mask(__m512i(mask), __m512i(mask));
+#elif defined(__AVX2__)
+  return _mm256_movemask_pd(__m256d(mask));
+#else
+  return mask[0] | mask[1];
+#endif
+}
+
+BURES_INLINE Wide smaller(Wide a, Wide b) { return a < b ? a : b; }
+
+template <class Count, class Term>
+BURES_INLINE Wide sum_to(Count count, Term term) {
+  Wide sum = term(0);
+  for (int k = 1; k < count; k++) sum += term(k);
+  return sum;
+}
+
+// Which entries of a tensor the lanes hold. Spare lanes repeat the last one.
+struct Group {
+  Index entries[kWide];
+  int count;
+
+  static Group from(Index first, Index end) {
+    Group group;
+    group.count = std::min(kWide, end - first);
+    for (Index lane = 0; lane < kWide; lane++) group.entries[lane] = std::min(first + lane, end - 1);
+    return group;
+  }
+
+  // Element e of each lane's entry becomes to[e].
+  template <class Count>
+  BURES_INLINE void read(const Tensor& from, Count size, Wide* to) const {
+    from.visit([&](const auto* data) __attribute__((always_inline)) {
+      for_wides(size, [&](Index e, auto n) __attribute__((always_inline)) {
+        Wide block[kWide];
+#pragma GCC unroll 8
+        for (Index lane = 0; lane < kWide; lane++) block[lane] = load_wide(data + entries[lane] * size + e, n);
+        transpose_registers<double>(block);
+#pragma GCC unroll 8
+        for (Index i = 0; i < kWide; i++)
+          if (i < n) to[e + i] = block[i];
+      });
+    });
+  }
+
+  // The other way. With `Adds`, onto what is there.
+  template <bool Adds = false, class Count>
+  BURES_INLINE void write(const Wide* from, Count size, const Tensor& to) const {
+    to.visit([&](auto* data) __attribute__((always_inline)) {
+      for_wides(size, [&](Index e, auto n) __attribute__((always_inline)) {
+        Wide block[kWide];
+#pragma GCC unroll 8
+        for (Index i = 0; i < kWide; i++) block[i] = i < n ? from[e + i] : Wide{};
+        transpose_registers<double>(block);
+#pragma GCC unroll 8
+        for (Index lane = 0; lane < kWide; lane++) {
+          auto* place = data + entries[lane] * size + e;
+          if (lane < count) store_wide(place, Adds ? block[lane] + load_wide(place, n) : block[lane], n);
+        }
+      });
+    });
+  }
+
+  // One number for each of consecutive entries.
+  BURES_INLINE Wide read(const Tensor& from) const {
+    Wide values;
+    from.visit([&](const auto* data) { values = load_wide(data + entries[0], count); });
+    return values;
+  }
+  BURES_INLINE void write(Wide values, const Tensor& to) const {
+    to.visit([&](auto* data) { store_wide(data + entries[0], values, count); });
+  }
+};
+
+template <class Size>
+struct Square {
+  Size d;
+  Wide elements[kRoom<Size> * kRoom<Size>];
+
+  explicit Square(Size size) : d(size) {}
+  BURES_INLINE Wide* operator[](int row) { return elements + row * d; }
+  BURES_INLINE const Wide* operator[](int row) const { return elements + row * d; }
+  BURES_INLINE Wide dot_rows(int i, int j) const {
+    return sum_to(d, [&](int k) { return (*this)[i][k] * (*this)[j][k]; });
+  }
+};
+
+// The sum of weights[k] x_k x_k^T over the rows of X.
+template <class Size>
+BURES_INLINE void weigh_rows(const Square<Size>& x, const Wide* weights, Square<Size>& out) {
+  for (int i = 0; i < x.d; i++)
+    for (int j = 0; j <= i; j++) out[i][j] = out[j][i] = sum_to(x.d, [&](int k) { return x[k][i] * weights[k] * x[k][j]; });
+}
+
+// Makes A symmetric. True where it nearly was, and its size is such that no product here leaves float64's range.
+template <class Size>
+BURES_INLINE Mask symmetrize(Square<Size>& a, double limit) {
+  Wide skew = {}, squares = sum_to(a.d, [&](int i) { return a[i][i] * a[i][i]; });
+  for (int i = 0; i < a.d; i++)
+    for (int j = 0; j < i; j++) {
+      const Wide gap = (a[i][j] - a[j][i]) * 0.5;
+      a[i][j] = a[j][i] += gap;
+      skew += 2 * gap * gap, squares += 2 * a[i][j] * a[i][j];
+    }
+  return (skew <= limit * limit * squares) & (squares > 1e-120) & (squares < 1e120);
+}
+
+// A triangular R with R^T R = A less `margin` of its diagonal. True where there is one.
+template <class Size>
+BURES_INLINE Mask cholesky(const Square<Size>& a, double margin, Square<Size>& r) {
+  Mask is_definite = Wide{} == 0;
+  for (int i = 0; i < a.d; i++) {
+    Wide inverse = {};
+    for (int j = 0; j < a.d; j++) {
+      Wide rest = j == i ? a[i][i] * (1 - margin) : j > i ? a[i][j] : Wide{};
+      for (int k = 0; k < i && j >= i; k++) rest -= r[k][i] * r[k][j];
+      if (j == i) is_definite &= rest > 0, inverse = 1 / root_of(rest);
+      r[i][j] = rest * inverse;
+    }
+  }
+  return is_definite;
+}
+
+template <class Size>
+BURES_INLINE Mask definite_factor(const Square<Size>& a, double margin, Square<Size>& r) {
+  const Mask is_definite = cholesky(a, margin, r);
+  cholesky(a, 0, r);
+  return is_definite;
+}
+
+// Rotates the rows of X until they are orthogonal (one-sided Jacobi), and those of any `twins` with them.
+// `squares` gets their squared lengths. True where the shortest is at least `span` of the longest.
+template <class Size, class... Twins>
+BURES_INLINE Mask orthogonalize(Square<Size>& x, bool is_double, double span, Wide* squares, Twins&... twins) {
+  const double tolerance = is_double ? 2e-15 : 1e-10;
+  for (int i = 0; i < kRoom<Size>; i++) squares[i] = i < x.d ? x.dot_rows(i, i) : Wide{};
+  Mask moved = Wide{} == 0;
+  for (int sweep = 0; sweep < 30 && any(moved); sweep++) {
+    moved = Mask{};
+    // Pairs with one sum share no row, so their long chains overlap.
+    for (int sum = 1; sum < 2 * x.d - 2; sum++)
+      for (int i = std::max(0, sum - x.d + 1), j = sum - i; i < j; i++, j--) {
+        const Wide inner = x.dot_rows(i, j), gap = (squares[j] - squares[i]) * 0.5;
+        const Mask turns = inner * inner > tolerance * tolerance * squares[i] * squares[j];
+        if (!any(turns)) continue;
+        moved |= turns;
+        const Wide side = larger(gap, -gap) + root_of(gap * gap + inner * inner), inverse = 1 / root_of(side * side + inner * inner);
+        const Wide cosine = turns ? side * inverse : broadcast(1), sine = turns ? (gap < 0 ? -inner : inner) * inverse : Wide{};
+        auto rotate = [&](Square<Size>& rows) __attribute__((always_inline)) {
+          for (int k = 0; k < x.d; k++) {
+            const Wide first = rows[i][k], second = rows[j][k];
+            rows[i][k] = cosine * first - sine * second, rows[j][k] = sine * first + cosine * second;
+          }
+        };
+        rotate(x), (rotate(twins), ...);
+        squares[i] = x.dot_rows(i, i), squares[j] = x.dot_rows(j, j);
+      }
+  }
+  Wide least = squares[0], largest = squares[0];
+  for (int i = 1; i < x.d; i++) least = smaller(least, squares[i]), largest = larger(largest, squares[i]);
+  return ~moved & (least > span * span * largest);
+}
+
+}  // namespace bures

@@ -1,0 +1,206 @@
+// The operators on tiny problems, a lane each. They keep no state: backward works the factors out again.
+// Each returns the lanes that it takes, and the others get NaN.
+#pragma once
+#include "lanes.h"
+
+namespace bures {
+
+BURES_INLINE Wide kept_or_nan(Mask is_taken, Wide value) { return is_taken ? value : broadcast(std::nan("")); }
+
+// With A = R^T R, orthogonal rows of R are the eigenvectors, each as long as its eigenvalue's root.
+template <bool Backward, class Size>
+BURES_INLINE Mask tiny_root(const Job& job, const Operands& operands, const Group& group, Size d) {
+  Square a(d), r(d);
+  Wide squares[kRoom<Size>], inverses[kRoom<Size>], weights[kRoom<Size>];
+  group.read(operands.inputs[0], d * d, a.elements);
+  Mask is_taken = symmetrize(a, job.rule.skew);
+  is_taken &= definite_factor(a, job.rule.margin, r);
+  is_taken &= orthogonalize(r, job.is_double, std::sqrt(std::max(1e-12, job.root.definite_cut)), squares);
+  for (int i = 0; i < d; i++) inverses[i] = kept_or_nan(is_taken, 1 / root_of(squares[i]));
+  if constexpr (!Backward) {
+    for (int i = 0; i < d; i++) weights[i] = job.root.inverse ? inverses[i] * inverses[i] * inverses[i] : inverses[i];
+    weigh_rows(r, weights, a);
+    group.write(a.elements, d * d, operands.result);
+    return is_taken;
+  }
+  // The table in linalg/roots.py, between two changes of basis.
+  Square g(d), half(d);
+  group.read(operands.result, d * d, g.elements);
+  for (int i = 0; i < d; i++)
+    for (int j = 0; j < d; j++) half[i][j] = sum_to(d, [&](int k) { return r[i][k] * (g[k][j] + g[j][k]); });
+  for (int i = 0; i < d; i++)
+    for (int j = 0; j <= i; j++) {
+      const Wide both = inverses[i] * inverses[j], slope = 0.5 / (squares[i] * inverses[i] + squares[j] * inverses[j]);
+      const Wide entry = sum_to(d, [&](int k) { return half[i][k] * r[j][k]; }) * both;
+      g[i][j] = g[j][i] = entry * (job.root.inverse ? -slope * both : slope) * both;
+    }
+  for (int i = 0; i < d; i++)
+    for (int j = 0; j < d; j++) half[i][j] = sum_to(d, [&](int k) { return g[i][k] * r[k][j]; });
+  for (int i = 0; i < d; i++)
+    for (int j = 0; j <= i; j++) g[i][j] = g[j][i] = sum_to(d, [&](int k) { return r[k][i] * half[k][j]; });
+  group.write(g.elements, d * d, operands.gradients[0]);
+  return is_taken;
+}
+
+// At 2 x 2, the product of M's singular values is a determinant and the sum of their squares a trace.
+template <bool Backward, class Size>
+BURES_INLINE Mask closed_form(double margin, Square<Size>& a, Square<Size>& b, Wide& value) {
+  auto determinant = [](const Square<Size>& x, double kept) { return x[0][0] * x[1][1] * (kept * kept) - x[0][1] * x[0][1]; };
+  const Mask is_taken = (a[0][0] > 0) & (b[0][0] > 0) & (determinant(a, 1 - margin) > 0) & (determinant(b, 1 - margin) > 0);
+  const Wide product = root_of(determinant(a, 1) * determinant(b, 1)), traces = a[0][0] + a[1][1] + b[0][0] + b[1][1];
+  const Wide nuclear = root_of(a[0][0] * b[0][0] + 2 * (a[0][1] * b[0][1] + product) + a[1][1] * b[1][1]);
+  auto slope = [&](const Square<Size>& own, const Square<Size>& other) __attribute__((always_inline)) {
+    const Wide inverse = 1 / nuclear, ratio = product / determinant(own, 1);
+    Square z(own.d);
+    z[0][0] = 1 - (other[0][0] + ratio * own[1][1]) * inverse, z[1][1] = 1 - (other[1][1] + ratio * own[0][0]) * inverse;
+    z[0][1] = z[1][0] = (ratio * own[0][1] - other[0][1]) * inverse;
+    return z;
+  };
+  value = traces - 2 * nuclear;
+  if constexpr (Backward) {
+    const Square for_a = slope(a, b);
+    b = slope(b, a), a = for_a;
+  } else if (const Mask is_near = value < 1e-5 * traces; any(is_near)) {
+    const Square z = slope(a, b);
+    const Wide residual = a[0][0] * z.dot_rows(0, 0) + 2 * a[0][1] * z.dot_rows(0, 1) + a[1][1] * z.dot_rows(1, 1);
+    const Mask agrees = larger(residual - value, value - residual) < 1e-12 * traces;
+    value = larger(is_near & agrees ? residual : value, Wide{});
+  }
+  return is_taken;
+}
+
+// Turning Rb makes the rows of Rb Ra^T orthogonal, and their directions turn Ra. The distance is the gap between
+// the two turned factors, and each side's transport map weighs the other's rows by the singular values.
+template <bool Backward, class Size>
+BURES_INLINE Mask by_rotations(double margin, bool is_double, Square<Size>& a, Square<Size>& b, Wide& value) {
+  const Size d = a.d;
+  Square ra(d), rb(d), m(d), turned(d);
+  Wide squares[kRoom<Size>], inverses[kRoom<Size>];
+  Mask is_taken = definite_factor(a, margin, ra) & definite_factor(b, margin, rb);
+  for (int i = 0; i < d; i++)
+    for (int j = 0; j < d; j++) m[i][j] = sum_to(d, [&](int k) { return rb[i][k] * ra[j][k]; });
+  is_taken &= orthogonalize(m, is_double, 1e-10, squares, rb);
+  value = Wide{};
+  for (int i = 0; i < d; i++) {
+    inverses[i] = 1 / root_of(squares[i]);
+    for (int j = 0; j < d; j++) turned[i][j] = sum_to(d, [&](int k) { return m[i][k] * ra[k][j]; }) * inverses[i];
+    value += sum_to(d, [&](int j) { return (turned[i][j] - rb[i][j]) * (turned[i][j] - rb[i][j]); });
+  }
+  if constexpr (Backward) {
+    for (int i = 0; i < d; i++) inverses[i] = -inverses[i];
+    weigh_rows(rb, inverses, a), weigh_rows(turned, inverses, b);
+    for (int i = 0; i < d; i++) a[i][i] += 1, b[i][i] += 1;
+  }
+  return is_taken;
+}
+
+// The distance between two matrices. In backward each of them becomes its own gradient.
+template <bool Backward, class Size>
+BURES_INLINE Mask tiny_distance(const Job& job, double margin, Square<Size>& a, Square<Size>& b, Wide& value) {
+  Mask is_taken = symmetrize(a, job.rule.skew) & symmetrize(b, job.rule.skew), are_equal = is_taken;
+  for (int i = 0; i < a.d; i++)
+    for (int j = 0; j <= i; j++) are_equal &= a[i][j] == b[i][j];
+  if constexpr (kRoom<Size> == 2)
+    is_taken &= closed_form<Backward>(margin, a, b, value);
+  else
+    is_taken &= by_rotations<Backward>(margin, job.is_double, a, b, value);
+  value = kept_or_nan(is_taken, are_equal ? Wide{} : value);
+  return is_taken;
+}
+
+// `first` and `second` say where the pairs' matrices are. A gradient that is shared between pairs is added up.
+template <bool Backward, class Size>
+BURES_INLINE Mask tiny_covariances(const Job& job, const Operands& operands, const Group& pairs, const Group& first,
+                                   const Group& second, Size d) {
+  Square a(d), b(d);
+  Wide value;
+  first.read(operands.inputs[0], d * d, a.elements), second.read(operands.inputs[1], d * d, b.elements);
+  const Mask is_taken = tiny_distance<Backward>(job, job.rule.margin, a, b, value);
+  if constexpr (!Backward) return pairs.write(value, operands.result), is_taken;
+  const Wide upstream = kept_or_nan(is_taken, pairs.read(operands.result));
+  auto write = [&](const Group& group, Square<Size>& z, const Tensor& out) __attribute__((always_inline)) {
+    if (!out.data) return;
+    for (int e = 0; e < d * d; e++) z.elements[e] *= upstream;
+    job.broadcasts ? group.write<true>(z.elements, d * d, out) : group.write(z.elements, d * d, out);
+  };
+  write(first, a, operands.gradients[0]), write(second, b, operands.gradients[1]);
+  return is_taken;
+}
+
+// One side of a distance between batches, prepared as in batch.h.
+template <class Size>
+class TinyBatch {
+ public:
+  Square<Size> covariance;
+  Wide mean[kRoom<Size>];
+
+  // `memory` is room for (d + 1) n vectors.
+  BURES_INLINE TinyBatch(const Job& job, int side, const Tensor& values, const Group& group, Size d, Wide* memory)
+      : covariance(d), job_(job), n_(job.height(side)), weight_(job.rows.weights[side]), rows_(memory), scales_(memory + n_ * d) {
+    group.read(values, n_ * d, rows_);
+    for (int j = 0; j < d; j++) {
+      const Wide sum = sum_to(n_, [&](int i) { return rows_[i * d + j] - rows_[j]; });
+      mean[j] = job.rows.center ? rows_[j] + sum / double(n_) : Wide{};
+    }
+    std::fill_n(covariance.elements, d * d, Wide{});
+    for (Index i = 0; i < n_; i++) {
+      Wide* row = rows_ + i * d;
+      for (int j = 0; j < d; j++) row[j] -= mean[j];
+      if (job.rows.eps != 0) {
+        const Wide squares = sum_to(d, [&](int j) { return row[j] * row[j]; });
+        const Wide scale = 1 / larger(root_of(squares), broadcast(job.rows.eps));
+        Mask is_zero = Wide{} == 0;
+        for (int j = 0; j < d; j++) is_zero &= row[j] == 0;
+        scales_[i] = is_zero ? Wide{} : kept_or_nan((squares > 1e-280) & (squares < 1e280), scale);
+        for (int j = 0; j < d; j++) row[j] *= scales_[i];
+      }
+      for (int j = 0; j < d; j++)
+        for (int k = 0; k <= j; k++) covariance[j][k] += row[j] * row[k];
+    }
+    for (int j = 0; j < d; j++)
+      for (int k = 0; k <= j; k++) covariance[k][j] = covariance[j][k] *= weight_;
+  }
+
+  // By now `covariance` holds its own gradient.
+  BURES_INLINE void pull_back(Wide upstream, const Wide* other_mean, const Group& group, const Tensor& out) {
+    const Size d = covariance.d;
+    Wide sums[kRoom<Size>] = {}, g[kRoom<Size>];
+    for (Index i = 0; i < n_; i++) {
+      Wide* row = rows_ + i * d;
+      for (int j = 0; j < d; j++) g[j] = sum_to(d, [&](int k) { return covariance[j][k] * row[k]; }) * (2 * weight_ * upstream);
+      if (job_.rows.eps != 0) {
+        const Wide radial = scales_[i] < 1 / job_.rows.eps ? sum_to(d, [&](int j) { return g[j] * row[j]; }) : Wide{};
+        for (int j = 0; j < d; j++) g[j] = (g[j] - radial * row[j]) * scales_[i];
+      }
+      for (int j = 0; j < d; j++) sums[j] += row[j] = g[j];
+    }
+    for (int j = 0; j < d && job_.rows.center; j++) {
+      const Wide shift = (job_.rows.means * 2 * upstream * (mean[j] - other_mean[j]) - sums[j]) / double(n_);
+      for (Index i = 0; i < n_; i++) rows_[i * d + j] += shift;
+    }
+    group.write(rows_, n_ * d, out);
+  }
+
+ private:
+  const Job& job_;
+  const Index n_;
+  const double weight_;
+  Wide *const rows_, *const scales_;
+};
+
+template <bool Backward, class Size>
+BURES_INLINE Mask tiny_rows(const Job& job, const Operands& operands, const Group& group, Size d, Wide* memory) {
+  TinyBatch x(job, 0, operands.inputs[0], group, d, memory), y(job, 1, operands.inputs[1], group, d, memory + (d + 1) * job.n);
+  Wide value;
+  const Mask is_taken = tiny_distance<Backward>(job, job.rule.margin, x.covariance, y.covariance, value);
+  if constexpr (!Backward) {
+    if (job.rows.means) value += sum_to(d, [&](int j) { return (x.mean[j] - y.mean[j]) * (x.mean[j] - y.mean[j]); });
+    return group.write(value, operands.result), is_taken;
+  }
+  const Wide upstream = kept_or_nan(is_taken, group.read(operands.result));
+  if (operands.gradients[0].data) x.pull_back(upstream, y.mean, group, operands.gradients[0]);
+  if (operands.gradients[1].data) y.pull_back(upstream, x.mean, group, operands.gradients[1]);
+  return is_taken;
+}
+
+}  // namespace bures

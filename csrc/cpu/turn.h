@@ -1,0 +1,191 @@
+// The nuclear norm of M and its polar factor P = M (M^T M)^(-1/2), by the rational functions of quadrature.h.
+// M^T M holds singular values down to about 1e-8 of the largest. For more, a round ends with a rough P, whose
+// singular values are closer together and whose polar factor is still M's, and the next round begins from that.
+#pragma once
+#include "cholesky.h"
+#include "quadrature.h"
+
+namespace bures {
+
+// Backends' `Aim`.
+struct Aim {
+  double value_error, root_error, near, floor, last_span, rough_span, is_double;
+
+  // The error that is allowed in a distance which is this share of its traces.
+  double allowed(double share) const {
+    if (near == 0) return value_error;
+    share = std::max(share, near / 2);
+    return std::min({value_error, 2 * root_error * std::sqrt(share), 1e-4 * share});
+  }
+};
+
+// The rung of a ratio of singular values.
+inline int rung_of(double span) { return -std::ilogb(span); }
+
+// The p x k top left of `m`, with p >= k and a norm of at most about 1.
+struct Cross {
+  Matrix<double> m;
+  Index p, k, rank;
+  double weight = 1;  // the distance is 1 - weight |M|_* of its traces
+  double log_determinant = std::nan("");
+};
+
+// What rounding may add to an eigenvalue of M^T M, as a share of the largest.
+constexpr double kEigenvalueNoise = 4e-16;
+
+// Tr T^(1/2), or NaN if it may be less accurate than the aim asks.
+inline double trusted_trace(const Tridiagonal& t, Census& census, const Cross& cross, const Aim& aim) {
+  const Index null = cross.k - cross.rank;
+  // Roots magnify the noise near zero, up to `most`. Errors take either sign, but what is unresolved is left out.
+  auto within = [&](int depth, double most) {
+    const double trace = trace_of_root(t, census.top, rule_down_to(depth, kDouble));
+    double squares = 0;
+    for (int j = 1; j <= depth; j++) {
+      const Index count = census.below(j - 1) - census.below(j) + (j == depth ? 64 * null : 0);
+      squares += count * std::min(kEigenvalueNoise * kEigenvalueNoise / 4 / rung(j), most * most);
+    }
+    const Index unresolved = std::max<Index>(census.below(depth) - null, 0);
+    const double doubt = std::sqrt(squares) + unresolved * std::max(0.05 * std::sqrt(rung(depth)), 1e-8);
+    return cross.weight * doubt * std::sqrt(census.top) <= aim.allowed(1 - cross.weight * trace) ? trace : std::nan("");
+  };
+  const double trace = within(census.safe_depth(census.depth(null, kRoundingRung - 1)), 1);
+  if (!std::isnan(trace) || std::isnan(cross.log_determinant)) return trace;
+  // Pivoted factors grade M, which usually keeps even its least eigenvalues to many digits. The determinant is
+  // their product, and shows how many.
+  const int depth = census.depth(0, kRungs);
+  const double error = std::abs(log_determinant(t) - 2 * cross.log_determinant) + 1e-12;
+  return depth <= kRungs && error < 0.1 ? within(depth, 4 * error * std::sqrt(rung(depth))) : trace;
+}
+
+// F = T^(-1/2) or T^(1/2) in the original basis, for the eigenvalues that `rule` covers.
+inline void original_power(const Team& team, const Tridiagonal& t, double top, const Rule& rule, bool inverse,
+                           Matrix<double> f) {
+  {
+    Scratch scratch(team);
+    Resolvents(team, scratch, t, top, rule, inverse).power(team, f);
+  }
+  change_basis(team, t, f, Basis::kOriginal);
+}
+
+// `g` is room for X^T X.
+inline void tridiagonalize_gram(const Team& team, Matrix<double> x, Index p, Matrix<double> g, const Tridiagonal& t) {
+  product(team, transposed(x), x.block(0, 0, p, x.columns), g, {}, Shape::kUpper);
+  team.barrier();
+  tridiagonalize(team, g, t);
+}
+
+// `x` or its transpose into the top left of `out`, as the flag of `out` says.
+inline void unpack_oriented(const Team& team, Matrix<double> x, const Tensor& out) {
+  if (!out.is_transposed) return unpack(team, x, out);
+  Scratch scratch(team);
+  const Matrix<double> flipped = scratch.matrix<double>(x.columns, x.rows);
+  transpose(team, x, flipped);
+  unpack(team, flipped, out);
+}
+
+inline double turn_in_rounds(const Team& team, const Cross& cross, const Aim& aim, const Tensor& out) {
+  const Index k = cross.k, null = k - cross.rank;
+  const int last_rung = rung_of(aim.last_span), rough_rung = rung_of(aim.rough_span);
+  Scratch scratch(team);
+  const Matrix<double> g = scratch.matrix<double>(k, k);
+  const Tridiagonal t = Tridiagonal::in(scratch.array<double>(Tridiagonal::doubles(k)), k);
+  Matrix<double> x = cross.m, places[2] = {};
+  double nuclear = std::nan(""), reached = 1;
+  for (int round = 0;; round++) {
+    tridiagonalize_gram(team, x, cross.p, g, t);
+    Census census(t);
+    if (!(census.top > 1e-120) || !(census.top < 1e120)) {
+      const double zero_or_nan = census.top < 1 ? 0 : std::nan("");
+      if (out.data) fill(team, out, zero_or_nan);
+      return zero_or_nan;
+    }
+    if (round == 0) nuclear = trusted_trace(t, census, cross, aim);
+    if (!out.data && !std::isnan(nuclear)) return nuclear;
+    // A value that was in doubt is taken from P, and only the rough round's narrower span keeps that accurate.
+    const int span = round == 0 && std::isnan(nuclear) ? 0 : last_rung, needed = census.depth(null, last_rung);
+    const double floor = !std::isnan(nuclear) ? aim.floor : std::min(aim.floor, aim.value_error / k);
+    const bool is_last = needed <= span || reached * std::sqrt(rung(span)) <= floor || round == 15;
+    const int depth = census.safe_depth(std::min(needed, is_last ? last_rung : rough_rung));
+    const Accuracy accuracy = !is_last ? kRough : aim.is_double || std::isnan(nuclear) ? kDouble : kSingle;
+    original_power(team, t, census.top, rule_down_to(depth, accuracy), true, g);
+    Matrix<double>& next = places[round % 2];
+    if (!next.data) next = scratch.matrix<double>(cross.p, k);
+    product(team, plain(x), g.block(0, 0, k, g.columns), next);
+    team.barrier();
+    x = next, reached *= std::sqrt(rung(depth));
+    if (is_last || (k > kBlockRows && team.all_interrupted())) break;
+  }
+  if (out.data) unpack_oriented(team, x, out);
+  if (!std::isnan(nuclear)) return nuclear;
+  nuclear = 0;
+  for (Index i = 0; i < cross.p; i++) nuclear += dot(x[i], cross.m[i], k);
+  return nuclear;
+}
+
+// Below this many multiplications, a problem is quicker in one core's cache.
+constexpr double kWorkForTeam = 1e6;
+
+// |M|_*. P goes to `out` unless that is null.
+inline double turn(const Team& team, const Cross& cross, const Aim& aim, const Tensor& out) {
+  return team.narrowed(double(cross.p) * cross.k * cross.k < kWorkForTeam,
+                       [&](const Team& workers) { return turn_in_rounds(workers, cross, aim, out); });
+}
+
+// Column j of the first rows of R becomes row places[j] of `to`.
+inline void pack_columns(const Team& team, Factor factor, Index rank, const Index* places, Matrix<double> to) {
+  const Index d = factor.d;
+  const Range mine = team.share(d, kWide);
+  for (Index band = 0; band < to.columns; band += 32)
+    for (Index j = mine.begin; j < mine.end; j += kWide)
+      for (Index top = band; top < std::min(band + 32, to.columns); top += kWide) {
+        const Index count = std::min(kWide, d - j);
+        Wide block[kWide];
+#pragma GCC unroll 8
+        for (Index i = 0; i < kWide; i++) block[i] = top + i < rank ? load_wide(factor.r + (top + i) * d + j, count) : Wide{};
+        transpose_registers<double>(block);
+#pragma GCC unroll 8
+        for (Index i = 0; i < kWide; i++)
+          if (i < count) store(to[places[j + i]] + top, block[i]);
+      }
+}
+
+// `turn` of M = Ra Rb^T, for factors with norms of about 1. P is d x d.
+inline double meet(const Team& team, Factor a, Factor b, double weight, const Aim& aim, Tensor out) {
+  if ((out.is_transposed = a.rank() < b.rank())) std::swap(a, b);
+  const Index d = a.d, p = std::max<Index>(a.rank(), 1), k = std::max<Index>(b.rank(), 1);
+  Scratch scratch(team);
+  Cross cross{scratch.matrix<double>(p, k), p, k, k, weight};
+  {
+    // With the columns in its pivots' order Ra is triangular, which halves the product.
+    Scratch operands(team);
+    Index* places = operands.array<Index>(d);
+    if (team.leads()) {
+      std::fill_n(places, d, -1);
+      Index next = 0;
+      for (Index i = 0, rank = a.rank(); i < rank; i++)
+        if (places[a.pivots[i]] < 0) places[a.pivots[i]] = next++;
+      for (Index j = 0; j < d; j++)
+        if (places[j] < 0) places[j] = next++;
+    }
+    const Matrix<double> left = operands.matrix<double>(d, p), right = operands.matrix<double>(d, k);
+    pack_columns(team, a, p, places, left), pack_columns(team, b, k, places, right);
+    team.barrier();
+    const Index height = round_up(std::max<Index>(p / 8, 1), team.size * kPad<double>);
+    for (Index top = 0; top < p; top += height)
+      product(team, transposed(left).at(top, top), right.block(top, 0, d - top, right.columns),
+              cross.m.block(top, 0, std::min(height, cross.m.rows - top), right.columns));
+  }
+  if (b.rank() == d) {
+    double fraction = 1;
+    int exponents = 0;
+    for (Index i = 0; i < d; i++) {
+      int exponent = 0;
+      fraction *= a.r[i * d + a.pivots[i]] * b.r[i * d + b.pivots[i]];
+      if (fraction < 1e-100) fraction = std::frexp(fraction, &exponent), exponents += exponent;
+    }
+    cross.log_determinant = std::log(fraction) + exponents * std::log(2.0);
+  }
+  return turn(team, cross, aim, out);
+}
+
+}  // namespace bures
