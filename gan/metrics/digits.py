@@ -13,6 +13,7 @@ from gan.data import published
 from gan.data.images import from_pixels
 from gan.errors import UserError
 from gan.files import cache_folder, replacing
+from gan.metrics.precision import full_float32
 from gan.networks.classifier import digit_classifier
 
 REQUIRED_ACCURACY = 0.984
@@ -21,6 +22,7 @@ BATCH_SIZE = 100
 
 
 @torch.no_grad()
+@full_float32()
 def classify(classifier: nn.Module, pixels: Tensor) -> Tensor:
     """The digit in each (28, 28) uint8 image."""
     device = next(classifier.eval().parameters()).device
@@ -44,6 +46,7 @@ def cached_classifier(data_root: Path, device: torch.device) -> tuple[nn.Module,
     return classifier, saved["accuracy"]
 
 
+@full_float32()
 def _fit(classifier: nn.Module, data_root: Path, device: torch.device) -> float:
     pixels, labels = (tensor.to(device) for tensor in published.mnist(data_root))
     test_pixels, test_labels = published.mnist(data_root, train=False)

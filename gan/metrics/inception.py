@@ -8,11 +8,13 @@ from torch import Tensor
 import bures_ops
 from gan.console import progress
 from gan.metrics.extractors import Extractor
+from gan.metrics.precision import full_float32
 
 BATCH_SIZE = 50
 
 
 @torch.no_grad()
+@full_float32()
 def extract(
     extractor: Extractor, pixels: Tensor, device: torch.device, title: str, keep_logits: bool = True
 ) -> tuple[bures_ops.Moments, Tensor | None]:

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import conv2d, normalize, pad
 
+from gan.metrics.precision import full_float32
+
 SMALLEST_SIDE = 16
 PATCH = 7
 PATCHES_PER_IMAGE = 64
@@ -50,6 +52,7 @@ def _projections(pixels: Tensor, directions: Tensor, random: torch.Generator) ->
     return [torch.cat(level, dim=1) for level in zip(*parts, strict=True)]
 
 
+@full_float32()
 def sliced_wasserstein(real: Tensor, fake: Tensor, device: torch.device) -> float:
     """100 times the mean over levels, for two equally large sets of pixels (N, side, side, 3)."""
     random = torch.Generator().manual_seed(0)
