@@ -7,11 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..kernels.common import dry_run
 from .cuda_kernels import OPTIONS, CudaKernel
 
 
 def launch(kernel: CudaKernel, blocks: int, first: Tensor, *rest: Tensor | int | float) -> None:
     """CuPy passes a Python int as 64 bits and a float as a double. It never sees or owns the memory."""
+    if (dry := dry_run.current()) is not None:
+        return dry.note(kernel, blocks, first, *rest)
     arguments = tuple(value.data_ptr() if isinstance(value, Tensor) else value for value in (first, *rest))
     start(kernel, first.device, blocks, arguments)
 

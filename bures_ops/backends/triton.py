@@ -45,8 +45,7 @@ class TritonBackend(Backend):
         return IMPORT_PROBLEM
 
     def describe(self) -> str:
-        how = "interpreted on the CPU" if launch.INTERPRETED else "passed its first-use check"
-        return f"Triton {launch.triton.__version__}, {how}"
+        return f"Triton {launch.triton.__version__}" + ", interpreted on the CPU" * launch.INTERPRETED
 
     def matmul(self, a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
         transposed = matmul.layout(a, b) if dtype == torch.float32 else None
@@ -101,7 +100,7 @@ class TritonBackend(Backend):
 
     def sylvester(self, s: Tensor, g: Tensor, schedule: Schedule) -> Tensor:
         s, g = s.contiguous(), g.contiguous()
-        config = tuning.sylvester_on_chip(s.dtype, s.shape[-1])
+        config = tuning.sylvester_on_chip(s.dtype, s.shape[-1], s.device)
         if config is not None:
             return sylvester.sylvester_on_chip(s, g, schedule, config)
         shrink = reciprocal_or_zero(frobenius(s))

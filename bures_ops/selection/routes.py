@@ -6,7 +6,7 @@ from ..backends.operands import wide_dtype
 from ..linalg import covariance, roots, rows, spectral
 from ..linalg.pairs import PairRoute
 from ..linalg.route import Route
-from .table import LONG_SIDE, TABLE, select
+from .table import FEW_PAIRS, LONG_SIDE, TABLE, select
 
 
 def for_root(operator: str, d: int, dtype: torch.dtype, device: torch.device, backend: str) -> Route:
@@ -32,10 +32,19 @@ def _by_eigensolver(operator: str, d: int, dtype: torch.dtype, device: torch.dev
 
 
 def for_rows(
-    n: int, m: int, d: int, dtype: torch.dtype, device: torch.device, expression: str, measures: bool
+    n: int,
+    m: int,
+    d: int,
+    dtype: torch.dtype,
+    device: torch.device,
+    expression: str,
+    measures: bool,
+    pairs: int = 1,
 ) -> PairRoute:
     if measures and d <= min(n, m):  # only a factor holds columns whose units are far apart
         expression = "feature"
+    elif expression == "auto" and device.type == "cuda" and dtype == torch.float32 and not measures:
+        expression = quicker_expression(n, m, d, pairs)
     elif expression == "auto":
         expression = cheaper_expression(n, m, d)
     if expression == "kernel":
@@ -45,14 +54,35 @@ def for_rows(
 
 
 def cheaper_expression(n: int, m: int, d: int) -> str:
-    """By operation count, with the feature expression's float64 work counted twice."""
+    """By operation count."""
+    if d < min(n, m):
+        return "feature"
+    kernel, feature = _operations(n, m, d)
+    return "feature" if feature < kernel else "kernel"
+
+
+def quicker_expression(n: int, m: int, d: int, pairs: int) -> str:
+    """For the float32 training loss on a card, where a few small problems are bound by latency.
+
+    The microseconds are estimates for an H100, from instruction counts. No card has tuned them.
+    """
+
+    def iteration(side: int) -> int:  # in one program, in strips, or in three launches a step
+        return 15 if side <= 32 else 30 if side <= 64 else 70 if side <= 128 else 150 if side <= 256 else 170
+
+    if pairs > FEW_PAIRS:
+        return cheaper_expression(n, m, d)
+    kernel, feature = (pairs * count / 1e8 for count in _operations(n, m, d))
+    kernel += 35 + iteration(max(n, m))
+    feature += 50 + iteration(d) + 1.9 * d  # the factor and its solve go one pivot after another
+    return "feature" if feature < kernel else "kernel"
+
+
+def _operations(n: int, m: int, d: int) -> tuple[int, int]:
+    """Of the kernel and of the feature expression, whose float64 work counts twice."""
 
     def iteration(height: int, width: int) -> int:
         short = min(height, width)
         return 14 * short * short * (3 * max(height, width) + short)
 
-    if d < min(n, m):
-        return "feature"
-    kernel = 4 * n * m * d + iteration(n, m)
-    feature = 6 * (n + m) * d * d + 16 * d * d * d + iteration(d, d)
-    return "feature" if feature < kernel else "kernel"
+    return 4 * n * m * d + iteration(n, m), 6 * (n + m) * d * d + 16 * d * d * d + iteration(d, d)

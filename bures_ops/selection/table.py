@@ -7,13 +7,15 @@ from typing import NamedTuple
 import torch
 
 from ..backends.reference import Backend
-from .first_use import FirstUse
+from .first_use import Checked, FirstUse
 
 F32, F64 = torch.float32, torch.float64
 # By operator and dtype, the size from which an eigensolver beats the iteration on a CPU.
 Crossovers = dict[tuple[str, torch.dtype], int]
 # On a CPU, an X Y^T with one side this many times the other is measured after a QR.
 LONG_SIDE = 5
+# On a card, more problems than this hide one another's latency.
+FEW_PAIRS = 16
 
 
 class Row(NamedTuple):
@@ -61,20 +63,27 @@ def load(name: str) -> Backend:
 
 
 @functools.cache
-def _first_use(backend: Backend) -> FirstUse:
-    return FirstUse(backend)
+def first_use(backend: Backend, device: torch.device) -> FirstUse:
+    return FirstUse(backend, device)
+
+
+def _is_on_a_card(name: str, device: torch.device) -> bool:
+    return TABLE[name].device_type == "cuda" and device.type == "cuda"
+
+
+def _indexed(device: torch.device) -> torch.device:
+    return torch.device(device.type, torch.cuda.current_device()) if device.index is None else device
 
 
 def refusal(name: str, device: torch.device) -> str | None:
     """Why a backend cannot take tensors on `device`, or None if it can."""
     row, backend = TABLE[name], load(name)
     reason = backend.decline(device)
-    if reason is not None or row.device_type != "cuda" or device.type != "cuda":
+    if reason is not None or not _is_on_a_card(name, device):
         return reason
     if row.builds_on is not None and (reason := refusal(row.builds_on, device)) is not None:
         return f"it builds on {row.builds_on}, and {reason}"
-    indexed = torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
-    return _first_use(backend).verdict(indexed)
+    return first_use(backend, _indexed(device)).obstacle
 
 
 @functools.cache
@@ -82,10 +91,19 @@ def _candidates(device: torch.device) -> list[str]:
     return [name for name, row in TABLE.items() if row.device_type in (device.type, None)]
 
 
+@functools.cache
+def _checked(backend: Backend, device: torch.device, may_fall_back: bool) -> Checked:
+    base = TABLE[backend.name].builds_on if may_fall_back else None
+    candidates = [backend] if base is None else [backend, load(base)]
+    return Checked([first_use(each, device) for each in candidates], load("torch") if may_fall_back else None)
+
+
 def select(name: str, device: torch.device) -> Backend:
     """The named backend, or for "auto" the first that accepts `device`."""
     for candidate in _candidates(device) if name == "auto" else (name,):
         reason = refusal(candidate, device)
         if reason is None:
+            if _is_on_a_card(candidate, device):
+                return _checked(load(candidate), _indexed(device), name == "auto")
             return load(candidate)
     raise RuntimeError(f"backend {name!r} cannot take this call: {reason}")

@@ -1,79 +1,145 @@
-"""The small problems on which a GPU backend must agree with `torch` before its first use on a device.
+"""The trial of a family of kernels: a small, well-conditioned problem on which they must agree with `torch`.
 
-They reach the on-chip and the tiled iteration, split reductions, and factors of one panel and of several.
+A family is the set of builds that one call of a primitive launches. Its problem has that call's dtypes and
+layouts, at the smallest sizes that still launch every one of them.
 """
 
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..backends.operands import Batch, Cutoff, Factor, Preparation
 from ..backends.reference import Backend
-from ..linalg import covariance, roots, rows
-from ..linalg.route import Route
+from ..kernels.common.dry_run import dry_run
 
-F32, F64 = torch.float32, torch.float64
-# n, m, d, route, dtype
-DISTANCES = (
-    (9, 12, 20, rows.KERNEL, F32),
-    (48, 64, 528, rows.KERNEL, F32),
-    (144, 160, 528, rows.KERNEL, F32),
-    (40, 30, 10, rows.CHOLESKY, F32),
-    (80, 70, 40, rows.CHOLESKY, F32),
-    (256, 272, 112, rows.CHOLESKY, F32),
-    (40, 30, 10, rows.QR, F64),
-    (50, 40, 150, rows.KERNEL, F64),
-    (70, 66, 200, rows.KERNEL, F64),
-)
-MEASURED = ((9, 12, 20, rows.KERNEL, F32), (80, 70, 40, rows.CHOLESKY, F32))
-LOSS = rows.Options("auto", keeps=True, center=True, eps=1e-6, covariance="sum", measures=False, means=False)
-ROOTS = (20, 40, 130)
-# Far above rounding on these well-conditioned problems, and below what unsplit TF32 products would give.
-TOLERANCE = {F32: 2e-4, F64: 1e-9}
+Arguments = Sequence[Any]
+Family = frozenset[Hashable]
+
+F32, F64, META = torch.float32, torch.float64, torch.device("meta")
+# Far above rounding on these problems, and below what unsplit TF32 products would give.
+TOLERANCE = {F32: 2e-4, F64: 1e-9, torch.int32: 0}
+# A multiple of 4 just past each power of two, where the kernels change. Under 8, results may be all rounding.
+LEAST_SIZE, SIZE_LIMITS = 8, [2**power + 4 for power in range(4, 17)]
+CUTOFF, HOW = Cutoff(1e-10, 1e-12), Preparation(center=True, eps=1e-6, weight=1.5)
+REFERENCE = Backend()
 
 
-def try_distances(backend: Backend, device: torch.device) -> None:
-    for problems, options in ((DISTANCES, LOSS), (MEASURED, LOSS._replace(eps=None, measures=True))):
-        for n, m, d, route, dtype in problems:
-            x, y = _sample(n, d, dtype), _sample(m, d, dtype)
-            # Rows in common keep X Y^T far from singular, so that the gradients are well determined.
-            y[: min(n, m)] += 2 * x[: min(n, m)]
-            _try(
-                f"distance of {n} and {m} rows of {d}", backend, device, route, options, x.new_ones(()), x, y
-            )
+def family(backend: Backend, primitive: str, arguments: Arguments, device: torch.device) -> Family:
+    with dry_run(device) as launches:
+        getattr(backend, primitive)(*_mapped(lambda t: _laid_out(t, t.shape, META), arguments))
+    return frozenset(launch.build for launch in launches)
 
 
-def try_matrices(backend: Backend, device: torch.device) -> None:
-    for d in ROOTS:
-        a, g = _covariance(3 * d, d), _sample(d, d, F32)
-        _try(f"root of size {d}", backend, device, roots.ROOT, roots.Options("auto", None), g, a)
-    a, b, options = _covariance(60, 20), _covariance(200, 20), covariance.Options("auto", keeps=True)
-    _try("distance of two covariances", backend, device, covariance.ITERATED, options, a.new_ones(()), a, b)
+def run(backend: Backend, primitive: str, arguments: Arguments, device: torch.device) -> None:
+    """Raises unless the family that these arguments need works. Their values are not read."""
+    outlines = _smallest(backend, primitive, arguments, device)
+    problem = PROBLEMS[primitive](*outlines)
+    layouts = iter(_tensors(outlines))
+
+    def placed(values: Tensor) -> Tensor:
+        return _laid_out(next(layouts), values.shape, device).copy_(values)
+
+    found = getattr(backend, primitive)(*_mapped(placed, problem))
+    expected = getattr(REFERENCE, primitive)(*problem)
+    for ours, theirs in zip(_tensors(found), _tensors(expected), strict=True):
+        error, size = (ours.cpu() - theirs).double().norm(), theirs.double().norm()
+        if not error <= TOLERANCE[theirs.dtype] * size:
+            shape = tuple(theirs.shape)
+            raise ArithmeticError(f"a {theirs.dtype} result of shape {shape} is off by {error / size:.1e}")
 
 
-def _try(
-    problem: str, backend: Backend, device: torch.device, route: Route, options: Any, *tensors: Tensor
-) -> None:
-    found = route.with_gradients(backend, options, *(t.to(device) for t in tensors))
-    _compare(problem, found, route.with_gradients(Backend(), options, *tensors))
+def _smallest(backend: Backend, primitive: str, arguments: Arguments, device: torch.device) -> Arguments:
+    """As meta tensors."""
+    wanted, leading = family(backend, primitive, arguments, device), _tensors(arguments)[0].dim() - 2
+
+    def resized(limit: int) -> Arguments:
+        def outline(t: Tensor) -> Tensor:
+            sizes = [min(n + LEAST_SIZE * (n < LEAST_SIZE), limit + n % 4) for n in t.shape[leading:]]
+            return _laid_out(t, (*[1] * leading, *sizes), META)
+
+        smaller: Arguments = _mapped(outline, arguments)
+        return smaller
+
+    for smaller in map(resized, SIZE_LIMITS):
+        if family(backend, primitive, smaller, device) >= wanted:
+            return smaller
+    whole: Arguments = _mapped(lambda t: _laid_out(t, t.shape, META), arguments)  # only many problems get it
+    return whole
 
 
-def _sample(rows: int, columns: int, dtype: torch.dtype) -> Tensor:
-    generator = torch.Generator("cpu").manual_seed(rows)  # the caller's random stream is left alone
-    return torch.randn(rows, columns, dtype=dtype, device="cpu", generator=generator)
+def _laid_out(like: Tensor, shape: Sequence[int], device: torch.device) -> Tensor:
+    """An empty tensor that is transposed, or off a 16-byte boundary, if `like` is."""
+    if like.dim() >= 2 and not like.is_contiguous() and like.mT.is_contiguous():
+        return _laid_out(like.mT, (*shape[:-2], shape[-1], shape[-2]), device).mT
+    skipped = int(like.data_ptr() % 16 != 0)
+    flat = torch.empty(skipped + torch.Size(shape).numel(), dtype=like.dtype, device=device)
+    return flat[skipped:].view(tuple(shape))
 
 
-def _covariance(n: int, d: int) -> Tensor:
-    x = _sample(n, d, F64)
-    return (x.mT @ x).float()
+def _mapped(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
+    if isinstance(tree, tuple | list):
+        return getattr(tree, "_make", tuple)([_mapped(function, branch) for branch in tree])
+    return function(tree) if isinstance(tree, Tensor) else tree
 
 
-def _compare(problem: str, found: list[Tensor], expected: list[Tensor]) -> None:
-    for index, (ours, reference) in enumerate(zip(found, expected, strict=True)):
-        error = float((ours.cpu() - reference).norm() / reference.norm())
-        if not error <= TOLERANCE[reference.dtype]:
-            what = "a gradient" if index else "the value"
-            raise ArithmeticError(f"{what} of a {reference.dtype} {problem} is off by {error:.1e}")
+def _tensors(tree: Any) -> list[Tensor]:
+    if isinstance(tree, tuple | list):
+        return [t for branch in tree for t in _tensors(branch)]
+    return [tree] if isinstance(tree, Tensor) else []
 
 
-TRIALS = (try_distances, try_matrices)
+def _sample(like: Tensor, seed: int = 0) -> Tensor:
+    generator = torch.Generator("cpu").manual_seed(seed)  # the caller's random stream is left alone
+    return torch.randn(like.shape, dtype=F64, device="cpu", generator=generator).to(like.dtype)
+
+
+def _conditioned(like: Tensor, symmetric: bool = False) -> Tensor:
+    """With singular values from 0.3 to 1."""
+    u, _, vh = torch.linalg.svd(_sample(like).double(), full_matrices=False)
+    m: Tensor = u * torch.linspace(0.3, 1, u.shape[-1], dtype=F64, device="cpu") @ (u.mT if symmetric else vh)
+    return ((m + m.mT) / 2 if symmetric else m).to(like.dtype)
+
+
+def _rows(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Preparation, Preparation]:
+    return _sample(x) + 3, _sample(y, seed=1) - 2, HOW, HOW
+
+
+def _batches(x: Batch, y: Batch) -> tuple[Batch, Batch]:
+    return REFERENCE.prepare(*_rows(x.values, y.values))
+
+
+def _kernel_gradients(
+    x: Batch, y: Batch, p: Tensor, m: Tensor, upstream: Tensor, needs: Sequence[bool]
+) -> Arguments:
+    x, y = _batches(x, y)
+    return x, y, _conditioned(p), REFERENCE.cross(x, y, m.dtype), _sample(upstream), (True, True)
+
+
+def _feature_gradients(
+    x: Batch, y: Batch, p: Tensor, factors: Sequence[Factor], upstream: Tensor, needs: Sequence[bool]
+) -> Arguments:
+    x, y = _batches(x, y)
+    return x, y, _conditioned(p), REFERENCE.factor(x, y, CUTOFF), _sample(upstream), (True, True)
+
+
+def _sylvester(s: Tensor, g: Tensor, schedule: Any) -> Arguments:
+    return _conditioned(s, symmetric=True), _sample(g, seed=1) + _sample(g, seed=1).mT, schedule
+
+
+# For each primitive that has kernels: from arguments without values, a problem on the CPU.
+PROBLEMS: dict[str, Callable[..., Arguments]] = {
+    "matmul": lambda a, b, dtype: (_sample(a), _sample(b, seed=1), dtype),
+    "prepare": lambda x, y, *_: _rows(x, y),
+    "cross": lambda x, y, dtype: (*_batches(x, y), dtype),
+    "factor": lambda x, y, _: (*_batches(x, y), CUTOFF),
+    "cholesky": lambda a, _: (_conditioned(a, symmetric=True), CUTOFF),
+    "checked_cholesky": lambda a, *_: (_conditioned(a, symmetric=True), CUTOFF, 1e-4, 1e-4),
+    "solve": lambda factor, b: (REFERENCE.cholesky(_conditioned(factor.r, True), CUTOFF), _sample(b)),
+    "polar": lambda m, schedule: (_conditioned(m), schedule),
+    "sylvester": _sylvester,
+    "combine": lambda x, y, p, m: (*_batches(x, y), _conditioned(p), _conditioned(m) / (2 * m.shape[-1])),
+    "kernel_gradients": _kernel_gradients,
+    "feature_gradients": _feature_gradients,
+}

@@ -18,7 +18,7 @@ from .rows import Rows, scaled_tile, unit_scales
 def covariances(x: Rows, y: Rows) -> Tensor:
     """Shape (2, ..., d, d)."""
     d, entries = x.data.shape[-1], x.trace.numel()
-    config = tuning.covariance(d)
+    config = tuning.covariance(d, x.data.device)
     across = config.count("TILE", d)
     parts, share = tuning.split(max(x.n, y.n), entries * across * (across + 1), x.data.device)
     both: Tensor = x.trace.new_empty((2, *x.trace.shape, d, d))

@@ -14,7 +14,8 @@ from ..common.launch import launch
 from ..common.partial_sums import sum_parts
 from ..common.products import LIFT, bounded_dot
 from ..common.tiles import aligned, count, locate, store_tile
-from .rows import Rows, scaled_tile, unit_scales
+from .operands import operand, operand_scales, overall_scale
+from .rows import Rows
 
 
 def cross(x: Rows, y: Rows, dtype: torch.dtype) -> Tensor:
@@ -47,11 +48,12 @@ def _cross(
     entry, first = matrix // parts, (matrix % parts).to(tl.int32) * aligned(share, DEPTH)
     d = aligned(d, ALIGN)
     rows, columns = i * TILE + tl.arange(0, TILE), j * TILE + tl.arange(0, TILE)
-    x_scales, y_scales = unit_scales(x, entry, rows) * LIFT, unit_scales(y, entry, columns) * LIFT
     total = tl.full((TILE, TILE), 0, out.dtype.element_ty)
+    x_scales = operand_scales(x, entry, rows, overall_scale(x, entry), total.dtype)
+    y_scales = operand_scales(y, entry, columns, overall_scale(y, entry), total.dtype)
     for start in range(0, tl.minimum(share, d - first), DEPTH):
         inner = first + start + tl.arange(0, DEPTH)
-        left = scaled_tile(x, entry, rows, inner, d, x_scales).to(total.dtype)
-        right = scaled_tile(y, entry, columns, inner, d, y_scales).to(total.dtype)
+        left = operand(x, entry, rows, inner, d, x_scales)
+        right = operand(y, entry, columns, inner, d, y_scales)
         total += bounded_dot(left, tl.trans(right))
     store_tile(out + matrix * x.n * y.n, rows, columns, x.n, y.n, total * (1 / (LIFT * LIFT)))

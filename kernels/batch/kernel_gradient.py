@@ -15,8 +15,9 @@ from ..common import tuning
 from ..common.launch import launch
 from ..common.products import LIFT, bounded_dot
 from ..common.tiles import aligned, count, load_tile, locate, store_tile
+from .operands import operand, operand_scales, overall_scale
 from .pull_back import Side, new_sides, pull_back, store_weights
-from .rows import Rows, scaled_tile, unit_scales
+from .rows import Rows
 
 
 def kernel_gradients(
@@ -69,10 +70,13 @@ def _side(
     p, m = p + entry * n * k, m + entry * n * k
     rows, columns = i * TILE + tl.arange(0, TILE), j * TILE + tl.arange(0, TILE)
     total = tl.full((TILE, TILE), 0, p.dtype.element_ty)
+    overall = overall_scale(other, entry)
     for start in range(0, k, DEPTH):
         inner = start + tl.arange(0, DEPTH)
-        right = scaled_tile(other, entry, inner, columns, d, unit_scales(other, entry, inner) * LIFT)
-        total += bounded_dot(load_tile(p, rows, inner, n, k, TRANSPOSED) * LIFT, right.to(total.dtype))
+        right = operand(
+            other, entry, inner, columns, d, operand_scales(other, entry, inner, overall, total.dtype)
+        )
+        total += bounded_dot(load_tile(p, rows, inner, n, k, TRANSPOSED) * LIFT, right)
     store_tile(own.h + entry * n * d, rows, columns, n, d, total * (1 / (LIFT * LIFT)))
     if j == 0:  # <U[i], H[i]> is <P[i], M[i]>, so it needs none of the other programs' tiles
         dots = tl.full((TILE,), 0, tl.float64)

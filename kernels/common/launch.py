@@ -15,6 +15,7 @@ import triton
 from torch import Tensor
 from triton.compiler import ASTSource
 
+from . import compiler, dry_run
 from .tuning import Config
 
 # Read once: Triton decides this when a kernel is defined.
@@ -61,6 +62,8 @@ def bind(kernel: Any, config: Config, *arguments: Any, **constants: Any) -> Laun
     if constants.get("ALIGN", 1) > 1 and any(t.data_ptr() & 15 for t in tensors):
         constants["ALIGN"] = 1
     variant = Variant(kernel, config, tuple(constants.items()), tuple([t.dtype for t in tensors]))
+    if (dry := dry_run.current()) is not None:
+        return functools.partial(dry.note, variant)
     return launcher(variant, tensors[0].device, arguments)
 
 
@@ -71,7 +74,7 @@ _interpreter = threading.Lock()
 def launcher(variant: Variant, device: torch.device, arguments: tuple[Any, ...]) -> Launcher:
     run = _launchers.get((variant, device))
     if run is None:
-        run = functools.partial(_interpret, variant) if INTERPRETED else _compile(variant, device, arguments)
+        run = functools.partial(_interpret, variant) if INTERPRETED else Compiled(variant, device, arguments)
         _launchers[variant, device] = run
     return run
 
@@ -82,35 +85,26 @@ def _interpret(variant: Variant, programs: int, *arguments: Any) -> None:
         variant.kernel[(programs,)](*arguments, **variant.all_constants())
 
 
-def _compile(variant: Variant, device: torch.device, arguments: tuple[Any, ...]) -> Launcher:
-    index, constants = device.index, tuple(variant.all_constants().values())
-    with torch.cuda.device(index):
-        binary = triton.compile(variant.source(arguments), options=variant.options())
-        start = binary.run  # loads the binary on this device
-    function, metadata = binary.function, binary.packed_metadata
-    current_stream = triton.runtime.driver.active.get_current_stream
+@functools.cache
+def _current_stream() -> Callable[[int], int]:
+    return triton.runtime.driver.active.get_current_stream  # type: ignore[no-any-return]
 
-    def run(programs: int, *arguments: Any) -> None:
-        if torch.cuda.current_device() != index:
-            with torch.cuda.device(index):
-                return run(programs, *arguments)
-        # The three Nones stand for Triton's profiling hooks.
-        start(
-            programs,
-            1,
-            1,
-            current_stream(index),
-            function,
-            metadata,
-            None,
-            None,
-            None,
-            *arguments,
-            *constants,
-        )
 
-    run.binary = binary  # type: ignore[attr-defined]  # collecting it would unload the function
-    return run
+class Compiled:
+    """A variant, loaded on one device."""
+
+    def __init__(self, variant: Variant, device: torch.device, arguments: tuple[Any, ...]) -> None:
+        self.index, self.constants = device.index, tuple(variant.all_constants().values())
+        with torch.cuda.device(self.index):
+            self.start, self.prefix, self.binary = compiler.load(
+                variant.source(arguments), variant.options(), (*arguments, *self.constants)
+            )
+
+    def __call__(self, programs: int, *arguments: Any) -> None:
+        if torch.cuda.current_device() != self.index:
+            with torch.cuda.device(self.index):
+                return self(programs, *arguments)
+        self.start(programs, 1, 1, _current_stream()(self.index), *self.prefix, *arguments, *self.constants)
 
 
 def tensors_in(arguments: tuple[Any, ...]) -> list[Tensor]:

@@ -8,22 +8,36 @@ from typing import Any, NamedTuple
 
 import torch
 
+from . import dry_run
+
 
 class Card(NamedTuple):
     shared: int  # bytes of shared memory that one program may use
     multiprocessors: int
+    architecture: int
+
+    @property
+    def wide_tensor_cores(self) -> bool:
+        """Whether every supported Triton multiplies float64 on them. Plain products need more registers."""
+        return self.architecture in (80, 90)
 
 
-H100 = Card(shared=232_448, multiprocessors=132)
+H100 = Card(shared=232_448, multiprocessors=132, architecture=90)
+
+
+def card(device: torch.device) -> Card:
+    dry = dry_run.current()
+    return _card(device if dry is None else dry.device)
 
 
 @functools.cache
-def card(device: torch.device) -> Card:
+def _card(device: torch.device) -> Card:
     """The interpreter makes the choices that an H100 would get."""
     if device.type != "cuda":
         return H100
     properties: Any = torch.cuda.get_device_properties(device)
-    return Card(properties.shared_memory_per_block_optin, properties.multi_processor_count)
+    architecture = 10 * properties.major + properties.minor
+    return Card(properties.shared_memory_per_block_optin, properties.multi_processor_count, architecture)
 
 
 class Config:
@@ -53,13 +67,22 @@ _WIDE_PRODUCT = Config(4, 2, TILE=32, DEPTH=32)
 _TINY_PRODUCT = Config(2, TILE=32, DEPTH=32)
 _ITERATION = Config(4, 3, TILE=64, DEPTH=64)
 _WIDE_ITERATION = Config(4, 3, TILE=64, DEPTH=16)
+# By the height of X, and by whether the card is an sm_90, whose products read straight from shared memory.
+_STEP_IN_STRIPS = {
+    (height, direct): Config(*shape, HEIGHT=height, LENGTH=2**16 // height, WIDTH=16, TILE=64)
+    for height in (128, 256)
+    for direct, shape in ((True, (4, 3)), (False, (8, 2)))
+}
 _SYLVESTER = Config(4, TILE=32, DEPTH=32)
 _ON_CHIP = {size: Config(max(size // 16, 1), SIZE=size) for size in (16, 32, 64, 128)}
 _PANEL = Config(8, ROWS=64, COLUMNS=128)
 _TINY_PANEL = Config(1, ROWS=32, COLUMNS=32)
 _COVARIANCE = Config(4, 2, TILE=32, DEPTH=64)
-_NARROW_COVARIANCE = Config(2, TILE=16, DEPTH=64)
+_PLAIN_COVARIANCE = Config(8, 2, TILE=32, DEPTH=32)
+_NARROW_COVARIANCE = Config(2, TILE=16, DEPTH=32)
 _SOLVE = Config(4, BLOCK=32, COLUMNS=32)
+_PLAIN_SOLVE = Config(8, BLOCK=32, COLUMNS=32)
+_PLAIN_SYLVESTER = Config(8, SIZE=32)
 _NARROW_SOLVE = Config(1, BLOCK=16, COLUMNS=16)
 _FEATURE_PRODUCT = Config(8, 2, ROWS=16, COLUMNS=64, DEPTH=32)
 _NARROW_FEATURE_PRODUCT = Config(2, ROWS=32, COLUMNS=16, DEPTH=16)
@@ -112,7 +135,19 @@ def polar_on_chip(dtype: torch.dtype, size: int, device: torch.device) -> Config
     return _on_chip(size, 128 if roomy and dtype == torch.float32 else 64)
 
 
-def sylvester_on_chip(dtype: torch.dtype, size: int) -> Config | None:
+def polar_strips(
+    dtype: torch.dtype, entries: int, short: int, long: int, device: torch.device
+) -> Config | None:
+    """None where three launches a step should win: they take half the products, spread over more programs."""
+    height = 128 if short <= 128 else 256
+    config = _STEP_IN_STRIPS[height, card(device).architecture == 90]
+    fits = dtype == torch.float32 and short <= height and long <= config.tiles["LENGTH"]
+    return config if fits and entries * config.count("WIDTH", long) <= card(device).multiprocessors else None
+
+
+def sylvester_on_chip(dtype: torch.dtype, size: int, device: torch.device) -> Config | None:
+    if dtype == torch.float64 and NARROW < size <= 32 and not card(device).wide_tensor_cores:
+        return _PLAIN_SYLVESTER
     return _on_chip(size, 64 if dtype == torch.float32 else 32)
 
 
@@ -121,12 +156,16 @@ def sylvester(dtype: torch.dtype, size: int) -> Config:
     return _PRODUCT if dtype == torch.float32 and size > 256 and size % VECTOR == 0 else _SYLVESTER
 
 
-def covariance(d: int) -> Config:
-    return _NARROW_COVARIANCE if d <= NARROW else _COVARIANCE
+def covariance(d: int, device: torch.device) -> Config:
+    if d <= NARROW:
+        return _NARROW_COVARIANCE
+    return _COVARIANCE if card(device).wide_tensor_cores else _PLAIN_COVARIANCE
 
 
-def solve(d: int) -> Config:
-    return _NARROW_SOLVE if d <= NARROW else _SOLVE
+def solve(d: int, device: torch.device) -> Config:
+    if d <= NARROW:
+        return _NARROW_SOLVE
+    return _SOLVE if card(device).wide_tensor_cores else _PLAIN_SOLVE
 
 
 def feature_product(d: int) -> Config:

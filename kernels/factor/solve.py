@@ -18,7 +18,7 @@ from .panels import Pivoted
 def solve(factor: Pivoted, b: Tensor) -> Tensor:
     w: Tensor = factor.r.new_empty(b.shape)
     d, width = b.shape[-2:]
-    config = tuning.solve(d)
+    config = tuning.solve(d, w.device)
     programs = b.numel() // (d * width) * config.count("COLUMNS", width)
     launch(_solve, config, programs, factor, b, w, d, width)
     return w
@@ -29,7 +29,7 @@ def transports(x: Pivoted, y: Pivoted, p: Tensor, first: int, sides: int) -> Ten
     d = p.shape[-1]
     b, w = (x.r.new_empty((sides, *p.shape)) for _ in range(2))
     entries = p.numel() // (d * d)
-    config = tuning.solve(d)
+    config = tuning.solve(d, w.device)
     programs = sides * entries * config.count("COLUMNS", d)
     launch(_transport, config, programs, x, y, p, b, w, first, entries, d)
     result: Tensor = w

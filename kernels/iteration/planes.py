@@ -26,7 +26,7 @@ def new_planes(like: Tensor, entries: int, down: int, across: int, tile: int) ->
 
 
 @triton.jit
-def _pointers(
+def plane_pointers(
     a: Planes, entry: tl.tensor, rows: tl.tensor, columns: tl.tensor, TILE: tl.constexpr
 ) -> tl.tuple:
     """Into the first plane and into the last."""
@@ -41,7 +41,7 @@ def _pointers(
 def load_planes(
     a: Planes, entry: tl.tensor, rows: tl.tensor, columns: tl.tensor, TILE: tl.constexpr
 ) -> tl.tensor:
-    high, low = _pointers(a, entry, rows, columns, TILE)
+    high, low = plane_pointers(a, entry, rows, columns, TILE)
     tile = tl.load(high)
     if tile.dtype == tl.float16:
         tile = tile.to(tl.float32) + tl.load(low).to(tl.float32)
@@ -49,8 +49,10 @@ def load_planes(
 
 
 @triton.jit
-def store_planes(a: Planes, entry: tl.tensor, rows: tl.tensor, columns: tl.tensor, tile: tl.tensor) -> None:
-    high, low = _pointers(a, entry, rows, columns, tile.shape[0])
+def store_planes(
+    a: Planes, entry: tl.tensor, rows: tl.tensor, columns: tl.tensor, tile: tl.tensor, TILE: tl.constexpr
+) -> None:
+    high, low = plane_pointers(a, entry, rows, columns, TILE)
     if tile.dtype == tl.float32:
         tile, rest = halves(tile)
         tl.store(low, rest)
@@ -71,12 +73,12 @@ def planes_product(
     TILE: tl.constexpr = rows.shape[0]
     SPLIT: tl.constexpr = a.data.dtype.element_ty == tl.float16
     inner = tl.arange(0, DEPTH)
-    a_high, a_low = _pointers(a, entry, rows, inner, TILE)
+    a_high, a_low = plane_pointers(a, entry, rows, inner, TILE)
     if B_TRANSPOSED:
-        b_high, b_low = _pointers(b, entry, columns, inner, TILE)
+        b_high, b_low = plane_pointers(b, entry, columns, inner, TILE)
         stride = DEPTH
     else:
-        b_high, b_low = _pointers(b, entry, inner, columns, TILE)
+        b_high, b_low = plane_pointers(b, entry, inner, columns, TILE)
         stride = b.across.to(tl.int64) * (TILE * DEPTH)
     total = tl.full((TILE, TILE), 0, tl.float32 if SPLIT else tl.float64)
     for trip in range(a.across * (TILE // DEPTH)):

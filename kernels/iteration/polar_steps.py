@@ -53,7 +53,7 @@ def pack(
         rows = tile // x.across * TILE + tl.arange(0, TILE)
         columns = tile % x.across * TILE + tl.arange(0, TILE)
         pointers, inside = _entries(m, entry, rows, columns)
-        store_planes(x, entry, rows, columns, tl.load(pointers, inside, 0.0) * shrink * LIFT)
+        store_planes(x, entry, rows, columns, tl.load(pointers, inside, 0.0) * shrink * LIFT, TILE)
 
 
 @triton.jit
@@ -82,14 +82,14 @@ def symmetric_step(
     tile = planes_product(a, a, entry, rows, columns, DEPTH, True)
     shrink = wide(1.0)
     if role == 2:
-        shrink = _inverse_norm(squares, entry, out.down)
+        shrink = inverse_norm(squares, entry, out.down)
     tile *= (wide(quadratic) * shrink * shrink * (1 / LIFT)).to(tile.dtype)
     if linear != 0:
         tile += (wide(linear) * shrink).to(tile.dtype) * load_planes(a, entry, rows, columns, TILE)
     tile = tl.where(rows[:, None] == columns[None, :], tile + (wide(constant) * LIFT).to(tile.dtype), tile)
-    store_planes(out, entry, rows, columns, tile)
+    store_planes(out, entry, rows, columns, tile, TILE)
     if j < i:
-        store_planes(out, entry, columns, rows, tl.trans(tile))
+        store_planes(out, entry, columns, rows, tl.trans(tile), TILE)
     if role == 1:
         total = tl.sum(tile * tile) * (1 / (LIFT * LIFT))
         tl.store(squares + (entry * out.down + i) * out.down + j, total)
@@ -114,22 +114,41 @@ def update(
     entry, i, j = locate(tl.program_id(0), x.down, x.across)
     rows, columns = i * TILE + tl.arange(0, TILE), j * TILE + tl.arange(0, TILE)
     if tl.load(busy + entry) == 0:
-        if last:
-            targets, within = _entries(p, entry, rows, columns)
-            tl.store(targets, 0.0, within)
+        store_zeros(p, entry, rows, columns, last)
         return
     tile = planes_product(h, x, entry, rows, columns, DEPTH, False) * (1 / LIFT)
     if first_gain != 0:
-        tile *= tl.sqrt(wide(first_gain) * _inverse_norm(squares, entry, x.down)).to(tile.dtype)
+        tile *= tl.sqrt(wide(first_gain) * inverse_norm(squares, entry, x.down)).to(tile.dtype)
+    store_step(out, p, entry, rows, columns, tile, last, TILE)
+
+
+@triton.jit
+def store_step(
+    out: Planes,
+    p: Wide,
+    entry: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    tile: tl.tensor,
+    last: tl.tensor,
+    TILE: tl.constexpr,
+) -> None:
     if last:
         pointers, inside = _entries(p, entry, rows, columns)
         tl.store(pointers, tile * (1 / LIFT), inside)
     else:
-        store_planes(out, entry, rows, columns, tile)
+        store_planes(out, entry, rows, columns, tile, TILE)
 
 
 @triton.jit
-def _inverse_norm(squares: tl.tensor, entry: tl.tensor, down: tl.tensor) -> tl.tensor:
+def store_zeros(p: Wide, entry: tl.tensor, rows: tl.tensor, columns: tl.tensor, last: tl.tensor) -> None:
+    if last:
+        pointers, inside = _entries(p, entry, rows, columns)
+        tl.store(pointers, 0.0, inside)
+
+
+@triton.jit
+def inverse_norm(squares: tl.tensor, entry: tl.tensor, down: tl.tensor) -> tl.tensor:
     size = down * down
     total = tl.full((128,), 0, tl.float64)
     for start in range(0, size, 128):

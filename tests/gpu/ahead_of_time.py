@@ -20,18 +20,23 @@ from triton.backends.compiler import GPUTarget
 
 from bench.cases import PAPER_SHAPES
 from bures_ops.backends.triton import TritonBackend
-from bures_ops.kernels.common import launch, tuning
+from bures_ops.kernels.common import compiler, launch, tuning
 from bures_ops.linalg import covariance, roots
-from bures_ops.selection.routes import cheaper_expression
-from bures_ops.selection.trial import LOSS
+from bures_ops.linalg.schedule import polar_schedule
+from bures_ops.selection.routes import quicker_expression
 
-from .edges import route_of
+from .edges import LOSS, route_of
 
 CARDS = {
-    80: tuning.Card(shared=166_912, multiprocessors=108),
-    86: tuning.Card(shared=101_376, multiprocessors=84),
-    90: tuning.H100,
-    120: tuning.Card(shared=101_376, multiprocessors=170),
+    card.architecture: card
+    for card in (
+        tuning.Card(shared=166_912, multiprocessors=108, architecture=80),
+        tuning.Card(shared=101_376, multiprocessors=84, architecture=86),
+        tuning.Card(shared=101_376, multiprocessors=128, architecture=89),
+        tuning.H100,
+        tuning.Card(shared=232_448, multiprocessors=148, architecture=100),
+        tuning.Card(shared=101_376, multiprocessors=170, architecture=120),
+    )
 }
 # One size in each range that `tuning` tells apart, and multiples of 4 beside others.
 SIZES = (3, 32, 50, 128, 200, 1024)
@@ -50,6 +55,7 @@ def run_every_operator(backend):
     for dtype in (torch.float32, torch.float64):
         for problem in itertools.product(SIZES, SIZES, ("kernel", "feature"), [dtype], (False, True)):
             run_distance(backend, *problem)
+        backend.polar(torch.empty(100, 300, dtype=dtype, device="meta"), polar_schedule(dtype, 100))
         for d in SIZES:
             a = torch.empty(d, d, dtype=dtype, device="meta")
             covariance.ITERATED.with_gradients(
@@ -62,7 +68,8 @@ def run_every_operator(backend):
 def run_the_papers_shapes(backend):
     for case in PAPER_SHAPES:
         n, d = case.rows, case.features
-        run_distance(backend, n, d, cheaper_expression(n, n, d), torch.float32)
+        run_distance(backend, n, d, quicker_expression(n, n, d, 1), torch.float32)
+    run_distance(backend, 1024, 128, "feature", torch.float32)  # the narrowest features, in a larger batch
 
 
 @contextlib.contextmanager
@@ -91,7 +98,7 @@ def variants(card, run=run_every_operator):
 
 def build(variant, arguments, architecture):
     target = GPUTarget("cuda", architecture, 32)
-    binary = triton.compile(variant.source(arguments), target=target, options=variant.options())
+    binary = compiler.build(variant.source(arguments), variant.options(), target)
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(binary.asm["cubin"])
         file.flush()
@@ -103,15 +110,29 @@ def build(variant, arguments, architecture):
         "dtype": str(variant.dtypes[0]).removeprefix("torch."),
         "constants": {name: value for name, value in variant.all_constants().items() if name != "STEPS"},
         "shared": binary.metadata.shared,
+        "tensor_memory": getattr(binary.metadata, "tmem_size", None) or 0,
         "registers": int(re.search(r"REG:(\d+)", dump)[1]),
         "spilled": int(re.search(r"STACK:(\d+)", dump)[1]),
+        "wide_work_per_element": wide_work_per_element(binary.asm["ttir"]),
         "instructions": [name for name in INSTRUCTIONS if re.search(rf"\b{name}\b", dump)],
     }
 
 
+def wide_work_per_element(code):
+    """Whether Triton's intermediate code has a float64 tile, or computes in float64 in a loop of products."""
+    loops = re.findall(r"^( +)[^\n]*scf\.for[^\n]*\n((?:\1 [^\n]*\n)+)", code, re.MULTILINE)
+    products = "".join(body for _, body in loops if "tt.dot" in body)
+    return bool(re.search(r"<\d+x\d+xf64>", code) or re.search(r"(arith|math)\.(?!bitcast).*f64", products))
+
+
+def wanted(card):
+    """sm_86 gets the choices and limits of sm_89, so it repeats only the main kernels."""
+    return variants(card, run_the_papers_shapes if card.architecture == 86 else run_every_operator)
+
+
 def main(architecture, share=0, shares=1):
-    card = CARDS.get(architecture, tuning.H100)
-    for variant, arguments in list(variants(card).items())[share::shares]:
+    card = CARDS.get(architecture, tuning.H100._replace(architecture=architecture))
+    for variant, arguments in list(wanted(card).items())[share::shares]:
         hot = variant in variants(card, run_the_papers_shapes)
         print(json.dumps(build(variant, arguments, architecture) | {"hot": hot}), flush=True)
 

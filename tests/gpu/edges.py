@@ -10,9 +10,11 @@ from bures_ops.backends.operands import Cutoff, Factor
 from bures_ops.backends.reference import Backend
 from bures_ops.linalg import rows as routes
 from bures_ops.linalg.schedule import minimax_schedule, polar_schedule
-from bures_ops.selection.trial import LOSS
 
 F32, F64 = torch.float32, torch.float64
+LOSS = routes.Options(
+    "auto", keeps=True, center=True, eps=1e-6, covariance="sum", measures=False, means=False
+)
 # The contract's bound for gradients, and a tighter one where no ill-conditioning excuses an error.
 GRADIENT = {F32: 3e-4, F64: 1e-8}
 PLAIN = {F32: 1e-5, F64: 1e-12}
@@ -206,7 +208,10 @@ EVERY_EDGE = [
     *(polar(*shape, F32) for shape in ((65, 64), (128, 128), (129, 5))),
     polar(128, 129, F32, entries=1),
     polar(5, 65, F64),
+    polar(3, 513, F32, entries=1),
     polar(129, 192, F32, slow=True),
+    polar(256, 256, F32, entries=1, slow=True),
+    polar(512, 128, F32, entries=1, slow=True),
     polar(257, 320, F32, entries=1, slow=True),
     polar(129, 65, F64, slow=True),
     *(product(*shape, flips) for flips in FLIPS for shape in ((32, 33, 31), (33, 32, 64), (65, 31, 129))),
@@ -227,6 +232,7 @@ EVERY_EDGE = [
     loss(32, 33, 257, "kernel", F64),
     loss(32, 33, 257, "kernel", measures=True),
     *(idle(d, dtype) for d, dtype in ((3, F32), (33, F32), (65, F64))),
+    idle(129, F32)._replace(slow=True),
     loss(129, 4, 31, "kernel", F64, slow=True),
     loss(132, 129, 300, "kernel", entries=2, slow=True),
 ]

@@ -1,62 +1,50 @@
 """Sends real binaries through Triton's real launcher to a mock CUDA driver, and reports what arrives there.
 
-The interpreter bypasses this code. `python -m tests.gpu.mock_driver FOLDER` builds the mock in FOLDER, which
-must be on LD_LIBRARY_PATH, and prints one JSON line per launch.
+The interpreter bypasses this code. `python -m tests.gpu.mock_driver`, with the variables of
+`bench.host.driver.build`, prints one JSON line per launch. An argument names a way to change Triton first.
 """
 
-import contextlib
 import ctypes
+import functools
 import json
-import os
 import re
 import struct
-import subprocess
 import sys
-from pathlib import Path
 from unittest import mock
 
 import torch
-import triton
+from triton.compiler import CompiledKernel
 
+from bench.host import driver
 from bures_ops.backends.triton import TritonBackend
 from bures_ops.kernels.common import launch
 
 from . import edges
 
-STREAM, DEVICE = 0x5EED, torch.device("cuda", 0)
-NVIDIA = Path(triton.__file__).parent / "backends/nvidia"
-DRIVER = """
-#include <cuda.h>
-void (*on_launch)(unsigned, unsigned, unsigned, CUstream, void**);
-CUresult cuLaunchKernelEx(const CUlaunchConfig* c, CUfunction f, void** parameters, void** extra) {
-  on_launch(c->gridDimX * c->gridDimY * c->gridDimZ, c->blockDimX, c->sharedMemBytes, c->hStream, parameters);
-  return f ? CUDA_SUCCESS : CUDA_ERROR_INVALID_HANDLE;
-}
-CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute a, CUdevice d) { return *value = 232448, 0; }
-CUresult cuFuncGetAttribute(int* value, CUfunction_attribute a, CUfunction f) { return *value = 1024, 0; }
-CUresult cuCtxGetCurrent(CUcontext* context) { return *context = (CUcontext)1, 0; }
-CUresult cuModuleLoadData(CUmodule* module, const void* image) { return *module = (CUmodule)1, 0; }
-CUresult cuModuleGetFunction(CUfunction* f, CUmodule m, const char* name) { return *f = (CUfunction)1, 0; }
-CUresult cuPointerGetAttribute(void* out, CUpointer_attribute a, CUdeviceptr p) { return *(CUdeviceptr*)out =
-p, 0; }
-"""
 Callback = ctypes.CFUNCTYPE(None, *[ctypes.c_uint] * 3, ctypes.c_void_p, ctypes.POINTER(ctypes.c_void_p))
 
 
-def build_driver(folder):
-    """Every other function that Triton mentions succeeds and does nothing."""
-    names = set(
-        re.findall(r"\bcu[A-Z]\w+", "".join((NVIDIA / f"driver.{end}").read_text() for end in ("c", "py")))
-    )
-    weak = "".join(
-        f"__attribute__((weak)) int {n}{end}() {{ return 0; }}\n" for n in names for end in ("", "_v2")
-    )
-    (folder / "driver.c").write_text(DRIVER)
-    (folder / "rest.c").write_text(weak)
-    flags = ["-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", f"-I{NVIDIA / 'include'}"]
-    subprocess.run(["gcc", *flags, "driver.c", "rest.c", "-o", "libcuda.so.1"], cwd=folder, check=True)
-    os.environ["TRITON_LIBCUDA_PATH"] = str(folder)
-    return ctypes.CDLL(str(folder / "libcuda.so.1"))
+def change_the_private_launcher(order):
+    """As a later Triton might: the public launcher calls it with the first arguments in another order."""
+    private = CompiledKernel.run.fget
+
+    def public(binary, grid, *arguments, stream):
+        usual = (*grid, stream, binary.function, binary.packed_metadata, None, None, None)
+        binary.run(*(usual[i] for i in order), *arguments)
+
+    def changed(binary, *arguments):
+        usual = dict(zip(order, arguments, strict=False))
+        private(binary)(*(usual.get(i) for i in range(9)), *arguments[len(order) :])
+
+    def getitem(binary, grid):
+        binary._init_handles()
+        return functools.partial(public, binary, grid)
+
+    CompiledKernel.run = property(lambda binary: functools.partial(changed, binary))
+    CompiledKernel.__getitem__ = getitem
+
+
+CHANGES = {"swapped": (0, 1, 2, 4, 3, 5, 6, 7, 8), "shorter": range(8)}
 
 
 def packed(arguments):
@@ -69,55 +57,60 @@ def packed(arguments):
             yield struct.pack("d" if isinstance(argument, float) else "i", argument).hex()
 
 
-def reporting_launcher(library):
+def expected(compiled, programs, arguments):
+    """What the driver should get, and the width of each parameter as the binary declares it."""
+    metadata = compiled.binary.metadata
+    declared = compiled.binary.asm["ptx"].partition(".entry")[2].partition(")")[0]
+    widths = [int(bits) // 8 for bits in re.findall(r"\.param \.[a-z](\d+)", declared)]
+    scratch = ["00" * 8] * 2  # Triton appends two pointers, unused here
+    sent = [programs, 32 * metadata.num_warps, metadata.shared, driver.STREAM, *packed(arguments), *scratch]
+    return sent, widths
+
+
+def received(library, call, widths):
+    """For each launch that `call` makes, given the widths of each."""
+    found = []
+
+    @Callback
+    def on_launch(blocks, threads, shared, stream, parameters):
+        values = [ctypes.string_at(parameters[i], width).hex() for i, width in enumerate(widths[len(found)])]
+        found.append([blocks, threads, shared, stream, *values])
+
+    hook = ctypes.c_void_p.in_dll(library, "on_launch")
+    hook.value = ctypes.cast(on_launch, ctypes.c_void_p).value
+    call()
+    hook.value = None
+    return found
+
+
+def report(compiled, sent, found):
+    line = {"kernel": compiled.binary.name, "direct": bool(compiled.prefix), "sent": sent, "received": found}
+    print(json.dumps(line))
+
+
+def report_launches(library, problems):
     launcher = launch.launcher
 
-    def reporting(variant, _, example):
-        start = launcher(variant, DEVICE, example)
-        metadata = start.binary.metadata
-        declared = start.binary.asm["ptx"].partition(".entry")[2].partition(")")[0]
-        widths = [int(bits) // 8 for bits in re.findall(r"\.param \.[a-z](\d+)", declared)]
-
+    def reporting(*key):
         def run(programs, *arguments):
-            scratch = ["00" * 8] * 2  # Triton appends two pointers, unused here
-            sent = [
-                programs,
-                32 * variant.config.warps,
-                metadata.shared,
-                STREAM,
-                *packed(arguments),
-                *scratch,
-            ]
-            received = []
-
-            @Callback
-            def on_launch(blocks, threads, shared, stream, parameters):
-                values = [ctypes.string_at(parameters[i], width).hex() for i, width in enumerate(widths)]
-                received.extend([blocks, threads, shared, stream, *values])
-
-            ctypes.c_void_p.in_dll(library, "on_launch").value = ctypes.cast(on_launch, ctypes.c_void_p).value
-            start(programs, *arguments)
-            print(json.dumps({"kernel": variant.kernel.__name__, "sent": sent, "received": received}))
+            compiled = launcher(*key)
+            sent, widths = expected(compiled, programs, arguments)
+            report(compiled, sent, *received(library, lambda: compiled(programs, *arguments), [widths]))
 
         return run
 
-    return reporting
-
-
-def main(folder):
-    library = build_driver(folder)
-    pretences = {"current_device": 0, "get_device_capability": (9, 0), "device": contextlib.nullcontext()}
-    for name, value in pretences.items():
-        mock.patch.object(torch.cuda, name, return_value=value).start()
-    from triton.backends.nvidia.driver import CudaDriver
-
-    driver = CudaDriver()
-    driver.get_current_stream = {DEVICE.index: STREAM}.get
-    triton.runtime.driver.set_active(driver)
-    with mock.patch.object(launch, "launcher", reporting_launcher(library)):
-        for edge in (edges.loss(256, 256, 128, "feature"), edges.loss(256, 256, 4096, "kernel")):
+    with mock.patch.object(launch, "launcher", reporting):
+        for edge in problems:
             edge.compute(TritonBackend(), *edge.inputs())
 
 
+def main(change=None):
+    library = driver.install()
+    if change is not None:
+        change_the_private_launcher(CHANGES[change])
+        return report_launches(library, [edges.loss(64, 64, 256, "kernel")])
+    report_launches(library, [edges.loss(256, 256, 128, "feature"), edges.loss(256, 256, 4096, "kernel")])
+
+
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(*sys.argv[1:])

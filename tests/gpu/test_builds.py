@@ -1,4 +1,4 @@
-"""Every kernel compiles, with no GPU, for four generations of card and within their limits."""
+"""Every kernel compiles, with no GPU, for six kinds of card and within their limits."""
 
 import functools
 import json
@@ -8,15 +8,18 @@ import subprocess
 import sys
 import zipfile
 from pathlib import Path
+from unittest import mock
 
 import pytest
+from torch._inductor.runtime.cache_dir_utils import triton_cache_dir
 
-from bures_ops.kernels.common import tuning
+from bench.host import driver
+from bures_ops.kernels.common import compiler, tuning
 
-from .ahead_of_time import CARDS, variants
+from .ahead_of_time import CARDS, variants, wanted
 
 ROOT = Path(__file__).parents[2]
-PRODUCTS = {"cross", "kernel_products", "polar_on_chip", "symmetric_step", "update"}
+PRODUCTS = {"cross", "kernel_products", "polar_on_chip", "symmetric_step", "strip_step"}
 WIDE_PRODUCTS = {"covariance", "matmul", "transport", "feature_products"}
 
 
@@ -38,15 +41,17 @@ def triton_builds(architecture):
 
 def test_the_sweep_reaches_every_configuration():
     settings = [value for value in vars(tuning).values() if isinstance(value, tuning.Config)]
-    assert {variant.config for variant in variants(tuning.H100)} == {*settings, *tuning._ON_CHIP.values()}
+    settings += [*tuning._ON_CHIP.values(), *tuning._STEP_IN_STRIPS.values()]
+    assert {variant.config for card in (CARDS[89], CARDS[90]) for variant in variants(card)} == set(settings)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("architecture", CARDS)
 def test_triton_kernels_fit_the_card(architecture):
     builds, card = triton_builds(architecture), CARDS[architecture]
-    assert len(builds) == len(variants(card))
-    assert [build for build in builds if build["shared"] > card.shared] == []
+    assert len(builds) == len(wanted(card))
+    assert [build for build in builds if build["shared"] > card.shared or build["tensor_memory"] > 512] == []
+    assert [b for b in builds if b["kernel"] in ("covariance", "transport") and b["spilled"]] == []
     if architecture == 90:  # here, so that one worker of a parallel run builds them once
         check_hot_kernels([build for build in builds if build["hot"]])
 
@@ -56,16 +61,48 @@ def check_hot_kernels(builds):
     assert {build["kernel"] for build in builds} >= PRODUCTS | WIDE_PRODUCTS
     for build in builds:
         assert build["spilled"] == 0, build
+        if build["kernel"] in PRODUCTS | {"covariance"}:
+            assert build["wide_work_per_element"] == (build["kernel"] == "covariance"), build
         if build["kernel"] in PRODUCTS | WIDE_PRODUCTS:
             assert ("HGMMA" if build["kernel"] in PRODUCTS else "DMMA") in build["instructions"], build
 
 
 @pytest.mark.slow
 def test_the_driver_gets_each_argument_as_the_kernel_declares_it(tmp_path):
-    launches = json_lines("-m", "tests.gpu.mock_driver", str(tmp_path), LD_LIBRARY_PATH=str(tmp_path))
-    assert {launch["kernel"] for launch in launches} >= {f"_{name}" for name in WIDE_PRODUCTS} | {"update"}
+    launches = json_lines("-m", "tests.gpu.mock_driver", **driver.build(tmp_path))
+    assert {launch["kernel"].lstrip("_") for launch in launches} >= PRODUCTS | WIDE_PRODUCTS
     for launch in launches:
+        assert launch["direct"]
         assert launch["received"] == launch["sent"], launch["kernel"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("change", ["swapped", "shorter"])
+def test_a_changed_private_launcher_costs_only_the_short_cut(tmp_path, change):
+    launches = json_lines("-m", "tests.gpu.mock_driver", change, **driver.build(tmp_path))
+    assert {launch["direct"] for launch in launches} == {False}
+    assert [launch["received"] for launch in launches] == [launch["sent"] for launch in launches]
+
+
+@pytest.mark.parametrize(("moved_to", "used"), [("inductor/triton/0", ".triton/cache"), ("mine", "mine")])
+def test_builds_go_to_the_users_cache_and_never_to_inductors(tmp_path, monkeypatch, moved_to, used):
+    seen = []
+
+    def build(*_):
+        seen.append(compiler.triton.knobs.cache.dir)
+        raise NotImplementedError
+
+    monkeypatch.setenv("TRITON_HOME", str(tmp_path))
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))
+    monkeypatch.delenv("TRITON_CACHE_DIR", raising=False)
+    assert triton_cache_dir(0) == str(tmp_path / "inductor/triton/0")  # where Inductor points it
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / moved_to))
+    monkeypatch.setattr(compiler, "build", build)
+    monkeypatch.setattr(compiler.triton.runtime, "driver", mock.Mock())
+    with pytest.raises(NotImplementedError):
+        compiler.load(None, {}, ())
+    assert seen == [str(tmp_path / used)]
+    assert os.environ["TRITON_CACHE_DIR"] == str(tmp_path / moved_to)
 
 
 def check_cuda_builds(builds):

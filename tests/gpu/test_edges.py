@@ -4,6 +4,8 @@ import pytest
 import torch
 
 from bench.oracle import relative_error
+from bures_ops.backends.operands import Batch, Preparation
+from bures_ops.backends.reference import Backend
 from bures_ops.backends.triton import TritonBackend
 from bures_ops.kernels.common import tuning
 
@@ -61,14 +63,36 @@ def test_a_card_with_little_shared_memory_gets_the_tiled_iteration(triton_backen
     for architecture, kernel in (
         (90, "_polar_on_chip"),
         (80, "_polar_on_chip"),
-        (86, "update"),
-        (120, "update"),
+        (86, "strip_step"),
+        (120, "strip_step"),
     ):
         with recording(CARDS[architecture]) as asked:
             edge.compute(TritonBackend(), *(t.to("meta") for t in edge.inputs()))
         assert list(asked)[-1].kernel.__name__ == kernel
     monkeypatch.setattr(tuning, "card", lambda _: CARDS[86])
     check(edge, *triton_backend)
+
+
+@pytest.mark.parametrize("edge", cases([edges.loss(40, 36, 35, "feature"), edges.sylvester(17, edges.F64)]))
+def test_a_card_without_float64_tensor_cores(triton_backend, monkeypatch, edge):
+    monkeypatch.setattr(tuning, "card", lambda _: CARDS[89])
+    check(edge, *triton_backend)
+
+
+@pytest.mark.parametrize("scale", [1e-31, 1e-20, 1, 1e20, 3e37])
+@pytest.mark.parametrize("eps", [None, 1e-300, 1e-6, 1e100])
+def test_float32_operands_keep_their_digits_at_any_scale_and_offset(triton_backend, scale, eps):
+    """Columns are spread out, one rounding apart from a large offset, or at both ends of the range."""
+    x = edges.gaussian(2, 24, 40)
+    x[..., 10:] = 9 + (x[..., 10:] > 1.8) * 2.0**-20
+    x[1, :, :10] = 0
+    x[0, 1:, 0], x[0, 0, 0] = 11, -11
+    x, how = (x * scale).float(), Preparation(True, eps, 1.0)
+    backend, device = triton_backend
+    batches = Backend().prepare(x, x.flip(-2), how, how)
+    found = backend.cross(*(Batch(*(t.to(device) for t in b[:4]), how) for b in batches), edges.F32)
+    for ours, expected in zip(found.cpu(), Backend().cross(*batches, edges.F64), strict=True):
+        assert (ours - expected).norm() <= 1e-6 * expected.norm()
 
 
 def test_an_input_off_a_16_byte_boundary_gets_no_16_byte_loads(triton_backend):

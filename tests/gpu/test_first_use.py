@@ -1,9 +1,8 @@
-"""A GPU backend that is missing, broken or wrong is skipped, with one warning that says why."""
+"""A GPU backend that is missing or broken is skipped, with one warning that says why."""
 
 import subprocess
 import sys
 import warnings
-from unittest import mock
 
 import pytest
 import torch
@@ -13,95 +12,25 @@ from bures_ops.backends import cuda_launch
 from bures_ops.backends.cupy import CupyBackend
 from bures_ops.backends.reference import Backend
 from bures_ops.backends.triton import TritonBackend
-from bures_ops.kernels.common.tuning import H100
-from bures_ops.selection import first_use, table, trial
+from bures_ops.kernels.common import tuning
+from bures_ops.selection import first_use, table
+from bures_ops.selection.routes import quicker_expression
 
-from .ahead_of_time import recording, run_the_papers_shapes, variants
-from .interpreter import tf32
+from .ahead_of_time import recording, run_distance, run_the_papers_shapes, variants
 
-CPU, CARD = torch.device("cpu"), torch.device("cuda", 0)
-
-
-class Unsplit(Backend):
-    """As if a product had been left to TF32."""
-
-    def matmul(self, a, b, dtype):
-        a, b = (torch.from_numpy(tf32(t.float().contiguous().numpy())) for t in (a, b))
-        return super().matmul(a, b, dtype)
-
-
-class Unwritten(Backend):
-    def polar(self, m, schedule):
-        return torch.full_like(m, torch.nan)
-
-
-class Uncompilable(Backend):
-    def cholesky(self, a, cutoff):
-        raise RuntimeError("ptxas fatal\n" + "a long log " * 500)
-
-
-def verdict(backend, device=CPU):
-    with mock.patch.object(backend, "obstacle", return_value=None):
-        return first_use.FirstUse(backend).verdict(device)
-
-
-@pytest.mark.parametrize(
-    ("backend", "cause"),
-    [(Unsplit, "is off by"), (Unwritten, "is off by nan"), (Uncompilable, "ptxas fatal a long")],
-)
-def test_the_trial_finds_a_fault(backend, cause):
-    with pytest.warns(RuntimeWarning, match=cause):
-        reason = verdict(backend())
-    assert cause in reason
-    assert len(reason) < 500
-
-
-def test_the_trial_runs_every_kernel_and_every_build_that_the_papers_shapes_use(monkeypatch):
-    monkeypatch.setattr(trial, "_compare", lambda *_: None)
-    with recording(H100) as tried:
-        assert verdict(TritonBackend(), torch.device("meta")) is None
-    assert {variant.kernel for variant in tried} == {variant.kernel for variant in variants(H100)}
-    assert variants(H100, run_the_papers_shapes).keys() <= tried.keys()
-
-
-def test_the_trial_leaves_the_random_stream_alone():
-    before = torch.get_rng_state()
-    assert verdict(Backend()) is None
-    assert torch.equal(torch.get_rng_state(), before)
-
-
-@pytest.mark.slow
-def test_the_kernels_pass_the_trial_with_room_to_spare(gpu_backend, monkeypatch):
-    monkeypatch.setattr(trial, "TOLERANCE", {dtype: bound / 4 for dtype, bound in trial.TOLERANCE.items()})
-    # A card takes none of the short cuts that looking at a rank allows a CPU.
-    monkeypatch.setattr(gpu_backend.backend, "can_look", lambda _: False)
-    assert verdict(*gpu_backend) is None
+CARD = torch.device("cuda", 0)
 
 
 @pytest.fixture
 def card(monkeypatch):
-    """Fresh GPU backends beside a pretended card. Returns the names tried so far, and those set to fail."""
-    tried, failing = [], {}
-
-    def attempt(backend, device):
-        tried.append(backend.name)
-        if backend.name in failing:
-            raise failing[backend.name]
-
-    fresh = {
-        "triton": TritonBackend(),
-        "cupy": CupyBackend(),
-        "torch": Backend(),
-        "cpp": table.load("cpp"),
-    }
+    """Fresh GPU backends beside a pretended card."""
+    fresh = {"triton": TritonBackend(), "cupy": CupyBackend(), "torch": Backend(), "cpp": table.load("cpp")}
     fresh["cupy"].installed = True
     for module in ("bures_ops.selection.table", "bures_ops.__main__"):
         monkeypatch.setattr(f"{module}.load", fresh.get)
-    monkeypatch.setattr(first_use, "TRIALS", [attempt])
     monkeypatch.setattr(first_use, "is_capturing", lambda _: False)
     monkeypatch.setattr(cuda_launch, "cupy", lambda: torch)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
-    return tried, failing
 
 
 def auto_three_times():
@@ -111,25 +40,40 @@ def auto_three_times():
     return name, [str(warning.message) for warning in caught]
 
 
-def test_each_device_gets_one_trial(card):
+def test_auto_may_fall_back_and_a_named_backend_may_not(card):
     assert auto_three_times() == ("cupy", [])
-    assert card[0] == ["triton", "cupy"]
-    table.select("triton", torch.device("cuda", 1))
-    assert card[0] == ["triton", "cupy", "triton"]
+    auto, named = table.select("auto", CARD), table.select("cupy", CARD)
+    assert [each.backend.name for each in auto.candidates] + [auto.fallback.name] == [
+        "cupy",
+        "triton",
+        "torch",
+    ]
+    assert (named.candidates, named.fallback) == (auto.candidates[:1], None)
+    assert table.select("cupy", torch.device("cuda", 1)).candidates != named.candidates
 
 
-@pytest.mark.parametrize(("broken", "taken"), [("cupy", "triton"), ("triton", "torch")])
-def test_auto_says_so_once_and_takes_the_next(card, monkeypatch, broken, taken):
-    card[1][broken] = RuntimeError("no kernel image")
-    name, (message,) = auto_three_times()
-    assert name == taken
-    assert f"skips backend {broken!r} on cuda:0" in message
-    with pytest.raises(RuntimeError, match=r"first-use check.*no kernel image"):
-        table.select(broken, CARD)
+def test_the_overview_names_a_family_that_fails(card, monkeypatch):
+    def fail(*_):
+        raise RuntimeError("no kernel image")
+
+    monkeypatch.setattr(first_use.trial, "run", fail)
+    monkeypatch.setattr(tuning, "card", lambda _: tuning.H100)
+    m = torch.eye(3)
+    monkeypatch.setattr(overview, "warm_up", lambda d: table.select("auto", d).matmul(m, m, m.dtype))
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "a card")
-    assert f"cuda:0 (a card): auto takes {taken}" in overview.report()
-    assert "no kernel image" in overview.report()
+    report = overview.report()
+    assert "cuda:0 (a card): auto takes cupy" in report
+    assert (
+        "matmul of torch.float32 3 x 3 failed their first-use check (RuntimeError: no kernel image)" in report
+    )
+
+
+def test_the_warm_up_builds_what_the_papers_shapes_use():
+    with recording(tuning.H100) as built:
+        for n, d in overview.BATCHES:
+            run_distance(TritonBackend(), n, d, quicker_expression(n, n, d, 1), torch.float32)
+    assert variants(tuning.H100, run_the_papers_shapes).keys() <= built.keys()
 
 
 def test_a_missing_cupy_is_no_cause_for_a_warning(card):
@@ -147,25 +91,8 @@ def test_a_broken_cupy_is(card, monkeypatch):
 def test_an_old_card_gets_torch(card, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 5))
     name, (message,) = auto_three_times()
-    assert (name, card[0]) == ("torch", [])
+    assert name == "torch"
     assert "compute capability 8.0" in message
-
-
-def test_a_capture_puts_the_trial_off(card, monkeypatch):
-    monkeypatch.setattr(first_use, "is_capturing", lambda _: True)
-    assert (auto_three_times(), card[0]) == (("torch", []), [])
-    with pytest.raises(RuntimeError, match="before capturing a graph"):
-        table.select("triton", CARD)
-    monkeypatch.setattr(first_use, "is_capturing", lambda _: False)
-    assert auto_three_times() == ("cupy", [])
-
-
-def test_a_full_card_condemns_no_backend(card):
-    card[1]["triton"] = torch.OutOfMemoryError()
-    with pytest.raises(torch.OutOfMemoryError):
-        table.select("auto", CARD)
-    card[1].clear()
-    assert auto_three_times() == ("cupy", [])
 
 
 @pytest.mark.slow

@@ -1,5 +1,7 @@
 """How many kernels one forward and backward pass starts, torch's own included."""
 
+import math
+
 import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
@@ -7,6 +9,8 @@ from torch.profiler import ProfilerActivity, profile
 import bures_ops
 from bures_ops.backends import cuda_launch
 from bures_ops.kernels.common import launch, tuning
+from bures_ops.linalg import rows
+from bures_ops.selection.routes import for_rows, quicker_expression
 
 from .ahead_of_time import recording
 
@@ -15,17 +19,19 @@ FREE = {
     *("empty", "empty_like", "empty_strided", "new_empty", "contiguous", "to", "detach", "alias"),
     *("view", "as_strided", "expand", "unsqueeze", "select", "slice", "transpose", "mT", "view_as"),
 }
-ON_CHIP, AT_256X4096 = 12, 50
+ON_CHIP, AT_256X4096 = 12, 24
 # Shape, the limit, and the count today. Each includes the fill that starts the backward pass.
 COUNTS = [
-    ((256, 128), ON_CHIP, 11),
+    ((1024, 128), ON_CHIP, 12),
     ((50_000, 64), ON_CHIP, 12),
     ((64, 200), ON_CHIP, 8),
     ((64, 2048), ON_CHIP, 9),
     ((128, 18432), ON_CHIP, 9),
     ((2048, 32, 16), ON_CHIP, 10),
-    ((256, 4096), AT_256X4096, 50),
-    ((256, 18432), AT_256X4096, 50),
+    ((256, 128), AT_256X4096, 23),
+    ((256, 4096), AT_256X4096, 24),
+    ((256, 18432), AT_256X4096, 24),
+    ((512, 2048), 50, 50),
 ]
 
 
@@ -33,8 +39,11 @@ def step(shape, backend, device, both):
     real = torch.randn(shape, device=device, requires_grad=both)
     fake = torch.randn(shape, device=device, requires_grad=True)
 
+    *leading, n, d = shape
+    expression = quicker_expression(n, n, d, math.prod(leading))  # as on a card
+
     def run():
-        value = bures_ops.distance(real, fake, backend=backend.name)
+        value = bures_ops.distance(real, fake, expression=expression, backend=backend.name)
         torch.autograd.grad(value, (real, fake) if both else fake, torch.ones_like(value))
 
     return run
@@ -87,11 +96,26 @@ def test_a_new_batch_size_needs_no_new_build(triton_backend):
                 step(shape, *triton_backend, both=False)()
         return set(asked)
 
-    known = builds([(160, 1024), (161, 1024)])
+    known = builds([(160, 1024), (161, 1024), (300, 1024)])
     assert (
         builds([(*leading, n, 1024) for leading in ((), (1,), (3,)) for n in (129, 144, 255, 256, 400)])
         <= known
     )
+
+
+@pytest.mark.parametrize(
+    ("device", "n", "d", "pairs", "measures", "route"),
+    [
+        ("cuda", 256, 128, 1, False, rows.KERNEL),
+        ("cuda", 256, 128, 500, False, rows.CHOLESKY),
+        ("cuda", 256, 128, 1, True, rows.CHOLESKY),
+        ("cuda", 256, 8, 1, False, rows.CHOLESKY),
+        ("cuda", 4096, 256, 1, False, rows.CHOLESKY),
+        ("cpu", 256, 128, 1, False, rows.CHOLESKY),
+    ],
+)
+def test_a_card_chooses_the_expression_by_latency(device, n, d, pairs, measures, route):
+    assert for_rows(n, n, d, torch.float32, torch.device(device), "auto", measures, pairs) is route
 
 
 def test_a_long_reduction_is_cut_even_when_tiles_fill_the_card():
