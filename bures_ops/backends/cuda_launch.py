@@ -49,6 +49,7 @@ class _ForeignStream:
         return 0, self.handle
 
 
+@functools.lru_cache(maxsize=64)
 def _stream(handle: int, index: int) -> Any:
     cuda = cupy().cuda
     if hasattr(cuda.Stream, "from_external"):  # CuPy 14 deprecates ExternalStream

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from ..kernels.common.dry_run import Launch
+from ..kernels.common.tape import Bound
 from . import cuda_kernels, cuda_launch
 from .operands import Schedule
 from .reasons import summary
@@ -37,6 +39,12 @@ class CupyBackend(TritonBackend):
 
     def describe(self) -> str:
         return f"CuPy {cuda_launch.cupy().__version__} over {super().describe()}"
+
+    def bound(self, asked: Launch, device: torch.device) -> Bound | None:
+        kernel = asked.build
+        if not isinstance(kernel, cuda_kernels.CudaKernel):
+            return super().bound(asked, device)
+        return Bound(lambda blocks, _y, _z, _stream, *given: cuda_launch.start(kernel, device, blocks, given))
 
     def run_panel(self, matrices: int, panel: "Panel") -> None:
         a, state, first, second, entries, d, start, stop, *cutoff = panel

@@ -1,10 +1,13 @@
 """The Triton kernels of `kernels/`: the default on CUDA, and on CPU tensors under TRITON_INTERPRET=1."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..kernels.common import tape
+from ..kernels.common.dry_run import Launch
 from .operands import Batch, Cutoff, Factor, Preparation, Schedule
 from .reasons import summary
 from .reference import Backend
@@ -46,6 +49,15 @@ class TritonBackend(Backend):
 
     def describe(self) -> str:
         return f"Triton {launch.triton.__version__}" + ", interpreted on the CPU" * launch.INTERPRETED
+
+    def taped(
+        self, function: Callable[..., Any], arguments: Sequence[Any], device: torch.device
+    ) -> tape.Tape | None:
+        """A quicker way to repeat this call, if all its work is done by this backend's kernels."""
+        return tape.record(function, arguments, device, self.bound, launch.current_stream())
+
+    def bound(self, asked: Launch, device: torch.device) -> tape.Bound | None:
+        return launch.bound(asked, device)
 
     def matmul(self, a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
         transposed = matmul.layout(a, b) if dtype == torch.float32 else None

@@ -3,8 +3,7 @@
 import functools
 import threading
 import warnings
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections.abc import Hashable
 
 import torch
 from torch import Tensor
@@ -12,9 +11,6 @@ from torch import Tensor
 from ..backends.reasons import summary
 from ..backends.reference import Backend
 from . import trial
-
-# Calls of so many different shapes are remembered.
-REMEMBERED = 4096
 
 
 class UncheckedError(RuntimeError):
@@ -35,7 +31,7 @@ class FirstUse:
         """Why none of its kernels can run there. It is announced once."""
         reason = self.backend.obstacle(self.device)
         if reason is not None:
-            _warn(f"bures_ops skips backend {self.backend.name!r} on {self.device}: {reason}")
+            warn(f"bures_ops skips backend {self.backend.name!r} on {self.device}: {reason}")
         return reason
 
     def verdict(self, primitive: str, arguments: trial.Arguments) -> str | None:
@@ -64,63 +60,7 @@ class FirstUse:
             self.passed |= family
 
 
-class Checked(Backend):
-    """Hands each primitive to the first of `candidates` whose kernels for it pass, and else to `fallback`."""
-
-    def __init__(self, candidates: Sequence[FirstUse], fallback: Backend | None) -> None:
-        self.candidates, self.fallback, self.name = candidates, fallback, candidates[0].backend.name
-        self.chosen: dict[Hashable, Backend] = {}
-        self.announced: set[str] = set()
-        for primitive in trial.PROBLEMS:
-            setattr(self, primitive, functools.partial(self._call, primitive))
-
-    def describe(self) -> str:
-        return self.candidates[0].backend.describe()
-
-    def _call(self, primitive: str, *arguments: Any) -> Any:
-        key = (primitive, *map(_outline, arguments))
-        backend = self.chosen.get(key)
-        if backend is None:
-            try:
-                backend = self._choose(primitive, arguments)
-            except UncheckedError:
-                if self.fallback is None:
-                    raise
-                return getattr(self.fallback, primitive)(*arguments)
-            if len(self.chosen) >= REMEMBERED:
-                self.chosen.clear()
-            self.chosen[key] = backend
-        return getattr(backend, primitive)(*arguments)
-
-    def _choose(self, primitive: str, arguments: trial.Arguments) -> Backend:
-        chosen, first_reason = self.fallback, None
-        for candidate in self.candidates:
-            reason = candidate.verdict(primitive, arguments)
-            if reason is None:
-                chosen = candidate.backend
-                break
-            first_reason = first_reason or reason
-        if chosen is None:
-            raise RuntimeError(f"backend {self.name!r} cannot take this call: {first_reason}")
-        if first_reason is not None and first_reason not in self.announced:
-            self.announced.add(first_reason)
-            skipped = f"backend {self.name!r} on {self.candidates[0].device}"
-            _warn(f"bures_ops takes {chosen.name!r} for one step of {skipped}: {first_reason}")
-        return chosen
-
-
-def _outline(argument: Any) -> Hashable:
-    """What the choice of kernels can depend on. A batch or a factor goes by its first tensor."""
-    if isinstance(argument, Tensor):
-        return argument.shape, argument.stride(), argument.dtype, argument.data_ptr() & 15
-    if isinstance(argument, tuple | list):
-        holds_tensors = isinstance(argument[0], Tensor) or hasattr(argument[0], "_fields")
-        return _outline(argument[0]) if holds_tensors else tuple(argument)
-    plain: Hashable = argument
-    return plain
-
-
-def _warn(message: str) -> None:
+def warn(message: str) -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import torch
 
 from ..backends.reference import Backend
-from .first_use import Checked, FirstUse
+from .checked import Checked
+from .first_use import FirstUse
 
 F32, F64 = torch.float32, torch.float64
 # By operator and dtype, the size from which an eigensolver beats the iteration on a CPU.

@@ -13,11 +13,12 @@ from torch import Tensor
 from ..backends.operands import Batch, Cutoff, Factor, Preparation
 from ..backends.reference import Backend
 from ..kernels.common.dry_run import dry_run
+from ..kernels.common.trees import META, laid_out, mapped, outlined, tensors_of
 
 Arguments = Sequence[Any]
 Family = frozenset[Hashable]
 
-F32, F64, META = torch.float32, torch.float64, torch.device("meta")
+F32, F64 = torch.float32, torch.float64
 # Far above rounding on these problems, and below what unsplit TF32 products would give.
 TOLERANCE = {F32: 2e-4, F64: 1e-9, torch.int32: 0}
 # A multiple of 4 just past each power of two, where the kernels change. Under 8, results may be all rounding.
@@ -28,7 +29,7 @@ REFERENCE = Backend()
 
 def family(backend: Backend, primitive: str, arguments: Arguments, device: torch.device) -> Family:
     with dry_run(device) as launches:
-        getattr(backend, primitive)(*_mapped(lambda t: _laid_out(t, t.shape, META), arguments))
+        getattr(backend, primitive)(*outlined(arguments))
     return frozenset(launch.build for launch in launches)
 
 
@@ -36,14 +37,14 @@ def run(backend: Backend, primitive: str, arguments: Arguments, device: torch.de
     """Raises unless the family that these arguments need works. Their values are not read."""
     outlines = _smallest(backend, primitive, arguments, device)
     problem = PROBLEMS[primitive](*outlines)
-    layouts = iter(_tensors(outlines))
+    layouts = iter(tensors_of(outlines))
 
     def placed(values: Tensor) -> Tensor:
-        return _laid_out(next(layouts), values.shape, device).copy_(values)
+        return laid_out(next(layouts), values.shape, device).copy_(values)
 
-    found = getattr(backend, primitive)(*_mapped(placed, problem))
+    found = getattr(backend, primitive)(*mapped(placed, problem))
     expected = getattr(REFERENCE, primitive)(*problem)
-    for ours, theirs in zip(_tensors(found), _tensors(expected), strict=True):
+    for ours, theirs in zip(tensors_of(found), tensors_of(expected), strict=True):
         error, size = (ours.cpu() - theirs).double().norm(), theirs.double().norm()
         if not error <= TOLERANCE[theirs.dtype] * size:
             shape = tuple(theirs.shape)
@@ -52,42 +53,21 @@ def run(backend: Backend, primitive: str, arguments: Arguments, device: torch.de
 
 def _smallest(backend: Backend, primitive: str, arguments: Arguments, device: torch.device) -> Arguments:
     """As meta tensors."""
-    wanted, leading = family(backend, primitive, arguments, device), _tensors(arguments)[0].dim() - 2
+    wanted, leading = family(backend, primitive, arguments, device), tensors_of(arguments)[0].dim() - 2
 
     def resized(limit: int) -> Arguments:
         def outline(t: Tensor) -> Tensor:
             sizes = [min(n + LEAST_SIZE * (n < LEAST_SIZE), limit + n % 4) for n in t.shape[leading:]]
-            return _laid_out(t, (*[1] * leading, *sizes), META)
+            return laid_out(t, (*[1] * leading, *sizes), META)
 
-        smaller: Arguments = _mapped(outline, arguments)
+        smaller: Arguments = mapped(outline, arguments)
         return smaller
 
     for smaller in map(resized, SIZE_LIMITS):
         if family(backend, primitive, smaller, device) >= wanted:
             return smaller
-    whole: Arguments = _mapped(lambda t: _laid_out(t, t.shape, META), arguments)  # only many problems get it
+    whole: Arguments = outlined(arguments)  # only many problems get it
     return whole
-
-
-def _laid_out(like: Tensor, shape: Sequence[int], device: torch.device) -> Tensor:
-    """An empty tensor that is transposed, or off a 16-byte boundary, if `like` is."""
-    if like.dim() >= 2 and not like.is_contiguous() and like.mT.is_contiguous():
-        return _laid_out(like.mT, (*shape[:-2], shape[-1], shape[-2]), device).mT
-    skipped = int(like.data_ptr() % 16 != 0)
-    flat = torch.empty(skipped + torch.Size(shape).numel(), dtype=like.dtype, device=device)
-    return flat[skipped:].view(tuple(shape))
-
-
-def _mapped(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
-    if isinstance(tree, tuple | list):
-        return getattr(tree, "_make", tuple)([_mapped(function, branch) for branch in tree])
-    return function(tree) if isinstance(tree, Tensor) else tree
-
-
-def _tensors(tree: Any) -> list[Tensor]:
-    if isinstance(tree, tuple | list):
-        return [t for branch in tree for t in _tensors(branch)]
-    return [tree] if isinstance(tree, Tensor) else []
 
 
 def _sample(like: Tensor, seed: int = 0) -> Tensor:

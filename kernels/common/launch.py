@@ -16,6 +16,8 @@ from torch import Tensor
 from triton.compiler import ASTSource
 
 from . import compiler, dry_run
+from .tape import Bound
+from .trees import mapped
 from .tuning import Config
 
 # Read once: Triton decides this when a kernel is defined.
@@ -86,7 +88,7 @@ def _interpret(variant: Variant, programs: int, *arguments: Any) -> None:
 
 
 @functools.cache
-def _current_stream() -> Callable[[int], int]:
+def current_stream() -> Callable[[int], int]:
     return triton.runtime.driver.active.get_current_stream  # type: ignore[no-any-return]
 
 
@@ -97,14 +99,23 @@ class Compiled:
         self.index, self.constants = device.index, tuple(variant.all_constants().values())
         with torch.cuda.device(self.index):
             self.start, self.prefix, self.binary = compiler.load(
-                variant.source(arguments), variant.options(), (*arguments, *self.constants)
+                variant.source(arguments),
+                variant.options(),
+                (*mapped(lambda _: 0, arguments), *self.constants),
             )
 
     def __call__(self, programs: int, *arguments: Any) -> None:
         if torch.cuda.current_device() != self.index:
             with torch.cuda.device(self.index):
                 return self(programs, *arguments)
-        self.start(programs, 1, 1, _current_stream()(self.index), *self.prefix, *arguments, *self.constants)
+        self.start(programs, 1, 1, current_stream()(self.index), *self.prefix, *arguments, *self.constants)
+
+
+def bound(launch: dry_run.Launch, device: torch.device) -> Bound | None:
+    """For a tape. The interpreter takes no addresses."""
+    assert isinstance(launch.build, Variant)
+    run = launcher(launch.build, device, launch.arguments)
+    return Bound(run.start, run.prefix, run.constants) if isinstance(run, Compiled) else None
 
 
 def tensors_in(arguments: tuple[Any, ...]) -> list[Tensor]:

@@ -71,6 +71,7 @@ def _poison_new_tensors():
     """An element that a kernel forgets to write must not pass as zero. Launchers allocate by `new_empty`."""
     new_empty = torch.Tensor.new_empty
 
+    @functools.wraps(new_empty)
     def poisoned(self, *arguments, **options):
         tensor = new_empty(self, *arguments, **options)
         if sys._getframe(1).f_globals["__name__"].startswith(LAUNCHERS) and tensor.device.type == "cpu":

@@ -18,9 +18,15 @@ from triton.compiler import CompiledKernel
 from bench.host import driver
 from bures_ops.backends.triton import TritonBackend
 from bures_ops.kernels.common import launch
+from bures_ops.kernels.common.dry_run import dry_run
+from bures_ops.kernels.common.trees import tensors_of
+from bures_ops.selection import trial
+from bures_ops.selection.checked import Checked
+from bures_ops.selection.first_use import FirstUse
 
 from . import edges
 
+CPU = torch.device("cpu")
 Callback = ctypes.CFUNCTYPE(None, *[ctypes.c_uint] * 3, ctypes.c_void_p, ctypes.POINTER(ctypes.c_void_p))
 
 
@@ -104,12 +110,34 @@ def report_launches(library, problems):
             edge.compute(TritonBackend(), *edge.inputs())
 
 
+def report_replays(library, problems):
+    """A tape must send what the call itself does, but for where it puts its results and temporaries."""
+    backend = Checked([FirstUse(TritonBackend(), CPU)], None)
+    for edge in problems:
+        inputs = edge.inputs()
+        with dry_run(CPU) as asked:
+            edge.compute(TritonBackend(), *inputs)
+        plain = [(launch.launcher(each.build, CPU, each.arguments), *each[1:]) for each in asked]
+        with mock.patch.object(trial, "run"):  # the mock computes nothing
+            for _ in range(2):
+                edge.compute(backend, *inputs)
+        sent, widths = zip(*(expected(*each) for each in plain), strict=True)
+        with mock.patch.object(launch, "launcher", None):
+            found = received(library, functools.partial(edge.compute, backend, *inputs), widths)
+        given = set(packed(inputs))
+        for (compiled, _, arguments), *both in zip(plain, sent, found, strict=True):
+            made = set(packed(tensors_of(arguments))) - given
+            kept = [i for i, value in enumerate(both[0]) if value not in made]
+            report(compiled, *([values[i] for i in kept] for values in both))
+
+
 def main(change=None):
     library = driver.install()
     if change is not None:
         change_the_private_launcher(CHANGES[change])
-        return report_launches(library, [edges.loss(64, 64, 256, "kernel")])
-    report_launches(library, [edges.loss(256, 256, 128, "feature"), edges.loss(256, 256, 4096, "kernel")])
+    problems = [edges.loss(256, 256, 128, "feature"), edges.loss(256, 256, 4096, "kernel")]
+    for check in (report_launches, report_replays):
+        check(library, problems if change is None else [edges.loss(64, 64, 256, "kernel")])
 
 
 if __name__ == "__main__":

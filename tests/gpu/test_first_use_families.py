@@ -12,7 +12,8 @@ from bures_ops.kernels.common import dry_run
 from bures_ops.kernels.common.tuning import H100
 from bures_ops.linalg.schedule import polar_schedule
 from bures_ops.selection import first_use, trial
-from bures_ops.selection.first_use import Checked, FirstUse
+from bures_ops.selection.checked import Checked
+from bures_ops.selection.first_use import FirstUse
 
 from . import edges
 from .ahead_of_time import recording, run_distance, run_every_operator, variants

@@ -1,0 +1,106 @@
+"""The backend that a call on a card gets. Once per shape it decides whose kernels run, and tapes them."""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from ..backends.operands import Batch, Factor
+from ..backends.reference import Backend
+from ..kernels.common import dry_run
+from . import first_use, trial
+from .first_use import FirstUse, UncheckedError, warn
+
+# Calls of so many different shapes are remembered.
+REMEMBERED = 1024
+# These only call primitives, so they need no trial. As one tape they need fewer allocations.
+COMPOSITES = ("loss", "kernel_loss")
+
+
+class Checked(Backend):
+    """Hands each primitive to the first of `candidates` whose kernels for it pass, and else to `fallback`."""
+
+    def __init__(self, candidates: Sequence[FirstUse], fallback: Backend | None) -> None:
+        self.candidates, self.fallback, self.name = candidates, fallback, candidates[0].backend.name
+        self.chosen: dict[Hashable, Callable[..., Any]] = {}
+        self.tapes: dict[Hashable, Callable[..., Any] | None] = {}
+        self.announced: set[str] = set()
+        for primitive in (*trial.PROBLEMS, *COMPOSITES):
+            setattr(self, primitive, functools.partial(self._call, primitive))
+
+    def describe(self) -> str:
+        return self.candidates[0].backend.describe()
+
+    def _call(self, primitive: str, *arguments: Any) -> Any:
+        outline, tensors = _taken_apart(arguments)
+        addresses = [t.data_ptr() for t in tensors]
+        key = (primitive, *outline, *[address & 15 for address in addresses])
+        tape = self.tapes.get(key)
+        if tape is not None and dry_run.current() is None:
+            return tape(tensors, addresses)
+        function = self.chosen.get(key)
+        if function is None:
+            return self._first_call(key, primitive, arguments)
+        if key not in self.tapes and dry_run.current() is None:  # a shape that comes twice will come again
+            self._record(key, function, arguments)
+        return function(*arguments)
+
+    def _first_call(self, key: Hashable, primitive: str, arguments: trial.Arguments) -> Any:
+        if primitive in COMPOSITES:
+            function = functools.partial(getattr(Backend, primitive), self)
+        else:
+            try:
+                function = getattr(self._choose(primitive, arguments), primitive)
+            except UncheckedError:
+                if self.fallback is None:
+                    raise
+                return getattr(self.fallback, primitive)(*arguments)
+        result = function(*arguments)
+        if len(self.chosen) >= REMEMBERED:
+            self.chosen, self.tapes = {}, {}
+        # Within a capture, a composite's primitives may have run without being decided.
+        if primitive not in COMPOSITES or not first_use.is_capturing(self.candidates[0].device):
+            self.chosen[key] = function
+        return result
+
+    def _record(self, key: Hashable, function: Callable[..., Any], arguments: trial.Arguments) -> None:
+        taped = getattr(self.candidates[0].backend, "taped", None)
+        self.tapes[key] = taped and taped(function, arguments, self.candidates[0].device)
+
+    def _choose(self, primitive: str, arguments: trial.Arguments) -> Backend:
+        chosen, first_reason = self.fallback, None
+        for candidate in self.candidates:
+            reason = candidate.verdict(primitive, arguments)
+            if reason is None:
+                chosen = candidate.backend
+                break
+            first_reason = first_reason or reason
+        if chosen is None:
+            raise RuntimeError(f"backend {self.name!r} cannot take this call: {first_reason}")
+        if first_reason is not None and first_reason not in self.announced:
+            self.announced.add(first_reason)
+            skipped = f"backend {self.name!r} on {self.candidates[0].device}"
+            warn(f"bures_ops takes {chosen.name!r} for one step of {skipped}: {first_reason}")
+        return chosen
+
+
+def _taken_apart(arguments: Sequence[Any]) -> tuple[list[Hashable], list[Tensor]]:
+    """All that the launches depend on but addresses, and the tensors. A first field settles the others."""
+    outline: list[Hashable] = []
+    tensors: list[Tensor] = []
+    for argument in arguments:
+        kind = type(argument)
+        if kind is Batch:
+            outline += argument.values.shape, argument.values.dtype, argument.how
+            tensors += argument[:4]
+        elif isinstance(argument, Tensor):
+            outline += argument.shape, argument.stride(), argument.dtype
+            tensors.append(argument)
+        elif kind is Factor or (kind in (tuple, list) and type(argument[0]) is Factor):
+            inner_outline, inner_tensors = _taken_apart(argument)
+            outline += inner_outline
+            tensors += inner_tensors
+        else:
+            outline.append(tuple(argument) if kind is list else argument)
+    return outline, tensors
