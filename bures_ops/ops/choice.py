@@ -59,7 +59,7 @@ def _choice(
     inputs = [Spec(shape, dtype) for shape in shapes]
     route = choose(inputs, device, options, *details)
     careful, quick = _OPERATORS[route]
-    if quick is not None and device.type == "cpu":
+    if quick is not None:
         shortcut = cast(Shortcut, quick.route)
         # A shortcut works at any size, so a traced size is judged by its example, with no guard.
         examples = [Spec(tuple(map(compat.example_size, shape)), dtype) for shape in shapes]
