@@ -11,9 +11,9 @@ import torch
 import typer
 from torch._dynamo.exc import TorchDynamoException
 
-from gan.console import plain_console
-from gan.errors import Interrupted, UserError
-from gan.runtime import STANDARD_EXTRACTOR
+from gan.system.console import plain_console
+from gan.system.errors import Interrupted, UserError
+from gan.system.runtime import STANDARD_EXTRACTOR
 
 RunArgument = Annotated[Path, typer.Argument(help="A run folder of gan.train.", show_default=False)]
 Device = Annotated[str, typer.Option(help="auto (the GPU if there is one), cpu, cuda or cuda:N.")]

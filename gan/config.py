@@ -7,8 +7,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from gan.errors import UserError
 from gan.presets import NAMED_DATA, OWN_IMAGES, PRESETS, Preset
+from gan.system.errors import UserError
 
 _LIMITS = {
     "steps": (1, 10**9),

@@ -6,13 +6,14 @@ from typing import Annotated
 
 from typer import Option
 
-from gan import checkpoint, cli
-from gan.errors import UserError
+from gan import cli
 from gan.presets import NAMED_DATA
-from gan.run_folder import RunFolder
-from gan.runtime import choose_device, choose_runtime
-from gan.sampling import restore_generator
-from gan.scoring import Scorer
+from gan.run import checkpoint
+from gan.run.folder import RunFolder
+from gan.run.sampling import restore_generator
+from gan.run.scoring import Scorer
+from gan.system.errors import UserError
+from gan.system.runtime import choose_device, choose_runtime
 
 
 def evaluate(

@@ -7,13 +7,14 @@ import numpy as np
 from PIL import Image
 from typer import Option
 
-from gan import checkpoint, cli, pictures
-from gan.console import say
-from gan.errors import UserError
-from gan.files import first_unused, replacing
-from gan.run_folder import RunFolder
-from gan.runtime import choose_device
-from gan.sampling import generate, restore_generator
+from gan import cli
+from gan.run import checkpoint, pictures
+from gan.run.folder import RunFolder
+from gan.run.sampling import generate, restore_generator
+from gan.system.console import say
+from gan.system.errors import UserError
+from gan.system.files import first_unused, replacing
+from gan.system.runtime import choose_device
 
 MOST_IN_A_SHEET = 4_096
 

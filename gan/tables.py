@@ -8,15 +8,16 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from gan import cli, timing
-from gan.console import plain_console, say
-from gan.errors import UserError
+from gan import cli
 from gan.methods import METHODS
-from gan.paper import TABLES, Case, chosen_cases
-from gan.report import render
-from gan.runtime import STANDARD_EXTRACTOR, choose_device, choose_runtime
-from gan.scoring import Scorer
-from gan.sweep import Sweep
+from gan.paper import timing
+from gan.paper.published import TABLES, Case, chosen_cases
+from gan.paper.report import render
+from gan.paper.sweep import Sweep
+from gan.run.scoring import Scorer
+from gan.system.console import plain_console, say
+from gan.system.errors import UserError
+from gan.system.runtime import STANDARD_EXTRACTOR, choose_device, choose_runtime
 
 MOST_SEEDS = 1_000
 

@@ -7,14 +7,17 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from gan import checkpoint, cli, loop, ranks
+from gan import cli
 from gan.config import Config, configure, flag, locate_data
-from gan.errors import UserError
-from gan.files import first_unused, numbered
 from gan.methods import METHODS
 from gan.presets import NAMED_DATA
-from gan.run_folder import RunFolder
-from gan.runtime import choose_device, choose_runtime
+from gan.run import checkpoint
+from gan.run.folder import RunFolder
+from gan.system import ranks
+from gan.system.errors import UserError
+from gan.system.files import first_unused, numbered
+from gan.system.runtime import choose_device, choose_runtime
+from gan.training import loop
 
 RUNS = Path("runs")
 PRESET = "the preset's"

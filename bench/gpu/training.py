@@ -19,8 +19,8 @@ ROUTES = (OURS, "paper", NO_TERM)
 def seconds_per_step(problem: str, route: str, device: torch.device, rehearsal: bool) -> float:
     from gan.config import configure
     from gan.methods.bures import BuresTerm
-    from gan.runtime import Runtime, choose_device
-    from gan.timing import milliseconds_per_step
+    from gan.paper.timing import milliseconds_per_step
+    from gan.system.runtime import Runtime, choose_device
 
     with contextlib.ExitStack() as stack:
         data = "grid"

@@ -10,13 +10,13 @@ from torch import Tensor
 from gan.config import Config, locate_data
 from gan.data import published
 from gan.data.archive import read_archive
+from gan.data.draws import Source
 from gan.data.folder import read_folder
 from gan.data.images import Images, StackedDigits
 from gan.data.points import Points
 from gan.data.table import resized
-from gan.draws import Source
 from gan.presets import NAMED_DATA
-from gan.runtime import Runtime
+from gan.system.runtime import Runtime
 
 
 def load_source(config: Config, runtime: Runtime) -> Source:

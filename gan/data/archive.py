@@ -11,7 +11,7 @@ from numpy.lib.npyio import NpzFile
 from numpy.typing import NDArray
 
 from gan.data.table import as_bytes
-from gan.errors import UserError
+from gan.system.errors import UserError
 
 _CHANNELS = (1, 3, 4)
 

@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from gan.console import progress, say, warn
 from gan.data.table import allocate, as_bytes, square_rgb
-from gan.errors import UserError
+from gan.system.console import progress, say, warn
+from gan.system.errors import UserError
 
 _CHUNK = 256
 _NEARLY_BLACK = 16  # what 12 bits of 16 come to, out of 255

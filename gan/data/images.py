@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from gan.draws import Draws
+from gan.data.draws import Draws
 
 
 def from_pixels(pixels: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gan.draws import Draws, seed_for
+from gan.data.draws import Draws, seed_for
 
 TRAINING_POINTS = 10_000
 

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gan import ranks
-from gan.errors import UserError
+from gan.system import ranks
+from gan.system.errors import UserError
 
 T = TypeVar("T")
 

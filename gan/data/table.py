@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
-from gan.console import progress, say
-from gan.errors import UserError
-from gan.files import cache_folder
+from gan.system.console import progress, say
+from gan.system.errors import UserError
+from gan.system.files import cache_folder
 
 MEMORY_LIMIT = 4 << 30  # bytes, shared by the ranks of one machine
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from gan.config import Config
-from gan.errors import UserError
 from gan.methods.alt_bures import AltBuresGan
 from gan.methods.base import Method
 from gan.methods.bures import BuresGan
@@ -16,6 +15,7 @@ from gan.methods.standard import StandardGan
 from gan.methods.unrolled import UnrolledGan
 from gan.methods.veegan import Veegan
 from gan.methods.wgan_gp import WganGp
+from gan.system.errors import UserError
 
 METHODS: dict[str, type[Method]] = {
     "gan": StandardGan,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from gan.draws import Draws
+from gan.data.draws import Draws
 from gan.methods.base import Losses, Phase
 from gan.methods.bures import BuresTerm
 from gan.methods.standard import StandardGan

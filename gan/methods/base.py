@@ -11,7 +11,7 @@ from torch.nn.functional import softplus
 from torch.optim import Adam
 
 from gan.config import Config
-from gan.draws import Draws
+from gan.data.draws import Draws
 from gan.networks.base import Architecture
 
 Losses = dict[str, Tensor]

@@ -7,8 +7,8 @@ from functools import cached_property
 from torch import Tensor, nn
 
 import bures_ops
-from gan import ranks
 from gan.methods.standard import StandardGan
+from gan.system import ranks
 
 
 class BuresTerm:

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from gan import ranks
 from gan.methods.standard import StandardGan
+from gan.system import ranks
 
 
 def _prepared(phi: Tensor) -> Tensor:

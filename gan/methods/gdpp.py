@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize, pad
 
-from gan import ranks
 from gan.methods.standard import StandardGan
+from gan.system import ranks
 
 # Eigenvalues, and gaps between them, below this count as zero. Rows have unit norm, so it needs no scale.
 NEGLIGIBLE = 1e-8

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor, nn
 
-from gan.draws import Draws
+from gan.data.draws import Draws
 from gan.methods.base import (
     MOVE_D,
     MOVE_G,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from gan.draws import Draws
+from gan.data.draws import Draws
 from gan.methods.base import (
     MOVE_D,
     MOVE_G,

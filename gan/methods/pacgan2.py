@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from gan.draws import Draws
+from gan.data.draws import Draws
 from gan.methods.base import Networks
 from gan.methods.standard import StandardGan
 from gan.networks.base import Architecture

@@ -7,7 +7,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from gan.draws import Draws
+from gan.data.draws import Draws
 from gan.methods.base import MOVE_D, MOVE_G, Losses, Method, Phase, fooling_loss, separating_loss
 
 

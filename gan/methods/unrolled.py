@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.func import functional_call
 
-from gan import ranks
-from gan.draws import Draws
+from gan.data.draws import Draws
 from gan.methods.base import MOVE_D, MOVE_G, Losses, Method, Phase, fooling_loss, separating_loss
 from gan.methods.wgan_gp import WganGp
+from gan.system import ranks
 
 UNROLLED_STEPS = 5
 

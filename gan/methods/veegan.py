@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from gan.draws import Draws
+from gan.data.draws import Draws
 from gan.methods.base import MOVE_D, Losses, Method, Networks, Phase, separating_loss, squared_error
 from gan.networks.base import Architecture
 

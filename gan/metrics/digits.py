@@ -7,14 +7,14 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from gan.checkpoint import read_tensors
-from gan.console import progress, say
 from gan.data import published
 from gan.data.images import from_pixels
-from gan.errors import UserError
-from gan.files import cache_folder, replacing
 from gan.metrics.precision import full_float32
 from gan.networks.classifier import digit_classifier
+from gan.run.checkpoint import read_tensors
+from gan.system.console import progress, say
+from gan.system.errors import UserError
+from gan.system.files import cache_folder, replacing
 
 REQUIRED_ACCURACY = 0.984
 MAX_EPOCHS = 10

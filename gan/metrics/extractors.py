@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
 
-from gan.checkpoint import read_tensors
-from gan.errors import UserError
-from gan.runtime import STANDARD_EXTRACTOR
+from gan.run.checkpoint import read_tensors
+from gan.system.errors import UserError
+from gan.system.runtime import STANDARD_EXTRACTOR
 
 # From uint8 images (n, 3, H, W) to features, and logits if the network has a classifier.
 Extractor = Callable[[Tensor], tuple[Tensor, Tensor | None]]

@@ -6,9 +6,9 @@ import math
 
 from torch import Tensor, nn
 
-from gan.errors import UserError
 from gan.networks.base import Architecture
 from gan.networks.layers import conv, dense
+from gan.system.errors import UserError
 
 WIDTH = 200
 

@@ -11,7 +11,7 @@ from gan.config import Config
 from gan.data.images import Images
 from gan.data.points import Points
 from gan.presets import PRESETS
-from gan.trainer import Trainer
+from gan.training.trainer import Trainer
 
 CPU = torch.device("cpu")
 _PATH = os.pathsep.join(filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]))

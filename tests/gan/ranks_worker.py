@@ -2,8 +2,8 @@
 
 import torch
 
-from gan import ranks
 from gan.methods import METHODS
+from gan.system import ranks
 from tests.gan.builders import CPU, flat_weights, small_trainer
 
 CASES = {name: (name, "mlp", {"batch_size": 16}) for name in METHODS}

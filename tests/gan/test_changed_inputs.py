@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from gan import checkpoint
 from gan.data.table import as_bytes
+from gan.run import checkpoint
 
 QUICK = "--image-size 8 --batch-size 4 --steps 1 --no-score"
 

@@ -15,9 +15,9 @@ from rich.text import Text
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from gan.config import configure
-from gan.paper import TABLES
-from gan.report import render
-from gan.trainer import Trainer
+from gan.paper.published import TABLES
+from gan.paper.report import render
+from gan.training.trainer import Trainer
 from tests.gan.builders import CHILD_ENVIRONMENT, read_json, read_log, saved
 
 

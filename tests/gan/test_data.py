@@ -11,13 +11,13 @@ from PIL import Image
 
 from gan.config import configure
 from gan.data import load_pixels, load_source, table
+from gan.data.draws import Draws
 from gan.data.images import Images, StackedDigits, from_pixels, to_pixels
 from gan.data.points import MIXTURES
-from gan.draws import Draws
-from gan.errors import UserError
 from gan.presets import OWN_IMAGES, PRESETS
-from gan.runtime import Runtime
-from gan.trainer import Trainer
+from gan.system.errors import UserError
+from gan.system.runtime import Runtime
+from gan.training.trainer import Trainer
 from tests.gan.builders import CPU, read_log, writable_mnist
 
 

@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from gan.methods import METHODS
-from gan.run_folder import RunFolder
-from gan.trainer import Trainer
+from gan.run.folder import RunFolder
+from gan.training.trainer import Trainer
 from tests.gan.builders import Trap, assert_same_run, read_json, read_log, saved
 
 QUICK = "train --batch-size 8 --log-every 4"

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from gan.metrics import digits
-from gan.metrics.inception import extract
+from gan.metrics.features import extract
 from gan.metrics.swd import sliced_wasserstein
 from tests.gan.builders import CPU
 

@@ -13,11 +13,11 @@ from gan.config import configure
 from gan.data import published
 from gan.data.points import MIXTURES
 from gan.metrics import digits, extractors
-from gan.metrics.inception import inception_score
+from gan.metrics.features import inception_score
 from gan.metrics.modes import mixture_scores, stacked_scores
 from gan.metrics.swd import laplacian_pyramid, sliced_wasserstein
-from gan.runtime import Runtime
-from gan.scoring import Scorer
+from gan.run.scoring import Scorer
+from gan.system.runtime import Runtime
 from tests.gan.builders import CPU, Trap, assert_same_run, read_json, read_log, saved, writable_mnist
 
 

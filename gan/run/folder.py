@@ -8,8 +8,8 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from gan import ranks
-from gan.errors import UserError
+from gan.system import ranks
+from gan.system.errors import UserError
 
 
 class RunFolder:

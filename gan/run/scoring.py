@@ -11,20 +11,20 @@ from torch import Tensor, nn
 
 import bures_ops
 from gan.config import Config
-from gan.console import say
 from gan.data import load_pixels
+from gan.data.draws import Source, seed_for
 from gan.data.images import Images
 from gan.data.points import MIXTURES
-from gan.draws import Source, seed_for
-from gan.errors import UserError
-from gan.files import read_rows, write_json, write_rows
 from gan.metrics import digits, extractors
-from gan.metrics.inception import extract, inception_score
+from gan.metrics.features import extract, inception_score
 from gan.metrics.modes import mixture_scores, stacked_scores
 from gan.metrics.swd import sliced_wasserstein
-from gan.run_folder import RunFolder
-from gan.runtime import STANDARD_EXTRACTOR, Runtime
-from gan.sampling import generate
+from gan.run.folder import RunFolder
+from gan.run.sampling import generate
+from gan.system.console import say
+from gan.system.errors import UserError
+from gan.system.files import read_rows, write_json, write_rows
+from gan.system.runtime import STANDARD_EXTRACTOR, Runtime
 
 Scores = dict[str, Any]
 

@@ -17,7 +17,7 @@ from rich.progress import (
 )
 from rich.text import Text
 
-from gan import ranks
+from gan.system import ranks
 
 
 def plain_console(stderr: bool = False) -> Console:

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from gan.config import Config
-from gan.errors import UserError
-from gan.files import replacing
+from gan.system.errors import UserError
+from gan.system.files import replacing
 
 FORMAT_VERSION = 2
 

@@ -6,15 +6,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gan import checkpoint, loop, timing
 from gan.config import Config, configure
-from gan.console import say, warn
-from gan.errors import Diverged, UserError
-from gan.files import read_rows, write_rows
-from gan.paper import Case
-from gan.run_folder import RunFolder
-from gan.runtime import Runtime
-from gan.scoring import Scorer, Scores
+from gan.paper import timing
+from gan.paper.published import Case
+from gan.run import checkpoint
+from gan.run.folder import RunFolder
+from gan.run.scoring import Scorer, Scores
+from gan.system.console import say, warn
+from gan.system.errors import Diverged, UserError
+from gan.system.files import read_rows, write_rows
+from gan.system.runtime import Runtime
+from gan.training import loop
 
 DIVERGED: Scores = {"diverged": True}
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from gan.errors import UserError
-from gan.files import cache_folder
+from gan.system.errors import UserError
+from gan.system.files import cache_folder
 
 STANDARD_EXTRACTOR = "inception-2015"
 

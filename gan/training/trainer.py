@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch.optim import Adam
 
-from gan import ranks
 from gan.config import Config
-from gan.draws import Draws, Source, seed_for
+from gan.data.draws import Draws, Source, seed_for
 from gan.methods import method_for
 from gan.methods.base import Losses, Phase
 from gan.networks import architecture
+from gan.system import ranks
 
 
 class Trainer:

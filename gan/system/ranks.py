@@ -12,7 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gan.errors import UserError
+from bures_ops.distributed import global_batch
+from gan.system.errors import UserError
 
 T = TypeVar("T")
 
@@ -91,14 +92,5 @@ def mean_of_each(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
 
 
 def all_rows(local: Tensor) -> Tensor:
-    """Every rank's rows (axis -2), for a loss that all ranks compute alike.
-
-    Only this rank's rows carry a gradient. It is scaled up so that averaging over ranks adds the parts.
-    """
-    if count() == 1:
-        return local
-    constant = local.detach().contiguous()
-    parts = [torch.empty_like(constant) for _ in range(count())]
-    dist.all_gather(parts, constant)
-    parts[index()] = constant + count() * (local - constant)
-    return torch.cat(parts, dim=-2)
+    """Every rank's rows (axis -2), for a loss that all ranks compute alike."""
+    return local if count() == 1 else global_batch("features", local, None)

@@ -5,32 +5,23 @@ from __future__ import annotations
 import itertools
 import json
 import os
-import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import IO, Any
 
-from gan.errors import UserError
+from bures_ops import atomic
+from gan.system.errors import UserError
 
 
 def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "bures-ops"
 
 
-@contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A stream whose content takes the place of `path` only once all of it is on disk."""
+def replacing(path: Path) -> AbstractContextManager[IO[bytes]]:
+    """The library's atomic write, into a folder that may not exist yet."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
-    try:
-        with partial.open("wb") as stream:
-            yield stream
-            stream.flush()
-            os.fsync(stream.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    return atomic.replacing(path)
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -39,7 +30,7 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def append_row(path: Path, row: dict[str, Any]) -> None:
-    with path.open("a", encoding="utf-8") as stream:
+    with atomic.naming(path), path.open("a", encoding="utf-8") as stream:
         stream.write(json.dumps(row) + "\n")
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from gan import ranks
 from gan.methods.base import Losses
+from gan.system import ranks
 
 
 class LossWindow:

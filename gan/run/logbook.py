@@ -9,12 +9,12 @@ from PIL import Image
 from torch import nn
 from torch.utils.tensorboard import SummaryWriter
 
-from gan import pictures
 from gan.config import Config
-from gan.draws import seed_for
-from gan.files import append_row, read_rows, replacing, write_rows
-from gan.run_folder import RunFolder
-from gan.sampling import generate
+from gan.data.draws import seed_for
+from gan.run import pictures
+from gan.run.folder import RunFolder
+from gan.run.sampling import generate
+from gan.system.files import append_row, read_rows, replacing, write_rows
 
 
 class Logbook:

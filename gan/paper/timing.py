@@ -8,8 +8,8 @@ import torch
 
 from gan.config import Config
 from gan.data import load_source
-from gan.runtime import Runtime
-from gan.trainer import Trainer
+from gan.system.runtime import Runtime
+from gan.training.trainer import Trainer
 
 WARM_UP_STEPS = 5
 TIMED_STEPS = 50

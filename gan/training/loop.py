@@ -9,20 +9,21 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import asdict
 
-from gan import checkpoint, ranks
 from gan.config import Config
-from gan.console import progress, say, warn
 from gan.data import load_source
-from gan.errors import Diverged, Interrupted, UserError
-from gan.files import write_json
-from gan.logbook import Logbook
 from gan.methods import method_for
 from gan.networks import architecture
-from gan.run_folder import RunFolder
-from gan.runtime import Runtime
-from gan.scoring import SCORE_NAMES, Scorer, describe
-from gan.trainer import Trainer
-from gan.window import LossWindow
+from gan.run import checkpoint
+from gan.run.folder import RunFolder
+from gan.run.logbook import Logbook
+from gan.run.scoring import SCORE_NAMES, Scorer, describe
+from gan.system import ranks
+from gan.system.console import progress, say, warn
+from gan.system.errors import Diverged, Interrupted, UserError
+from gan.system.files import write_json
+from gan.system.runtime import Runtime
+from gan.training.trainer import Trainer
+from gan.training.window import LossWindow
 
 
 def train(config: Config, run: RunFolder, runtime: Runtime, resume: bool = False) -> None:

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 import bures_ops
-from gan.console import progress
 from gan.metrics.extractors import Extractor
 from gan.metrics.precision import full_float32
+from gan.system.console import progress
 
 BATCH_SIZE = 50
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from gan.errors import UserError
+from gan.system.errors import UserError
 
 
 class Case(NamedTuple):

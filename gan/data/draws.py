@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gan import ranks
 from gan.config import Config
-from gan.errors import UserError
+from gan.system import ranks
+from gan.system.errors import UserError
 
 _PURPOSES = ("weights", "data", "training", "host", "pictures", "scores")
 

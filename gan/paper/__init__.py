@@ -1,0 +1,1 @@
+"""The tables of the paper: its figures, the runs behind them, and the report."""

@@ -1,0 +1,1 @@
+"""What every command stands on: errors, the terminal, files, ranks and the device."""
