@@ -9,6 +9,7 @@ from torch import Tensor
 from ..kernels.common import tape
 from ..kernels.common.dry_run import Launch
 from .operands import Batch, Cutoff, Factor, Preparation, Schedule
+from .plans import Plan, Problem
 from .reasons import summary
 from .reference import Backend
 from .scaling import frobenius, reciprocal_or_zero
@@ -26,6 +27,7 @@ try:
     from ..kernels.common import launch, matmul, tuning
     from ..kernels.factor import cholesky, matrix_input, panels, solve
     from ..kernels.iteration import polar_on_chip, polar_tiled, sylvester
+    from . import triton_plans
 
     IMPORT_PROBLEM = None
 except Exception as error:  # a broken installation raises more than ImportError
@@ -49,6 +51,9 @@ class TritonBackend(Backend):
 
     def describe(self) -> str:
         return f"Triton {launch.triton.__version__}" + ", interpreted on the CPU" * launch.INTERPRETED
+
+    def plan(self, problem: Problem) -> Plan | None:
+        return triton_plans.plan(problem, self.can_look)
 
     def taped(
         self, function: Callable[..., Any], arguments: Sequence[Any], device: torch.device

@@ -4,12 +4,14 @@ import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..backends.operands import Batch, Factor
+from ..backends.plans import Plan, Problem
 from ..backends.reference import Backend
 from ..kernels.common import dry_run
-from . import first_use, trial
+from . import first_use, plan_trial, trial
 from .first_use import FirstUse, UncheckedError, warn
 
 # Calls of so many different shapes are remembered.
@@ -31,6 +33,22 @@ class Checked(Backend):
 
     def describe(self) -> str:
         return self.candidates[0].backend.describe()
+
+    def plan(self, problem: Problem) -> Plan | None:
+        plan = self.candidates[0].backend.plan(problem)
+        return None if plan is None else CheckedPlan(plan, problem, self.admits)
+
+    def admits(self, kernel: plan_trial.Kernel) -> bool:
+        """Whether a plan's kernel may run."""
+        try:
+            reason = self.candidates[0].plan_verdict(kernel)
+        except UncheckedError:
+            if self.fallback is None:
+                raise
+            return False
+        if reason is not None:
+            self._step_aside(reason, None if self.fallback is None else "its general kernels")
+        return reason is None
 
     def _call(self, primitive: str, *arguments: Any) -> Any:
         outline, tensors = _taken_apart(arguments)
@@ -76,13 +94,43 @@ class Checked(Backend):
                 chosen = candidate.backend
                 break
             first_reason = first_reason or reason
-        if chosen is None:
-            raise RuntimeError(f"backend {self.name!r} cannot take this call: {first_reason}")
-        if first_reason is not None and first_reason not in self.announced:
-            self.announced.add(first_reason)
-            skipped = f"backend {self.name!r} on {self.candidates[0].device}"
-            warn(f"bures_ops takes {chosen.name!r} for one step of {skipped}: {first_reason}")
+        if first_reason is not None:
+            self._step_aside(first_reason, None if chosen is None else repr(chosen.name))
+        assert chosen is not None
         return chosen
+
+    def _step_aside(self, reason: str, substitute: str | None) -> None:
+        if substitute is None:
+            raise RuntimeError(f"backend {self.name!r} cannot take this call: {reason}")
+        if reason not in self.announced:
+            self.announced.add(reason)
+            skipped = f"backend {self.name!r} on {self.candidates[0].device}"
+            warn(f"bures_ops takes {substitute} for one step of {skipped}: {reason}")
+
+
+class CheckedPlan:
+    """A plan may be made while a graph is traced, so its trial waits for a call. Failing, it refuses all."""
+
+    def __init__(self, plan: Plan, problem: Problem, admits: Callable[[plan_trial.Kernel], bool]) -> None:
+        self.plan, self.admits, self.needs_state = plan, admits, plan.needs_state
+        self.kernels = [plan_trial.Kernel.of(problem, is_backward) for is_backward in (False, True)]
+
+    def forward(self, inputs: Sequence[Tensor], result: Tensor, state: Tensor) -> bool:
+        return self.plan.forward(inputs, result, state) if self.admits(self.kernels[0]) else _refuse([result])
+
+    def backward(
+        self, upstream: Tensor, inputs: Sequence[Tensor], state: Tensor, gradients: Sequence[Tensor | None]
+    ) -> bool:
+        if self.admits(self.kernels[1]):
+            return self.plan.backward(upstream, inputs, state, gradients)
+        return _refuse(gradients)
+
+
+def _refuse(outputs: Sequence[Tensor | None]) -> bool:
+    for t in outputs:
+        if t is not None:
+            t.fill_(torch.nan)
+    return True
 
 
 def _taken_apart(arguments: Sequence[Any]) -> tuple[list[Hashable], list[Tensor]]:

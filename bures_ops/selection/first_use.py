@@ -3,14 +3,14 @@
 import functools
 import threading
 import warnings
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 
 import torch
 from torch import Tensor
 
 from ..backends.reasons import summary
 from ..backends.reference import Backend
-from . import trial
+from . import plan_trial, trial
 
 
 class UncheckedError(RuntimeError):
@@ -36,25 +36,35 @@ class FirstUse:
 
     def verdict(self, primitive: str, arguments: trial.Arguments) -> str | None:
         """Why the kernels for this call must not be used, or None."""
-        family = trial.family(self.backend, primitive, arguments, self.device)
+        first = arguments[0] if isinstance(arguments[0], Tensor) else arguments[0][0]
+        return self._verdict(
+            trial.family(self.backend, primitive, arguments, self.device),
+            f"{primitive} of {first.dtype} {first.shape[-2]} x {first.shape[-1]}",
+            lambda: trial.run(self.backend, primitive, arguments, self.device),
+        )
+
+    def plan_verdict(self, kernel: plan_trial.Kernel) -> str | None:
+        return self._verdict(
+            frozenset([kernel]), str(kernel), lambda: plan_trial.run(self.backend, kernel, self.device)
+        )
+
+    def _verdict(self, family: trial.Family, problem: str, run: Callable[[], None]) -> str | None:
         with self.lock:
             if not family <= self.passed and family not in self.failed:
-                self._try(family, primitive, arguments)
+                self._try(family, problem, run)
             return self.failed.get(family)
 
-    def _try(self, family: trial.Family, primitive: str, arguments: trial.Arguments) -> None:
+    def _try(self, family: trial.Family, problem: str, run: Callable[[], None]) -> None:
         if is_capturing(self.device):
             raise UncheckedError(
                 f"backend {self.backend.name!r} has not checked these kernels on {self.device} yet: "
                 "make the same call once before capturing a graph"
             )
         try:
-            trial.run(self.backend, primitive, arguments, self.device)
+            run()
         except torch.OutOfMemoryError:  # that says nothing about the kernels
             raise
         except Exception as error:
-            first = arguments[0] if isinstance(arguments[0], Tensor) else arguments[0][0]
-            problem = f"{primitive} of {first.dtype} {first.shape[-2]} x {first.shape[-1]}"
             self.failed[family] = f"its kernels for {problem} failed their first-use check ({summary(error)})"
         else:
             self.passed |= family

@@ -43,7 +43,10 @@ def run(backend: Backend, primitive: str, arguments: Arguments, device: torch.de
         return laid_out(next(layouts), values.shape, device).copy_(values)
 
     found = getattr(backend, primitive)(*mapped(placed, problem))
-    expected = getattr(REFERENCE, primitive)(*problem)
+    compare(found, getattr(REFERENCE, primitive)(*problem))
+
+
+def compare(found: Any, expected: Any) -> None:
     for ours, theirs in zip(tensors_of(found), tensors_of(expected), strict=True):
         error, size = (ours.cpu() - theirs).double().norm(), theirs.double().norm()
         if not error <= TOLERANCE[theirs.dtype] * size:
@@ -70,20 +73,20 @@ def _smallest(backend: Backend, primitive: str, arguments: Arguments, device: to
     return whole
 
 
-def _sample(like: Tensor, seed: int = 0) -> Tensor:
+def sample(like: Tensor, seed: int = 0) -> Tensor:
     generator = torch.Generator("cpu").manual_seed(seed)  # the caller's random stream is left alone
     return torch.randn(like.shape, dtype=F64, device="cpu", generator=generator).to(like.dtype)
 
 
 def _conditioned(like: Tensor, symmetric: bool = False) -> Tensor:
     """With singular values from 0.3 to 1."""
-    u, _, vh = torch.linalg.svd(_sample(like).double(), full_matrices=False)
+    u, _, vh = torch.linalg.svd(sample(like).double(), full_matrices=False)
     m: Tensor = u * torch.linspace(0.3, 1, u.shape[-1], dtype=F64, device="cpu") @ (u.mT if symmetric else vh)
     return ((m + m.mT) / 2 if symmetric else m).to(like.dtype)
 
 
 def _rows(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Preparation, Preparation]:
-    return _sample(x) + 3, _sample(y, seed=1) - 2, HOW, HOW
+    return sample(x) + 3, sample(y, seed=1) - 2, HOW, HOW
 
 
 def _batches(x: Batch, y: Batch) -> tuple[Batch, Batch]:
@@ -94,29 +97,29 @@ def _kernel_gradients(
     x: Batch, y: Batch, p: Tensor, m: Tensor, upstream: Tensor, needs: Sequence[bool]
 ) -> Arguments:
     x, y = _batches(x, y)
-    return x, y, _conditioned(p), REFERENCE.cross(x, y, m.dtype), _sample(upstream), (True, True)
+    return x, y, _conditioned(p), REFERENCE.cross(x, y, m.dtype), sample(upstream), (True, True)
 
 
 def _feature_gradients(
     x: Batch, y: Batch, p: Tensor, factors: Sequence[Factor], upstream: Tensor, needs: Sequence[bool]
 ) -> Arguments:
     x, y = _batches(x, y)
-    return x, y, _conditioned(p), REFERENCE.factor(x, y, CUTOFF), _sample(upstream), (True, True)
+    return x, y, _conditioned(p), REFERENCE.factor(x, y, CUTOFF), sample(upstream), (True, True)
 
 
 def _sylvester(s: Tensor, g: Tensor, schedule: Any) -> Arguments:
-    return _conditioned(s, symmetric=True), _sample(g, seed=1) + _sample(g, seed=1).mT, schedule
+    return _conditioned(s, symmetric=True), sample(g, seed=1) + sample(g, seed=1).mT, schedule
 
 
 # For each primitive that has kernels: from arguments without values, a problem on the CPU.
 PROBLEMS: dict[str, Callable[..., Arguments]] = {
-    "matmul": lambda a, b, dtype: (_sample(a), _sample(b, seed=1), dtype),
+    "matmul": lambda a, b, dtype: (sample(a), sample(b, seed=1), dtype),
     "prepare": lambda x, y, *_: _rows(x, y),
     "cross": lambda x, y, dtype: (*_batches(x, y), dtype),
     "factor": lambda x, y, _: (*_batches(x, y), CUTOFF),
     "cholesky": lambda a, _: (_conditioned(a, symmetric=True), CUTOFF),
     "checked_cholesky": lambda a, *_: (_conditioned(a, symmetric=True), CUTOFF, 1e-4, 1e-4),
-    "solve": lambda factor, b: (REFERENCE.cholesky(_conditioned(factor.r, True), CUTOFF), _sample(b)),
+    "solve": lambda factor, b: (REFERENCE.cholesky(_conditioned(factor.r, True), CUTOFF), sample(b)),
     "polar": lambda m, schedule: (_conditioned(m), schedule),
     "sylvester": _sylvester,
     "combine": lambda x, y, p, m: (*_batches(x, y), _conditioned(p), _conditioned(m) / (2 * m.shape[-1])),

@@ -94,11 +94,14 @@ BALANCE = Config(4, TILE=32)
 MISFIT = Config(4, BLOCK=1024)
 PACK = Config(8, TILE=64, BLOCK=8192)
 PARTIAL_SUMS = Config(4, BLOCK=512, PARTS=8)
+THREAD_EACH = Config(4, BLOCK=128)
 
 # One program takes a whole batch's statistics up to this many elements; beyond, up to so many share them.
 STATISTICS_ALONE, STATISTICS_GROUPS = 8192, 64
 # Each program that packs M first reads all of it, so there are few.
 PACK_PROGRAMS = 16
+# Matrices of these sizes get a thread each. A gradient's sum over pairs is split to employ about so many.
+THREAD_SIZES, BUSY_THREADS = (2, 3), 2**16
 # One program sums <P, M> up to this many elements.
 OVERLAP_ALONE = 2**18
 # One program checks a factor up to this size.

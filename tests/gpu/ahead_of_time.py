@@ -23,6 +23,8 @@ from bures_ops.backends.triton import TritonBackend
 from bures_ops.kernels.common import compiler, launch, tuning
 from bures_ops.linalg import covariance, roots
 from bures_ops.linalg.schedule import polar_schedule
+from bures_ops.linalg.shortcut import Shortcut
+from bures_ops.selection import plan_trial
 from bures_ops.selection.routes import quicker_expression
 
 from .edges import LOSS, route_of
@@ -40,6 +42,7 @@ CARDS = {
 }
 # One size in each range that `tuning` tells apart, and multiples of 4 beside others.
 SIZES = (3, 32, 50, 128, 200, 1024)
+DTYPES = (torch.float32, torch.float64)
 INSTRUCTIONS = ("HGMMA", "HMMA", "DMMA", "LDGSTS", "STL", "LDL")
 
 
@@ -52,7 +55,7 @@ def run_distance(backend, n, d, expression, dtype, measures=False):
 
 
 def run_every_operator(backend):
-    for dtype in (torch.float32, torch.float64):
+    for dtype in DTYPES:
         for problem in itertools.product(SIZES, SIZES, ("kernel", "feature"), [dtype], (False, True)):
             run_distance(backend, *problem)
         backend.polar(torch.empty(100, 300, dtype=dtype, device="meta"), polar_schedule(dtype, 100))
@@ -63,6 +66,20 @@ def run_every_operator(backend):
             )
             for route in (roots.ROOT, roots.INVERSE_ROOT):
                 route.with_gradients(backend, roots.Options("auto", None), a, a)
+
+
+def run_every_plan(backend):
+    for dtype, d, (route, options) in itertools.product(
+        DTYPES, tuning.THREAD_SIZES, plan_trial.ROUTES.values()
+    ):
+        a = torch.empty(d, d, dtype=dtype, device="meta")
+        upstream, *inputs = (a, a) if len(route.inputs) == 1 else (a.new_empty(()), a, a)
+        Shortcut(route).with_gradients(backend, options._replace(keeps=False), upstream, *inputs)
+
+
+def run_everything(backend):
+    run_every_operator(backend)
+    run_every_plan(backend)
 
 
 def run_the_papers_shapes(backend):
@@ -86,10 +103,10 @@ def recording(card):
 
 
 @functools.cache
-def variants(card, run=run_every_operator):
+def variants(card, run=run_everything):
     with recording(card) as asked:
         run(TritonBackend())
-    if run is run_every_operator:  # and what an input off a 16-byte boundary would get
+    if run is not run_the_papers_shapes:  # and what an input off a 16-byte boundary would get
         for variant, arguments in list(asked.items()):
             if variant.config in tuning.VECTORISED and "ALIGN" in dict(variant.constants):
                 asked.setdefault(variant._replace(constants=(("ALIGN", 1),)), arguments)
@@ -126,8 +143,18 @@ def wide_work_per_element(code):
 
 
 def wanted(card):
-    """sm_86 gets the choices and limits of sm_89, so it repeats only the main kernels."""
-    return variants(card, run_the_papers_shapes if card.architecture == 86 else run_every_operator)
+    """sm_86 gets the choices and limits of sm_89, so it repeats only the main kernels.
+
+    The plans use no tensor cores and are alike on every card, so only sm_90 builds more than their largest.
+    """
+    asked = variants(card, run_the_papers_shapes if card.architecture == 86 else run_everything)
+    return {
+        variant: arguments
+        for variant, arguments in asked.items()
+        if card.architecture == 90
+        or variant.config is not tuning.THREAD_EACH
+        or (variant.dtypes[0], dict(variant.constants)["D"]) == (torch.float32, 3)
+    }
 
 
 def main(architecture, share=0, shares=1):

@@ -10,7 +10,7 @@ from bures_ops.backends.triton import TritonBackend
 from bures_ops.kernels.common import tuning
 
 from . import edges, emulation
-from .ahead_of_time import CARDS, recording, variants
+from .ahead_of_time import CARDS, recording, run_every_operator, variants
 from .memory_checker import checking_memory
 
 
@@ -119,4 +119,4 @@ def test_the_edges_reach_every_build():
     with recording(tuning.H100) as asked:
         for edge in edges.EVERY_EDGE:
             edge.compute(TritonBackend(), *(t.to("meta") for t in edge.inputs()))
-    assert builds(variants(tuning.H100)) - builds(asked) == set()
+    assert builds(variants(tuning.H100, run_every_operator)) - builds(asked) == set()

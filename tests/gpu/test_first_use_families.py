@@ -119,7 +119,7 @@ def test_a_trial_leaves_the_random_stream_alone():
 
 def test_every_primitive_that_has_kernels_has_a_trial():
     overridden = {*vars(TritonBackend), *vars(CupyBackend)} & {n for n in vars(Backend) if n[0] != "_"}
-    assert overridden - {"name", "decline", "obstacle", "describe"} == set(trial.PROBLEMS)
+    assert overridden - {"name", "decline", "obstacle", "describe", "plan"} == set(trial.PROBLEMS)
 
 
 def builds_tried(monkeypatch, run):
@@ -141,7 +141,9 @@ def builds_tried(monkeypatch, run):
 def test_every_build_is_tried(monkeypatch):
     tried, launched = builds_tried(monkeypatch, run_every_operator)
     assert tried >= launched
-    assert {variant.kernel for variant in launched} == {variant.kernel for variant in variants(H100)}
+    assert {variant.kernel for variant in launched} == {
+        variant.kernel for variant in variants(H100, run_every_operator)
+    }
 
 
 @pytest.mark.parametrize(("n", "d", "expression"), [(256, 4096, "kernel"), (50_000, 64, "feature")])

@@ -10,6 +10,7 @@ import bures_ops
 from bures_ops.backends import cuda_launch
 from bures_ops.kernels.common import launch, tuning
 from bures_ops.linalg import rows
+from bures_ops.selection.checked import Checked
 from bures_ops.selection.routes import for_rows, quicker_expression
 
 from .ahead_of_time import recording
@@ -57,21 +58,49 @@ def torch_kernels(events):
             yield from torch_kernels(event.cpu_children)
 
 
-@pytest.mark.parametrize("both", [False, True], ids=["one gradient", "two gradients"])
-@pytest.mark.parametrize(("shape", "limit", "count"), COUNTS)
-def test_launches_asked_for(gpu_backend, monkeypatch, shape, limit, count, both):
+def warm_up_on_a_card(monkeypatch, run):
+    """A first call there has trials, and a third would be replayed past `asked_for`."""
+    if torch.cuda.is_available():
+        monkeypatch.setattr(Checked, "_record", lambda *_: None)
+        run()
+
+
+def asked_for(monkeypatch, run):
+    """The names of our kernels, and of torch's. Ours do not run."""
     ours = []
     monkeypatch.setattr(tuning, "card", lambda _: tuning.H100)
     monkeypatch.setattr(
         launch, "launcher", lambda variant, *_: lambda *_: ours.append(variant.kernel.__name__)
     )
     monkeypatch.setattr(cuda_launch, "start", lambda kernel, *_: ours.append(kernel.name))
-    run = step(shape, *gpu_backend, both)
     with profile(activities=[ProfilerActivity.CPU]) as trace:
         run()
-    theirs = list(torch_kernels(event for event in trace.events() if event.cpu_parent is None))
+    return ours, list(torch_kernels(event for event in trace.events() if event.cpu_parent is None))
+
+
+@pytest.mark.parametrize("both", [False, True], ids=["one gradient", "two gradients"])
+@pytest.mark.parametrize(("shape", "limit", "count"), COUNTS)
+def test_launches_asked_for(gpu_backend, monkeypatch, shape, limit, count, both):
+    run = step(shape, *gpu_backend, both)
+    warm_up_on_a_card(monkeypatch, run)
+    ours, theirs = asked_for(monkeypatch, run)
     assert theirs == ["aten::ones_like"]
     assert len(ours) + len(theirs) == count <= limit, ours
+
+
+@pytest.mark.parametrize("d", [2, 3])
+@pytest.mark.parametrize("operator", ["sqrtm", "inv_sqrtm", "covariance_distance"])
+def test_tiny_matrices_take_one_launch_each_way(blind, monkeypatch, operator, d):
+    stack = torch.eye(d, device=blind.device).repeat(1000, 1, 1)
+    inputs = [stack.clone().requires_grad_() for _ in range(1 + (operator == "covariance_distance"))]
+
+    def run():
+        result = getattr(bures_ops, operator)(*inputs, backend=blind.name)
+        torch.autograd.grad(result, inputs, torch.ones_like(result))
+
+    warm_up_on_a_card(monkeypatch, run)
+    ours, theirs = asked_for(monkeypatch, run)
+    assert (len(ours), theirs) == (2, ["aten::ones_like"])
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
