@@ -10,7 +10,7 @@ from .cases import PAPER_SHAPES, TINY_PROBLEMS, Case
 from .problems.base import Problem
 from .problems.matrices import CovarianceDistance, Fid, OnMatrices, Root
 from .problems.rows import Distance, Frechet
-from .problems.statistics import AgainstMoments, BetweenMoments, Update
+from .problems.statistics import AgainstMoments, BetweenMoments, FewSamples, FidCall, LossStep, Update
 
 OURS = "bures_ops"
 PAPER_GROUP, STACKS_2, STACKS_3, OTHER_GROUP = "paper", "2x2 stacks", "3x3 stacks", "other"
@@ -62,6 +62,10 @@ CONTESTS = (
     Contest(AgainstMoments(Case(256, 2048), real_rows=6000), headline=True),
     Contest(AgainstMoments(Case(1024, 128), 1e4, real_rows=5000)),
     Contest(BetweenMoments(Case(4000, 768), 1e4)),
+    Contest(FewSamples(Case(200, 2048))),
+    Contest(FidCall(2048, 1e4, rank=199)),
+    Contest(LossStep(Case(256, 512))),
+    Contest(LossStep(Case(256, 2048), 1e4)),
     Contest(Update(Case(32, 2048, 16)), headline=True),
     Contest(Update(Case(1000, 768, 8))),
     Contest(Update(Case(64, 64, 100))),

@@ -1,11 +1,13 @@
 """A fast, accurate, differentiable Bures distance. Importing this registers `torch.ops.bures`."""
 
+import importlib
 import sys
+from types import ModuleType
 
 from . import losses
-from .frechet import frechet_distance
+from .frechet import fid, frechet_distance
 from .functional import covariance_distance, distance, inv_sqrtm, sqrtm
-from .losses import BuresLoss
+from .losses import BuresLoss, FrechetLoss
 from .statistics import moments
 from .statistics.moments import Moments
 
@@ -15,10 +17,18 @@ sys.modules[f"{__name__}.moments"] = moments
 
 __all__ = [
     "BuresLoss",
+    "FrechetLoss",
     "Moments",
     "covariance_distance",
     "distance",
+    "fid",
     "frechet_distance",
     "inv_sqrtm",
     "sqrtm",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name == "metrics":  # torchmetrics is optional, and slow to import
+        return importlib.import_module(".metrics", __name__)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -13,10 +13,15 @@ from .ops import checks, compat
 MOST_DIMENSIONS = 8
 
 
+def has_ranks() -> bool:
+    """Without a process group, a process is the only rank and nothing communicates."""
+    return dist.is_available() and dist.is_initialized()
+
+
 def collective_device(group: "dist.ProcessGroup | None") -> torch.device:
-    """A device that the group can communicate from."""
-    _require_group()
-    return torch.device("cuda" if dist.get_backend(group) == "nccl" else "cpu")
+    """A device that the group can communicate from: the CPU if it can, as that needs no `set_device`."""
+    types = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
+    return torch.device("cpu" if "cpu" in types else types[0])
 
 
 def gather_shapes(
@@ -33,7 +38,6 @@ def gather_shapes(
 @compat.not_compiled
 def global_batch(name: str, shard: Tensor, group: "dist.ProcessGroup | None") -> Tensor:
     """All ranks' rows in rank order, differentiable for this rank's. Shards may be uneven or empty."""
-    _require_group()
     shard = checks.computable(name, shard)
     sizes = [*shard.shape, *[0] * MOST_DIMENSIONS][:MOST_DIMENSIONS]
     records = gather_shapes([shard.element_size(), shard.dim(), *sizes], shard.device, group)
@@ -64,8 +68,3 @@ class _ScaleGradient(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
         return upstream * ctx.ranks, None
-
-
-def _require_group() -> None:
-    if not (dist.is_available() and dist.is_initialized()):
-        raise RuntimeError("distributed use needs torch.distributed.init_process_group() to be called first")

@@ -1,31 +1,70 @@
 """The Fréchet distance between batches of features, fixed statistics, or one of each."""
 
+import functools
 import math
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .backends.operands import wide_dtype
-from .functional import BackendName, distance
-from .ops import checks
+from .backends.operands import Factor, wide_dtype
+from .functional import BackendName, covariance_distance, distance
+from .linalg import few_rows
+from .ops import checks, compat
 from .ops.distance import finished
+from .selection.table import select
+from .statistics import arrays
+from .statistics.arrays import Array, Numbers
 from .statistics.moments import Moments
+
+# From this many features on, fewer rows than features are quicker against the triangle of a kept factor.
+WIDE = 384
+
+
+def fid(
+    mu1: Numbers, sigma1: Numbers, mu2: Numbers, sigma2: Numbers, *, backend: BackendName = "auto"
+) -> float:
+    """|mu1 - mu2|^2 + Tr (sigma1 + sigma2 - 2 (sigma1 sigma2)^(1/2)): the score of FID, FAD and FVD.
+
+    It is computed in float64, is never negative, and needs no ridge at any rank.
+
+    Args:
+        mu1: A mean of shape (d,), as an array or a tensor of any real dtype.
+        sigma1: Its covariance, of shape (d, d).
+        mu2: The other mean.
+        sigma2: The other covariance.
+        backend: "auto" takes the fastest that works on the covariances' device.
+
+    Raises:
+        ValueError: If a value is not finite, or a matrix is no covariance.
+    """
+    mean_a, a = arrays.mean_and_covariance(("mu1", "sigma1"), mu1, sigma1)
+    mean_b, b = arrays.mean_and_covariance(("mu2", "sigma2"), mu2, sigma2)
+    _check_widths("mu1 and mu2", len(a), len(b))
+    device = b.device if a.is_cpu else a.device
+    spread = float(covariance_distance(a.to(device), b.to(device), backend=backend))
+    if math.isnan(spread):
+        arrays.require_covariance("sigma1", a)
+        arrays.require_covariance("sigma2", b)
+    return spread + float((mean_a - mean_b.to(a.device)).square().sum())
 
 
 def frechet_distance(
-    x: Tensor | Moments, y: Tensor | Moments, *, squared: bool = True, backend: BackendName = "auto"
+    x: Array | Moments, y: Array | Moments, *, squared: bool = True, backend: BackendName = "auto"
 ) -> Tensor:
     """The squared Fréchet distance, as in FID: |mean x - mean y|^2 plus the squared Bures distance between
     the unbiased covariances (Dowson and Landau, 1982).
 
     Args:
-        x: Features of shape (..., n, d), or `Moments`.
+        x: Features of shape (..., n, d), as a tensor or a NumPy array, or `Moments`.
         y: Features of shape (..., m, d), or `Moments`. Leading dimensions broadcast.
         squared: False gives the metric itself, whose gradient at 0 is zero.
         backend: "auto" takes the fastest that works on the device.
 
     Returns:
-        Shape (...), differentiable for the features and on their device. Two `Moments` give a float64 scalar.
+        Shape (...), differentiable for the features and on their device. It is float64 for two `Moments`
+        or if any features are float64 or integers, and otherwise float32.
     """
     if isinstance(x, Moments):
         if isinstance(y, Moments):
@@ -33,38 +72,104 @@ def frechet_distance(
         return finished(_against_moments("y", y, x, backend), squared)
     if isinstance(y, Moments):
         return finished(_against_moments("x", x, y, backend), squared)
-    result: Tensor = torch.ops.bures.frechet_distance.default(x, y, squared=squared, backend=backend)
+    result: Tensor = torch.ops.bures.frechet_distance.default(
+        *_promoted(x, y), squared=squared, backend=backend
+    )
     return result
+
+
+def _promoted(x: Array, y: Array) -> tuple[Tensor, Tensor]:
+    first, second = arrays.as_tensor("x", x), arrays.as_tensor("y", y)
+    if first.dtype != second.dtype:
+        wide = wide_dtype(second.device if first.is_cpu else first.device)
+        first, second = first.to(wide), second.to(wide)
+    # An array has no device of its own.
+    return (
+        first if isinstance(x, Tensor) else first.to(second.device),
+        second if isinstance(y, Tensor) else second.to(first.device),
+    )
 
 
 def _between_moments(x: Moments, y: Moments, backend: BackendName) -> Tensor:
     checks.one_of("backend", backend, checks.BACKENDS)
-    _check_widths(x.features, y.features)
-    mean = x.mean
-    (mean_x, rx), (mean_y, ry) = (side.factored(mean.dtype, mean.device, backend) for side in (x, y))
+    _check_widths("x and y", x.features, y.features)
+    device = x.tally.origin.device
+    (mean_x, rx), (mean_y, ry) = (side.factored(torch.float64, device, backend) for side in (x, y))
     spread: Tensor = torch.ops.bures._between_factors.default(*rx, *ry, backend)
     return spread + (mean_x - mean_y).square().sum()
 
 
-def _against_moments(name: str, batch: Tensor, fixed: Moments, backend: BackendName) -> Tensor:
+def _against_moments(name: str, features: Array, fixed: Moments, backend: BackendName) -> Tensor:
     checks.one_of("backend", backend, checks.BACKENDS)
-    if not isinstance(batch, Tensor):
-        raise TypeError(f"{name} must be a tensor or Moments, got {type(batch).__name__}")
-    batch = checks.batch(name, batch, least_rows=2)
-    m, d = batch.shape[-2:]
-    _check_widths(d, fixed.features)
-    fixed_mean, (r, _) = fixed.factored(batch.dtype, batch.device, backend)
-    mean = batch.mean(-2, dtype=wide_dtype(batch.device))
-    # Centring leaves m - 1 directions. A reflection puts them in as many rows, so that the iteration does not
-    # search the rounding for one more.
-    origin = torch.lerp(mean[..., None, :], batch[..., :1, :].to(mean.dtype), 1 / (1 + math.sqrt(m)))
-    # The d rows of R act as a batch. "sum" compares R^T R sqrt((m - 1) / d) with Y^T Y sqrt(d / (m - 1)), so
-    # the scale of Y and the final factor below turn that into R^T R against the unbiased covariance.
-    rows = ((batch[..., 1:, :] - origin) / math.sqrt(d)).to(batch.dtype)
-    spread = distance(r, rows, center=False, normalize=False, backend=backend) * math.sqrt(d / (m - 1))
-    return spread + (mean - fixed_mean).square().sum(-1).to(spread.dtype)
+    batch = checks.batch(name, arrays.as_tensor(name, features), least_rows=2)
+    d, dtype, device = batch.shape[-1], batch.dtype, batch.device
+    _check_widths("x and y", d, fixed.features)
+
+    def factored() -> tuple[Tensor, Factor]:
+        return fixed.factored(wide_dtype(device), device, backend)
+
+    mean, rows = fixed.derived(("rows", dtype, device), lambda: _stand_in(*factored(), dtype))
+    general = functools.partial(_against_rows, mean, rows, backend)
+    if not (compat.is_unobserved([batch]) and batch.dim() == 2 and d >= WIDE and len(batch) < d):
+        return general(batch)
+    chosen = select(backend, device)
+    if not chosen.is_rational:
+        return general(batch)
+    kept = fixed.derived("panels", lambda: few_rows.kept_of(*factored()))
+    wants_slope = batch.requires_grad and torch.is_grad_enabled()
+    (checked,) = checks.dense("frechet_distance", [name], [batch.detach()])
+    found = few_rows.distance_and_slope(chosen, kept, checked, wants_slope)
+    if found is None:
+        return general(batch)
+    value: Tensor = _KnownSlope.apply(batch, *found, general) if wants_slope else found[0]
+    return value
 
 
-def _check_widths(first: int, second: int) -> None:
+def _stand_in(mean: Tensor, factor: Factor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The mean, and d + 1 centred rows whose unbiased covariance is R^T R.
+
+    Past R's rank k they are all equal, so that they span k directions even after rounding.
+    """
+    d, k = len(mean), factor.rank.to(mean.dtype)
+    r, others = torch.nn.functional.pad(factor.r, (0, 0, 0, 1)), d + 1 - k
+    is_live = torch.arange(d + 1, device=mean.device) < k
+    shares = torch.where(is_live, (1 - (others / (d + 1)).sqrt()) / k, (others * (d + 1)).rsqrt())
+    return mean, (r.addr(shares, r.sum(0), alpha=-1) * d**0.5).to(dtype)
+
+
+def _against_rows(mean: Tensor, rows: Tensor, backend: BackendName, batch: Tensor) -> Tensor:
+    spread = distance(rows, batch, normalize=False, covariance="unbiased", backend=backend)
+    return spread + (_mean_of(batch, mean.dtype) - mean).square().sum(-1).to(spread.dtype)
+
+
+def _mean_of(batch: Tensor, wide: torch.dtype) -> Tensor:
+    """Wide in value. The gradient takes the narrow sum, whose own is a view and costs no pass."""
+    if batch.dtype == wide:
+        return batch.mean(-2)
+    narrow = batch.sum(-2)
+    return batch.detach().mean(-2, dtype=wide) + (narrow - narrow.detach()) / batch.shape[-2]
+
+
+class _KnownSlope(torch.autograd.Function):
+    """A value whose gradient came with it. `general` computes it again for a second derivative."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, batch: Tensor, value: Tensor, slope: Tensor, general: Callable[[Tensor], Tensor]
+    ) -> Tensor:
+        ctx.save_for_backward(batch, slope)
+        ctx.general = general
+        return value.clone()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None, None]:
+        batch, slope = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            (again,) = torch.autograd.grad(ctx.general(batch), batch, create_graph=True)
+            slope = slope + (again - again.detach())
+        return upstream * slope, None, None, None
+
+
+def _check_widths(names: str, first: int, second: int) -> None:
     if first != second:
-        raise ValueError(f"x and y must have the same number of features, got {first} and {second}")
+        raise ValueError(f"{names} must have the same number of features, got {first} and {second}")

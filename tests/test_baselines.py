@@ -15,7 +15,7 @@ from bench.cases import Case
 from bench.contests import CONTESTS, OURS, Contest
 from bench.problems.matrices import CovarianceDistance, Fid, Root
 from bench.problems.rows import Distance, Frechet
-from bench.problems.statistics import AgainstMoments, BetweenMoments, Update
+from bench.problems.statistics import AgainstMoments, BetweenMoments, FewSamples, FidCall, LossStep, Update
 
 from .operators.cases import gaussian
 
@@ -39,6 +39,8 @@ EASY = [
     ),
     BetweenMoments(Case(40, 5), 4),
     Update(Case(6, 5, 4)),
+    LossStep(Case(6, 5), 4),
+    FidCall(6, 4),
     Fid(4),
     CovarianceDistance(8, 4, rank=3, dtype=torch.float64, backward=False),
     Root(8, 4, rank=3, inverse=True, backward=False),
@@ -69,6 +71,9 @@ def test_each_route_is_right_on_an_easy_problem(problem):
     [
         (Distance(Case(40, 5), 4), {"paper": familiar.paper}),
         (Fid(4), {}),
+        (FidCall(6, 4), {}),
+        (FewSamples(Case(5, 8)), {}),
+        (LossStep(Case(6, 5), 4), {}),
         (CovarianceDistance(6, 4, count=3, pairs=True, backward=False), {}),
         (AgainstMoments(Case(5, 20), 4, real_rows=200, dtype=torch.float64), {}),
     ],

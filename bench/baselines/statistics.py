@@ -1,7 +1,10 @@
 """Rivals of `Moments`: running sums, and distances that keep all they can of the fixed side."""
 
+import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -69,3 +72,75 @@ def between(by_svd: bool, x: Tensor, y: Tensor) -> Loss:
         return (x_mean - y_mean).square().sum() + traces - 2 * root.value
 
     return distance
+
+
+class Average(NamedTuple):
+    """A moving average whose one earlier step saw the rows `past`, about to take a batch. All is float64."""
+
+    mean: Tensor
+    rows: Tensor  # their X^T X is the past's part of the next covariance
+    share: float  # of the batch
+    freedom: float
+
+    @classmethod
+    def of(cls, past: Tensor, n: int, decay: float) -> "Average":
+        total = decay * len(past) + n
+        freedom = total - (decay**2 * len(past) + n) / total
+        mean, factor = mean_and_factor(past)
+        return cls(mean, factor * (decay * (len(past) - 1) / freedom) ** 0.5, n / total, freedom)
+
+    def loss(self, target_mean: Tensor, traces: Tensor, norm: Loss, y: Tensor) -> Tensor:
+        """`norm` takes the batch's part Z of the covariance, and gives the trace of the root of R C R^T."""
+        y = y.double()
+        gap = y.mean(0) - self.mean
+        z = (y - self.mean - gap * (1 - (1 - self.share) ** 0.5)) / self.freedom**0.5
+        value = (self.mean + self.share * gap - target_mean).square().sum() + traces
+        value = value + z.square().sum() - 2 * norm(z)
+        return value.detach() + (value - value.detach()) / self.share
+
+
+# Takes R and the past's rows, keeps what it likes of them, and returns the `norm` of `Average.loss`.
+StepRoute = Callable[[Tensor, Tensor], Loss]
+
+
+def averaged(route: StepRoute, decay: float, real: Tensor, past: Tensor, y: Tensor) -> Loss:
+    (mean, factor), average = mean_and_factor(real), Average.of(past, len(y), decay)
+    traces = factor.square().sum() + average.rows.square().sum()
+    return functools.partial(average.loss, mean, traces, route(factor, average.rows))
+
+
+def step_by_svdvals(factor: Tensor, past: Tensor) -> Loss:
+    kept = past @ factor.mT
+    return lambda z: torch.linalg.svdvals(torch.cat([kept, z @ factor.mT])).sum()
+
+
+def step_by_low_rank(factor: Tensor, past: Tensor) -> Loss:
+    """The average is held as R C R^T, so that only the eigensolver takes d^3 operations."""
+    gram = factor @ (past.mT @ past) @ factor.mT
+
+    def norm(z: Tensor) -> Tensor:
+        w = z.detach() @ factor.mT
+        value, half = nuclear.by_eigh(torch.addmm(gram, w.mT, w), z.requires_grad)
+        return nuclear.with_gradient(z, value, None if half is None else w @ half @ half.mT @ factor)
+
+    return norm
+
+
+def step_by_sandwich(factor: Tensor, past: Tensor) -> Loss:
+    """The usual step: autograd through eigvalsh(R C R^T)."""
+    covariance = past.mT @ past
+
+    def norm(z: Tensor) -> Tensor:
+        values = torch.linalg.eigvalsh(factor @ torch.addmm(covariance, z.mT, z) @ factor.mT)
+        root_trace: Tensor = values.clamp_min(1e-30).sqrt().sum()
+        return root_trace
+
+    return norm
+
+
+def scipy_from_features(x: Tensor, y: Tensor) -> Tensor:
+    """np.cov of each side, and then the function that FID scripts paste in."""
+    from .libraries import scipy_fid
+
+    a, b = (torch.from_numpy(np.cov(batch.numpy(), rowvar=False)) for batch in (x, y))
+    return (x.mean(0) - y.mean(0)).square().sum() + scipy_fid(a, b)

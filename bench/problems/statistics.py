@@ -1,4 +1,4 @@
-"""Problems on `Moments`."""
+"""Problems on `Moments`, `FrechetLoss` and `fid`."""
 
 import dataclasses
 from collections.abc import Callable
@@ -14,6 +14,7 @@ from ..baselines import familiar, rows, statistics
 from ..bounds import Standard
 from ..cases import Case
 from .base import BackendName, Kept, Problem, Route, spectrum_label
+from .matrices import CovarianceDistance
 from .rows import Frechet
 
 
@@ -79,6 +80,101 @@ class BetweenMoments(Frechet):
             "eigh f64": Kept(partial(statistics.between, False)),
             "svdvals f64": Kept(partial(statistics.between, True)),
         }
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FewSamples(Frechet):
+    """A score from fewer samples than features."""
+
+    dtype: torch.dtype = torch.float64
+    backward: bool = False
+
+    def familiar(self) -> dict[str, Route]:
+        from ..baselines import libraries  # noqa: F401  (before the clock starts)
+
+        return {"np.cov, SciPy": statistics.scipy_from_features}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FidCall(CovarianceDistance):
+    """`fid` on NumPy arrays."""
+
+    dtype: torch.dtype = torch.float64
+    backward: bool = False
+    capturable = False
+
+    @property
+    def name(self) -> str:
+        return self._named("fid", self.shape, self.spectrum)
+
+    def ours(self, backend: BackendName) -> Route:
+        def score(a: Tensor, b: Tensor) -> Tensor:
+            first, second = (t.numpy() if t.is_cpu else t for t in (a, b))
+            return a.new_tensor(bures_ops.fid(first[0], first, first[0], second, backend=backend))
+
+        return score
+
+    def familiar(self) -> dict[str, Route]:
+        from ..baselines import libraries
+
+        return {"SciPy": libraries.scipy_fid}
+
+
+@dataclasses.dataclass(frozen=True)
+class LossStep(Problem):
+    """A step of `FrechetLoss` whose average has full rank. Without a condition, on discriminator features."""
+
+    case: Case
+    condition: float | None = None
+    capturable = False
+    DECAY = 0.99
+
+    @property
+    def name(self) -> str:
+        return self._named("FrechetLoss", self.case, spectrum_label(self.condition))
+
+    def inputs(self) -> tuple[Tensor, ...]:
+        n, d, _ = self.case
+        whole = Case(3 * d + n, d)
+        real, fake = (
+            cases.features(whole) if self.condition is None else cases.gaussian(whole, self.condition)
+        )
+        return tuple(rows.to(self.dtype, copy=True) for rows in (real, fake[n:], fake[:n]))
+
+    def ours(self, backend: BackendName) -> Route:
+        def prepare(real: Tensor, past: Tensor, _: Tensor) -> statistics.Loss:
+            loss = bures_ops.FrechetLoss(bures_ops.Moments().update(real), decay=self.DECAY, backend=backend)
+            loss(past)
+            average = {name: t for name, t in loss.state_dict().items() if name in loss.ENTRIES}
+
+            def step(y: Tensor) -> Tensor:  # putting the average back counts against us
+                loss.load_state_dict(average, strict=False)
+                value: Tensor = loss(y)
+                return value
+
+            return step
+
+        return Kept(prepare)
+
+    def _route(self, step: statistics.StepRoute) -> Route:
+        return Kept(partial(statistics.averaged, step, self.DECAY))
+
+    def rivals(self) -> dict[str, Route]:
+        return {
+            "eigh low-rank f64": self._route(statistics.step_by_low_rank),
+            "svdvals f64": self._route(statistics.step_by_svdvals),
+        }
+
+    def familiar(self) -> dict[str, Route]:
+        return {"eigvalsh(R C R) f64": self._route(statistics.step_by_sandwich)}
+
+    def standard(self, inputs: tuple[Tensor, ...]) -> Standard:
+        wide = tuple(t.double() for t in inputs)
+        value, gradient = self.call(self._route(statistics.step_by_svdvals), wide)()
+        traces = wide[0].var(0).sum() + torch.cat(wide[1:]).var(0).sum()
+        return Standard(
+            value, gradient, bounds.training_loss(self.dtype), bounds.gradient(self.dtype), traces
+        )
 
 
 @dataclasses.dataclass(frozen=True)

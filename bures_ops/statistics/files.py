@@ -1,73 +1,209 @@
-"""The .npz format of `Moments`: pytorch-fid's `mu` and `sigma`, plus `count` and `format_version`."""
+"""Files of statistics: our .npz, which is pytorch-fid's with a few more arrays, and what other tools save."""
 
 import os
-import uuid
+import pickle
+import re
 import zipfile
 import zlib
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+from ..atomic import replacing
+from . import tally
+from .tally import Tally
 
 FORMAT_VERSION = 1
-KEYS = ("mu", "sigma", "count", "format_version")
+TALLY_ENTRIES = ("count", "origin", "offset", "scatter")
+MEAN_WORDS = {"mu", "mean", "means", "m"}
+COVARIANCE_WORDS = {"sigma", "cov", "covar", "covariance", "s"}
+# What has the shape of a mean or of a covariance, and is neither.
+OTHER_WORDS = {"corr", "correlation", "inv", "inverse", "precision", "root", "sqrt", "std", "sum", "var"}
+MOST_LISTED = 20
+# NumPy 1 and 2 pickle an array under different names.
+NUMPY_CORES = ("core", "_core")
+
+FilePath = str | os.PathLike[str]
 
 
-class Statistics(NamedTuple):
-    mean: Tensor
-    covariance: Tensor
-    rows: int | None
+class Found(NamedTuple):
+    """What a file holds, not yet checked. `names` are those of the first three fields, for messages."""
+
+    mean: Any
+    covariance: Any
+    rows: Any
+    names: tuple[str, ...]
+    extractor: str | None
 
 
-def write(path: str | os.PathLike[str], statistics: Statistics) -> None:
-    arrays: dict[str, Any] = {
-        "mu": statistics.mean.cpu().numpy(),
-        "sigma": statistics.covariance.cpu().numpy(),
-    }
-    if statistics.rows is not None:
-        arrays["count"] = statistics.rows
-    target = Path(path).resolve()
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"cannot write {path}: the folder {target.parent} does not exist")
-    partial = target.with_name(f".{target.name}.{uuid.uuid4().hex}.partial")
+def write(
+    path: FilePath, mean: Tensor, covariance: Tensor, rows: int | None, extractor: str | None = None
+) -> None:
+    arrays: dict[str, Any] = {"mu": mean.cpu().numpy(), "sigma": covariance.cpu().numpy()}
+    arrays |= {key: value for key, value in (("count", rows), ("extractor", extractor)) if value is not None}
+    with replacing(path) as file:
+        np.savez(file, format_version=FORMAT_VERSION, **arrays)
+
+
+def read(path: FilePath, keys: Sequence[str] | None = None) -> Found:
+    if keys is not None and (isinstance(keys, str) or len(keys) not in (2, 3)):
+        raise ValueError(f"keys must name a mean, a covariance and perhaps a count, got {keys!r}")
     try:
-        with partial.open("xb") as file:
-            np.savez(file, format_version=FORMAT_VERSION, **arrays)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def read(path: str | os.PathLike[str]) -> Statistics:
-    try:
+        if _is_from_torch(path):
+            return _chosen(dict(_flattened("", _unpickled(path))), keys)
         with open(path, "rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-            present = archive.files
-            arrays = {key: np.asarray(archive[key]) for key in KEYS if key in present}
-        return _validated(arrays, present)
+            return _chosen(archive, keys)
     except (zipfile.BadZipFile, zlib.error, EOFError) as error:
-        raise ValueError(f"{path} is not a whole .npz archive: {error}") from None
+        raise ValueError(f"{path} is not a whole .npz or .pt archive: {error}") from None
     except ValueError as error:
-        raise ValueError(f"{path} holds no usable statistics: {error}") from None
+        raise unusable(path, error) from None
 
 
-def _validated(arrays: dict[str, np.ndarray], present: list[str]) -> Statistics:
-    for key, array in arrays.items():
-        if array.dtype.kind not in "fiu" or not np.isfinite(array).all():
-            raise ValueError(f"{key!r} must hold finite real numbers (its dtype is {array.dtype})")
-    if "format_version" in arrays and arrays["format_version"].item() > FORMAT_VERSION:
-        raise ValueError(f"format version {arrays['format_version'].item()} needs a newer bures-ops")
-    if "mu" not in arrays or "sigma" not in arrays:
-        raise ValueError(f"it needs the arrays 'mu' and 'sigma', and has {present}")
-    # np.cov of one feature is a scalar, and a mean taken with keepdims is a row.
-    mu, sigma = np.atleast_1d(arrays["mu"].squeeze()), np.atleast_2d(arrays["sigma"])
-    if mu.ndim != 1 or mu.size == 0 or sigma.shape != (mu.size, mu.size):
-        raise ValueError(f"'mu' must have shape (d,) and 'sigma' (d, d), got {mu.shape} and {sigma.shape}")
-    count = arrays["count"].item() if "count" in arrays else None
-    if count is not None and (count < 2 or count != int(count)):
-        raise ValueError(f"'count' must be a whole number of at least 2, got {count}")
-    mean, covariance = (torch.from_numpy(array.astype(np.float64, order="C")) for array in (mu, sigma))
-    return Statistics(mean, covariance, None if count is None else int(count))
+def unusable(path: FilePath, cause: Exception) -> ValueError:
+    return ValueError(f"{path} holds no usable statistics: {cause}")
+
+
+def tally_of(count: Tensor, origin: Tensor, offset: Tensor, scatter: Tensor) -> Tally:
+    """From the entries of a `state_dict`, whose memory it shares."""
+    d = origin.numel()
+    shapes = [tuple(t.shape) for t in (count, origin, offset, scatter)]
+    if shapes != [(), (d,), (d,), (d, d)]:
+        raise ValueError(f"their shapes must be (), (d,), (d,) and (d, d), got {shapes}")
+    if not all(t.is_meta or t.isfinite().all() for t in (count, origin, offset, scatter)):
+        raise ValueError("they hold NaN or infinite values")
+    if (count == 0) != (d == 0):
+        raise ValueError(f"they have {d} features and a count of {int(count)}")
+    return Tally(None if count < 0 else int(count), origin, offset, scatter)
+
+
+def _is_from_torch(path: FilePath) -> bool:
+    """`save` writes an .npz under any name, so the name decides only for torch's format from before zip."""
+    with open(path, "rb") as file:
+        if not zipfile.is_zipfile(file):
+            return Path(path).suffix.lower() in (".pt", ".pth", ".ckpt")
+        archive = zipfile.ZipFile(file)
+        if not any(name.endswith("/data.pkl") for name in archive.namelist()):
+            return False
+        damaged = archive.testzip()  # torch.load does not look at the checksums
+        if damaged is not None:
+            raise zipfile.BadZipFile(f"its part {damaged!r} is damaged")
+        return True
+
+
+def _unpickled(path: FilePath) -> Any:
+    """Tensors, plain containers and NumPy's arrays of numbers, and nothing else."""
+    makers: list[Any] = [np.zeros(0).__reduce__()[0], np.float64().__reduce__()[0]]
+    needed: list[Any] = [np.ndarray, np.dtype, *{type(np.dtype(code)) for code in "?bBhHiIlLqQefd"}]
+    needed += [(f, f"numpy.{core}.multiarray.{f.__name__}") for f in makers for core in NUMPY_CORES]
+    already = torch.serialization.get_safe_globals()  # the context takes back all that it is given
+    try:
+        with torch.serialization.safe_globals([each for each in needed if each not in already]):
+            return torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        raise ValueError(
+            "it holds more than tensors and arrays, and unpickling that could run code"
+        ) from None
+    except (RuntimeError, KeyError, IndexError, OSError, UnicodeDecodeError) as error:
+        raise zipfile.BadZipFile(str(error).partition("\n")[0]) from None
+
+
+def _flattened(prefix: str, stored: Any) -> Iterator[tuple[str, Any]]:
+    """The leaves by their dotted paths. The state of a `Moments` shows as its mean and covariance."""
+    if isinstance(stored, nn.Module):
+        stored = stored.state_dict()
+    if isinstance(stored, list | tuple) and not all(isinstance(each, int | float) for each in stored):
+        stored = dict(enumerate(stored))
+    if not isinstance(stored, Mapping):
+        yield prefix.removesuffix("."), stored
+        return
+    entries = {f"{prefix}{key}": value for key, value in stored.items()}
+    for stem in [key.removesuffix("scatter") for key in entries if key.endswith("scatter")]:
+        if all(isinstance(entries.get(stem + name), Tensor) for name in TALLY_ENTRIES):
+            sums = tally_of(*(entries.pop(stem + name) for name in TALLY_ENTRIES))
+            if sums.rows not in (0, 1):
+                yield f"{stem}mean", sums.origin + sums.offset
+                yield f"{stem}covariance", tally.covariance(sums)
+                yield from [(f"{stem}count", sums.rows)] if sums.rows else []
+    for key, value in entries.items():
+        yield from _flattened(f"{key}.", value)
+
+
+def _chosen(entries: Mapping[str, Any], keys: Sequence[str] | None) -> Found:
+    present = list(entries)
+    version = np.asarray(entries["format_version"] if "format_version" in present else 0)
+    if version.dtype.kind in "fiu" and (version > FORMAT_VERSION).any():
+        raise ValueError(f"format version {version} needs a newer bures-ops")
+    if keys is None:
+        pairs = (
+            [("mu", "sigma")] if {"mu", "sigma"} <= {*present} else _by_name(present) or _by_shape(entries)
+        )
+        if len(pairs) != 1:
+            trouble = "several pairs" if pairs else "no plain pair"
+            example = pairs[0] if pairs else ("MEAN", "COVARIANCE")
+            raise ValueError(
+                f"it has {trouble} of a mean and a covariance. "
+                f"Choose with keys={example!r} among {_listed(present)}"
+            )
+        keys = pairs[0]
+    absent = [key for key in keys if key not in present]
+    if absent:
+        raise ValueError(f"it has no {absent[0]!r}, only {_listed(present)}")
+    rest = _without(keys[0], MEAN_WORDS) or ()
+    counts = [*keys[2:], *(key for key in present if _without(key, {"count"}) == rest), None]
+    extractor = np.asarray(entries["extractor"] if "extractor" in present else 0)
+    return Found(
+        entries[keys[0]],
+        entries[keys[1]],
+        None if counts[0] is None else entries[counts[0]],
+        tuple(map(repr, (*keys[:2], counts[0]))),
+        str(extractor) if extractor.dtype.kind == "U" else None,
+    )
+
+
+def _words(key: str) -> list[str]:
+    return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[^\W_]", key)]
+
+
+def _without(key: str, kinds: set[str]) -> tuple[str, ...] | None:
+    """The key's other words, if one of them is of this kind. The longest counts, as in `sigma_s`."""
+    words = _words(key)
+    matches = [word for word in words if word in kinds]
+    if not matches:
+        return None
+    words.remove(max(matches, key=len))
+    return tuple(words)
+
+
+def _by_name(keys: list[str]) -> list[tuple[str, str]]:
+    """Pairs whose names differ in one word alone, as `mu_ref` and `sigma_ref` do."""
+    means = {key: rest for key in keys if (rest := _without(key, MEAN_WORDS)) is not None}
+    covariances = {key: rest for key in keys if (rest := _without(key, COVARIANCE_WORDS)) is not None}
+    return [(m, c) for m, rest in means.items() for c, other in covariances.items() if rest == other]
+
+
+def _by_shape(entries: Mapping[str, Any]) -> list[tuple[str, str]]:
+    shapes = {}
+    for key in entries:
+        try:
+            if not OTHER_WORDS.intersection(_words(key)):
+                shapes[key] = tuple(getattr(entries[key], "shape", ()))
+        except ValueError:  # an array of objects, which stays pickled
+            continue
+    return [
+        (m, c)
+        for c, square in shapes.items()
+        if len(square) == 2 and square[0] == square[1] > 1
+        for m, shape in shapes.items()
+        if shape in (square[:1], (1, square[0]), (square[0], 1))
+    ]
+
+
+def _listed(keys: list[str]) -> str:
+    more = f" and {len(keys) - MOST_LISTED:,} more" if len(keys) > MOST_LISTED else ""
+    # In a large checkpoint, those that may be wanted come first.
+    likely = sorted(keys, key=lambda key: not (MEAN_WORDS | COVARIANCE_WORDS).intersection(_words(key)))
+    return f"{likely[:MOST_LISTED]}{more}"

@@ -1,55 +1,97 @@
 """A streaming mean and covariance."""
 
 import ctypes
+import functools
 import os
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..backends.cpp import CppBackend
+from ..backends.cpp import CPU, CppBackend
 from ..backends.operands import Factor, wide_dtype
-from ..distributed import collective_device, gather_shapes
-from ..ops import checks
-from ..ops.compat import is_unobserved, outside_transforms
+from ..distributed import has_ranks
+from ..linalg.symmetric import symmetric_part
+from ..ops import checks, compat, kept  # noqa: F401  (`kept` registers an operator)
 from ..selection.table import select
-from . import files
+from . import arrays, files, tally
+from .stored import Conversion, Stored, destination, float64_home
+from .tally import NO_COUNT, Tally
 
 # A batch is widened to float64 this many rows at a time.
 CHUNK_ROWS = 4096
 # An update in place cannot be interrupted, so it does at most this many multiplications.
 CHUNK_WORK = 2**34
+NOT_FINITE = "batch holds NaN or infinite values, or values whose squares overflow"
+# Stored pickles hold this name.
+_State = Tally
 
 
-class _State(NamedTuple):
-    """The mean is `origin + offset`. The origin is a row of the data, so a large offset costs no digits.
+class _Contents:
+    """What a `Moments` holds. A module's own attributes are slow to set, and `torch.export` forbids it."""
 
-    The tensors are contiguous, and belong to one `Moments` alone, which may write them.
-    """
+    def __init__(self, sums: Tally) -> None:
+        self.tally = sums
+        self.derived: dict[Hashable, Sequence[Tensor]] = {}
 
-    rows: int | None
-    origin: Tensor
-    offset: Tensor
-    # The sum of centred outer products, in its upper triangle. Without a count, the whole covariance itself.
-    scatter: Tensor
+    def become(self, sums: Tally) -> None:
+        self.derived, self.tally = {}, sums
 
 
-class Moments:
+class Moments(Stored):
     """The mean and unbiased covariance of all rows seen, in float64 and in O(d^2) memory.
 
-    The statistics live on the device of the first batch and carry no gradient. `frechet_distance` takes
-    them in place of either batch.
+    The statistics live on the device of the first batch, or where `to` has put them, and carry no gradient.
+    `frechet_distance` takes them in place of either batch. As part of a module they are in its `state_dict`,
+    stay float64 when it is cast, and remain each rank's own under DDP.
     """
 
+    ENTRIES = files.TALLY_ENTRIES
+
     def __init__(self) -> None:
-        self._state: _State | None = None
-        self._factored: dict[tuple[torch.dtype, torch.device], tuple[Tensor, Factor]] = {}
+        super().__init__()
+        self._held = _Contents(tally.zeros(0, CPU))
+
+    @classmethod
+    def from_statistics(
+        cls, mean: arrays.Numbers, covariance: arrays.Numbers, count: int | None = None
+    ) -> "Moments":
+        """Copies of a mean (d,) and an unbiased covariance (d, d). Without a count they cannot grow."""
+        return cls.holding(_checked(("mean", "covariance", "count"), mean, covariance, count))
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], keys: Sequence[str] | None = None) -> "Moments":
+        """Read an .npz or a .pt. Code in a file is never run.
+
+        Args:
+            path: A file from `save`, or any whose mean and covariance are plain from their names or shapes.
+            keys: The names of the mean and the covariance, and perhaps of the count, where they are not.
+        """
+        found = files.read(path, keys)
+        try:
+            return cls.holding(_checked(found.names, found.mean, found.covariance, found.rows))
+        except (TypeError, ValueError) as error:
+            raise files.unusable(path, error) from None
+
+    @classmethod
+    def holding(cls, sums: Tally) -> "Moments":
+        """For this package's own use: the result owns `sums`, and may write them."""
+        moments = cls()
+        moments._held.become(sums)
+        return moments
+
+    @property
+    def tally(self) -> Tally:
+        """For this package's own use: the sums themselves, which the next update may write."""
+        return self._held.tally
 
     @property
     def count(self) -> int | None:
-        """The number of rows seen; None for statistics from a file that holds no count."""
-        return 0 if self._state is None else self._state.rows
+        """The number of rows seen; None for statistics that came without a count."""
+        return self._held.tally.rows
 
     @property
     def features(self) -> int:
@@ -58,185 +100,178 @@ class Moments:
     @property
     def mean(self) -> Tensor:
         """Shape (d,)."""
-        state = self._filled()
-        return state.origin + state.offset
+        sums = self._filled()
+        return sums.origin + sums.offset
 
     @property
     def covariance(self) -> Tensor:
         """Shape (d, d), divided by count - 1."""
-        state = self._filled()
-        if state.rows == 1:
+        if self.count == 1:
             raise ValueError("these Moments hold one row, and a covariance needs at least two")
-        if state.rows is None:
-            return state.scatter.clone()
-        upper = state.scatter.triu().div_(state.rows - 1)
-        return upper + upper.triu(1).mT
+        return tally.covariance(self._filled())
 
-    def update(self, batch: Tensor) -> "Moments":
+    def update(self, batch: arrays.Array) -> "Moments":
         """Add rows of shape (n, d) and return self. A batch that is refused changes nothing."""
+        if torch.compiler.is_dynamo_compiling():  # the sums must not lie in a graph's memory
+            return _update_uncompiled(self, batch)
         if not isinstance(batch, Tensor):
-            raise TypeError(f"batch must be a tensor, got {type(batch).__name__}")
-        if batch.dim() != 2 or batch.shape[1] == 0:
-            raise ValueError(f"batch must have shape (rows, features), got {tuple(batch.shape)}")
-        state, (n, d) = self._counted("update"), batch.shape
-        if n == 0:
+            if not hasattr(batch, "__array__"):
+                raise TypeError(f"batch must be a tensor or a NumPy array, got {type(batch).__name__}")
+            batch = np.asanyarray(batch)
+        shape, held = batch.shape, self._held
+        if len(shape) != 2 or shape[1] == 0:
+            raise ValueError(f"batch must have shape (rows, features), got {tuple(shape)}")
+        if held.tally.rows is None:
+            raise ValueError(NO_COUNT.format(action="update"))
+        if shape[0] == 0:
             return self
-        if state is not None:
-            _check_width(state, d, "batch")
-        if batch.is_cpu and is_unobserved([batch]) and (state is None or state.scatter.is_cpu):
-            backend = select("auto", batch.device)
-            if isinstance(backend, CppBackend):
-                return self._add_in_place(backend, batch)
-        for chunk in batch.detach().split(CHUNK_ROWS):
-            state = _merged(state, _summary(checks.computable("batch", chunk)), "batch")
-        assert state is not None
-        if not state.offset.isfinite().all() & state.scatter.diagonal().isfinite().all():
-            raise ValueError(_NOT_FINITE)
-        return self._become(state)
-
-    def _add_in_place(self, backend: CppBackend, batch: Tensor) -> "Moments":
-        state, (n, d) = self._state, batch.shape
-        most = max(1, min(CHUNK_ROWS, CHUNK_WORK // d**2))
-        if n > most:  # in a copy, so that a refusal or Ctrl-C between two chunks changes nothing
-            grown = Moments()._become(_copied(state))
-            for chunk in batch.detach().split(most):
-                grown._add_in_place(backend, chunk)
-            return self._become(grown._state)
-        (rows,) = checks.dense("update", ["batch"], [checks.computable("batch", batch)])
-        if state is None:
-            state = _State(
-                0, *(torch.zeros(shape, dtype=torch.float64, device="cpu") for shape in (d, d, (d, d)))
-            )
-        # The kernel counts too, since Ctrl-C may strike between its end and the next line.
-        count = ctypes.c_double(state.rows or 0)
-        try:
-            if not backend.accumulate(rows, count, *state[1:]):
-                raise ValueError(_NOT_FINITE)
-        finally:
-            if count.value != state.rows:
-                self._become(_State(int(count.value), *state[1:]))
+        tally.check_width(held.tally, shape[1], "batch")
+        most = max(1, min(CHUNK_ROWS, CHUNK_WORK // shape[1] ** 2))
+        if shape[0] <= most:
+            _add(held, arrays.as_tensor("batch", batch))
+            return self
+        # In a copy, so that a refusal or Ctrl-C between two chunks changes nothing.
+        grown = _Contents(tally.copied(held.tally))
+        for start in range(0, shape[0], most):
+            _add(grown, arrays.as_tensor("batch", batch[start : start + most]))
+        held.become(grown.tally)
         return self
 
     def merge(self, other: "Moments") -> "Moments":
         """Add the rows that `other` has seen, and return self."""
         if not isinstance(other, Moments):
             raise TypeError(f"other must be Moments, got {type(other).__name__}")
-        state, addition = self._counted("merge"), other._counted("merge")
-        return (
-            self
-            if addition is None
-            else self._become(_merged(state, addition, "other") if state else _copied(addition))
-        )
+        self._held.become(tally.merged(self.tally, other.tally, "other"))
+        return self
 
     def all_reduce(self, process_group: "dist.ProcessGroup | None" = None) -> "Moments":
         """Become the statistics of all ranks' rows, and return self. Every rank calls this, once."""
-        state = self._state
-        device = collective_device(process_group)
-        mine = (0, 0) if state is None else (-1 if state.rows is None else state.rows, self.features)
-        shapes = gather_shapes(mine, device, process_group)
-        if any(count < 0 for count, _ in shapes):
-            raise ValueError(_NO_COUNT.format(action="all_reduce"))
-        widths = sorted({d for count, d in shapes if count})
-        if len(widths) > 1:
-            raise ValueError(f"the ranks' Moments differ in their number of features: {widths}")
-        total = None
-        for rank, (count, d) in enumerate(shapes):  # one rank at a time: flat memory, the same bits on all
-            if count == 0:
-                continue
-            if state is not None and rank == dist.get_rank(process_group):
-                packed = torch.vstack(state[1:]).to(device)
-            else:
-                packed = torch.empty(d + 2, d, dtype=torch.float64, device=device)
-            dist.broadcast(packed, group=process_group, group_src=rank)
-            packed = packed if state is None else packed.to(state.origin.device)
-            total = _merged(total, _State(count, packed[0], packed[1], packed[2:]), "a rank")
-        return self._become(total)
+        if has_ranks():
+            self._held.become(tally.all_reduced(self.tally, process_group))
+        return self
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write an .npz that pytorch-fid reads too. The file is replaced whole or not at all."""
-        files.write(path, files.Statistics(self.mean, self.covariance, self.count))
-
-    @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> "Moments":
-        """Read a file from `save` or from pytorch-fid. The latter hold no count, so they cannot grow."""
-        mean, covariance, count = files.read(path)
-        scatter = covariance if count is None else covariance * (count - 1)
-        return cls()._become(_State(count, mean.contiguous(), torch.zeros_like(mean), scatter.contiguous()))
+        files.write(path, self.mean, self.covariance, self.count)
 
     def factored(
         self, dtype: torch.dtype, device: torch.device, backend: str = "auto"
     ) -> tuple[Tensor, Factor]:
         """The mean and a `dtype` R with R^T R = covariance, on `device`. Kept until the statistics change."""
-        key = (dtype, device)
-        if key not in self._factored:
-            with outside_transforms() as fit_to_keep:
-                wide = wide_dtype(device)
-                r, pivots = torch.ops.bures._factor.default(self.covariance.to(wide).to(device), backend)
-                found = self.mean.to(wide).to(device), Factor(r.to(dtype), pivots)
-            if not fit_to_keep:
-                return found
-            self._factored[key] = found
-        mean, (r, pivots) = self._factored[key]
-        if not torch.compiler.is_compiling() and r.is_inference():  # made by a graph run in inference mode
-            with outside_transforms():
-                self._factored[key] = mean.clone(), Factor(r.clone(), pivots.clone())
-        return self._factored[key]
 
-    def __getstate__(self) -> dict[str, object]:
-        return {"_state": _copied(self._state), "_factored": {}}
+        def factor() -> Sequence[Tensor]:
+            wide = wide_dtype(device)
+            r, pivots = torch.ops.bures._factor.default(self.covariance.to(wide).to(device), backend)
+            return self.mean.to(wide).to(device), r.to(dtype), pivots
+
+        mean, r, pivots = self.derived(("factor", dtype, device), factor)
+        return mean, Factor(r, pivots)
+
+    def derived(self, key: Hashable, make: Callable[[], Sequence[Tensor]]) -> Sequence[Tensor]:
+        """For this package's own use: what `make` gives, kept until the statistics change."""
+        known = self._held.derived
+        if key not in known:
+            with compat.outside_transforms() as fit_to_keep:
+                made = make()
+            if not fit_to_keep:
+                return made
+            if torch.compiler.is_dynamo_compiling():
+                made = torch.ops.bures._kept.default(list(made))
+            known[key] = made
+        return known[key]
+
+    def extra_repr(self) -> str:
+        return "count=0" if self.count == 0 else f"count={self.count}, features={self.features}"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return dict(zip(self.ENTRIES, self._entries(), strict=True))
 
     def __setstate__(self, stored: dict[str, Any]) -> None:
-        self._become(_copied(stored["_state"]))
+        Moments.__init__(self)
+        if "_state" not in stored:
+            self._restore(*(stored[name] for name in self.ENTRIES))
+        elif stored["_state"] is not None:
+            self._held.become(tally.copied(stored["_state"]))
 
-    def _become(self, state: _State | None) -> "Moments":
-        self._state, self._factored = state, {}
-        return self
+    def _entries(self) -> tuple[Tensor, ...]:
+        rows, origin, offset, scatter = self.tally
+        count = torch.tensor(-1 if rows is None else rows, device=CPU)
+        return count, origin.clone(), offset.clone(), scatter.triu()
 
-    def _filled(self) -> _State:
-        if self._state is None:
+    def _restore(self, *entries: Tensor) -> None:
+        sums = files.tally_of(*entries)
+        self._held.become(tally.copied(sums, float64_home(tally.first_device(self.tally, sums.origin))))
+
+    def _may_be_absent(self, metadata: Mapping[str, Any]) -> bool:
+        """A checkpoint that was written while `Moments` was no module knows nothing of it."""
+        return "version" not in metadata
+
+    def _move(self, convert: Conversion) -> None:
+        device = self.tally.origin.device
+        home = float64_home(destination(convert, device))
+        if home != device:
+            self._held.become(
+                tally.zeros(0, home) if device.type == "meta" else tally.copied(self.tally, home)
+            )
+
+    def _filled(self) -> Tally:
+        if self.count == 0:
             raise ValueError("these Moments are empty: call update(batch) first")
-        return self._state
-
-    def _counted(self, action: str) -> _State | None:
-        if self.count is None:
-            raise ValueError(_NO_COUNT.format(action=action))
-        return self._state
+        return self._held.tally
 
 
-_NO_COUNT = "cannot {action}: these statistics were loaded from a file that holds no sample count"
-_NOT_FINITE = "batch holds NaN or infinite values, or values whose squares overflow"
+_update_uncompiled = compat.not_compiled(Moments.update)
+torch.serialization.add_safe_globals(
+    [
+        Moments,
+        (Moments, "bures_ops.moments.Moments"),
+        (Tally, "bures_ops.moments._State"),
+        (Tally, f"{__name__}._State"),
+    ]
+)
 
 
-def _copied(state: _State | None) -> _State | None:
-    if state is None:
-        return None
-    return _State(state.rows, *(t.clone(memory_format=torch.contiguous_format) for t in state[1:]))
+def _checked(names: Sequence[str], mean: arrays.Numbers, covariance: arrays.Numbers, count: Any) -> Tally:
+    mu, sigma = arrays.mean_and_covariance((names[0], names[1]), mean, covariance)
+    arrays.require_covariance(names[1], sigma)
+    scatter = symmetric_part(sigma)
+    if count is not None:
+        number = arrays.as_tensor(names[2], count if isinstance(count, Tensor) else np.asarray(count))
+        if number.numel() != 1 or not (2 <= number.item() < 2**53 and number.item() % 1 == 0):
+            raise ValueError(f"{names[2]} must be a whole number of at least 2, got {count}")
+        count = int(number.item())
+        scatter *= count - 1
+    return Tally(count, mu.clone(memory_format=torch.contiguous_format), mu.new_zeros(len(mu)), scatter)
 
 
-def _check_width(state: _State, d: int, name: str) -> None:
-    if state.origin.shape[0] != d:
-        raise ValueError(f"{name} has {d} features, but these Moments have {len(state.origin)}")
+@functools.cache
+def _native() -> CppBackend | None:
+    backend = select("auto", CPU)
+    return backend if isinstance(backend, CppBackend) else None
 
 
-def _summary(rows: Tensor) -> _State:
-    if wide_dtype(rows.device) != torch.float64:
-        rows = rows.cpu()
-    origin = rows[0].to(torch.float64, copy=True)
-    shifted = rows - origin
-    offset = shifted.mean(0)
-    shifted -= offset
-    return _State(len(rows), origin, offset, shifted.mT @ shifted)
+def _add(held: _Contents, rows: Tensor) -> None:
+    backend = _native() if rows.is_cpu and held.tally.origin.is_cpu else None
+    if backend is not None and compat.is_unobserved([rows]):
+        return _add_in_place(backend, held, rows)
+    if backend is not None and (rows.is_inference() or torch.is_inference_mode_enabled()):
+        with torch.inference_mode(False):
+            return _add(held, rows.detach().clone())
+    device = float64_home(tally.first_device(held.tally, rows))
+    sums = tally.added(held.tally, rows.detach().to(device))
+    if not (sums.offset + sums.scatter.diagonal()).isfinite().all():
+        raise ValueError(NOT_FINITE)
+    held.become(sums)
 
 
-def _merged(a: _State | None, b: _State, name: str) -> _State:
-    """The pairwise update of Chan, Golub and LeVeque. Neither state is written."""
-    if a is None:
-        return b
-    _check_width(a, len(b.origin), name)
-    assert a.rows is not None
-    assert b.rows is not None
-    origin, offset, scatter = (t.to(a.origin.device) for t in (b.origin, b.offset, b.scatter))
-    count = a.rows + b.rows
-    gap = (origin - a.origin) + (offset - a.offset)
-    scatter = (a.scatter + scatter).addr_(gap, gap, alpha=a.rows * b.rows / count)
-    return _State(count, a.origin, a.offset + gap * (b.rows / count), scatter)
+def _add_in_place(backend: CppBackend, held: _Contents, rows: Tensor) -> None:
+    (rows,) = checks.dense("update", ("batch",), (rows,))
+    before, *sums = held.tally if held.tally.rows else tally.zeros(rows.shape[1], CPU)
+    # The kernel counts too, since Ctrl-C may strike between its end and the next line.
+    count = ctypes.c_double(before or 0)
+    try:
+        if not backend.accumulate(rows, count, *sums):
+            raise ValueError(NOT_FINITE)
+    finally:
+        if count.value != before:
+            held.become(Tally(int(count.value), *sums))

@@ -8,7 +8,9 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from bures_ops import BuresLoss, Moments
+from bures_ops import BuresLoss, FrechetLoss, Moments, frechet_distance
+from bures_ops.distributed import collective_device
+from bures_ops.metrics import FrechetDistance
 
 from .cases import UNBIASED, gaussian
 
@@ -29,6 +31,38 @@ def step(model, loss, real, z):
     value = loss(real, model(z))
     value.backward()
     return value.detach(), next(model.parameters()).grad
+
+
+class Trained(Generator):
+    """With statistics and an average inside the module that DDP wraps."""
+
+    def __init__(self, **options):
+        super().__init__()
+        self.seen, self.loss = Moments(), FrechetLoss(Moments().update(REAL), decay=0.8, **options)
+        self.register_buffer("shared", torch.zeros(1))  # so that DDP has something to broadcast
+
+    def forward(self, z):
+        self.seen.update(z)
+        return self.loss(super().forward(z))
+
+
+def steps(model, batches):
+    found = []
+    for z in batches:
+        model.zero_grad()
+        found.append(step(model, lambda _, value: value, None, z))
+    return found
+
+
+def scored(real, fake):
+    metric = FrechetDistance()
+    for batch in real.split(50):
+        metric.update(batch, real=True)
+    too_early = message_of(metric.compute)
+    metric.update(fake, real=False)
+    first = metric.compute()
+    metric.update(2 * fake, real=False)
+    return too_early, first, metric.compute()
 
 
 def message_of(call):
@@ -55,6 +89,13 @@ def one_rank(rank, folder):
         )
         moments = Moments().update(real + 1e6).all_reduce()
         seen["moments", split] = moments.count, moments.mean, moments.covariance
+        model = Trained(distributed=True)
+        shards = [batch.tensor_split([split // 4])[rank] for batch in FAKE.split(64)]
+        model.seen.update(real)
+        seen["average", split] = steps(DistributedDataParallel(model), shards), model.loss.state_dict()
+        seen["own", split] = model.seen.count, model.seen.state_dict(), torch.cat([real, *shards])
+        seen["metric", split] = scored(real, z)
+    seen["devices"] = [collective_device(dist.new_group(backend=name)).type for name in ("gloo", "cuda:gloo")]
     own_group = [dist.new_group([member]) for member in range(2)][rank]
     seen["own group"] = step(
         Generator(), BuresLoss(distributed=True, process_group=own_group), REAL, FAKE[rank:]
@@ -99,3 +140,35 @@ def test_ranks_that_disagree_all_get_an_error(ranks):
     for seen in ranks:
         assert "phi_real may differ between ranks only in its number of rows" in seen["widths"][0]
         assert "differ in their number of features: [31, 32]" in seen["widths"][1]
+
+
+@pytest.mark.parametrize("split", SPLITS)
+def test_the_frechet_loss_and_its_gradients_equal_one_processes(ranks, split):
+    model = Trained()
+    expected = steps(model, FAKE.split(64)), model.loss.state_dict()
+    for seen in ranks:
+        torch.testing.assert_close(seen["average", split], expected, rtol=1e-9, atol=1e-10)
+
+
+@pytest.mark.parametrize("split", SPLITS[:2])
+def test_ddp_leaves_each_rank_its_own_moments(ranks, split):
+    for count, state, rows in (seen["own", split] for seen in ranks):
+        torch.testing.assert_close((count, state["origin"] + state["offset"]), (len(rows), rows.mean(0)))
+
+
+@pytest.mark.parametrize("split", SPLITS)
+def test_the_metric_counts_each_ranks_samples_once(ranks, split):
+    expected = [frechet_distance(REAL, fake) for fake in (FAKE, torch.cat([FAKE, 2 * FAKE]))]
+    for too_early, *scores in (seen["metric", split] for seen in ranks):
+        assert "256 real, 0 fake" in too_early
+        torch.testing.assert_close(scores, expected, rtol=1e-10, atol=0)
+
+
+def test_a_group_is_reached_from_a_device_that_it_has(ranks):
+    assert [seen["devices"] for seen in ranks] == [["cpu", "cuda"]] * 2
+
+
+def test_without_a_process_group_a_process_is_the_only_rank():
+    assert BuresLoss(distributed=True)(REAL, FAKE) == BuresLoss()(REAL, FAKE)
+    assert Trained(distributed=True)(FAKE) == Trained()(FAKE)
+    assert Moments().update(REAL).all_reduce().count == 256

@@ -58,7 +58,6 @@ def test_distance_names_the_wrong_argument(real, fake, options, error, message):
         (lambda: bures_ops.BuresLoss(reduction="max"), ValueError, "reduction must be one of"),
         (lambda: bures_ops.BuresLoss(covariance="n"), ValueError, "covariance must be one of"),
         (lambda: bures_ops.BuresLoss(process_group=object()), ValueError, "distributed=True"),
-        (lambda: bures_ops.BuresLoss(distributed=True)(ROWS, ROWS), RuntimeError, "init_process_group"),
     ],
 )
 def test_the_other_functions_name_the_wrong_argument(call, error, message):

@@ -1,4 +1,7 @@
 import copy
+import functools
+import itertools
+import operator
 
 import numpy as np
 import pytest
@@ -8,7 +11,7 @@ from torchmetrics.image.fid import _compute_fid
 
 import bures_ops
 from bench import oracle
-from bures_ops import Moments
+from bures_ops import FrechetLoss, Moments
 from bures_ops.selection.table import load
 
 from ..subject import gradients
@@ -32,6 +35,7 @@ def test_agrees_with_torchmetrics_and_pytorch_fid_on_real_features(matrix_backen
     monkeypatch.setattr("pytorch_fid.fid_score.linalg.sqrtm", lambda a, disp: (sqrtm(a), None))
     peers = [_compute_fid(*statistics).item(), calculate_frechet_distance(*(t.numpy() for t in statistics))]
     moments = [Moments().update(t.to(matrix_backend.device)) for t in (x, y)]
+    assert [bures_ops.fid(*(t.numpy() for t in statistics))] * 2 == pytest.approx(peers, rel=1e-6)
     for pair in [(x, y), moments, (moments[0], y), (x, moments[1])]:
         assert [matrix_backend.frechet_distance(*pair).item()] * 2 == pytest.approx(peers, rel=1e-6)
 
@@ -97,12 +101,150 @@ def test_moments_serve_training_whatever_their_first_use(first_use):
         torch.testing.assert_close(gradients(later, y), (value, gradient))
 
 
-def test_a_file_whose_sigma_is_no_covariance_gives_nan(tmp_path):
-    np.savez(tmp_path / "bad.npz", mu=np.zeros(3), sigma=-np.eye(3))
-    bad, rows = Moments.load(tmp_path / "bad.npz"), gaussian(0, 9, 3)
-    with pytest.warns(RuntimeWarning, match="not positive semi-definite"):
-        assert bures_ops.frechet_distance(bad, rows).isnan()
-    assert bures_ops.frechet_distance(bad, Moments().update(rows)).isnan()
+class Pool:
+    """A compiler that treats outputs as CUDA graphs do: a run overwrites those of the run before.
+
+    Only an operator that torch keeps out of such graphs has results in ordinary memory.
+    """
+
+    def __init__(self):
+        self.pooled, self.graphs = [], 0
+
+    def __call__(self, graph, _):
+        self.graphs += 1
+        sources = [
+            n.args[0] if n.target is operator.getitem else n for n in graph.graph.output_node().args[0]
+        ]
+        is_pooled = [torch.Tag.cudagraph_unsafe not in getattr(n.target, "tags", ()) for n in sources]
+
+        def run(*inputs):
+            for t in self.pooled:
+                t.data.fill_(-1)
+            outputs = graph(*inputs)
+            self.pooled = list(itertools.compress(outputs, is_pooled))
+            return outputs
+
+        return run
+
+
+@pytest.mark.parametrize("kind", [Loss, lambda fixed: FrechetLoss(fixed, decay=0.5)])
+def test_nothing_that_is_kept_lies_in_a_graphs_memory(kind):
+    x, pool = gaussian(0, 60, 5), Pool()
+    fixed = Moments().update(x[:30])
+    loss, eager = kind(fixed), kind(twin := copy.deepcopy(fixed))
+    torch.compiler.reset()
+    step = torch.compile(loss, fullgraph=True, backend=pool)
+    for seed in range(1, 7):
+        if seed == 4:
+            assert pool.graphs == 2  # the second has no factor to compute
+            fixed.update(x[30:]), twin.update(x[30:])
+        torch.testing.assert_close(
+            gradients(step, gaussian(seed, 9, 5)), gradients(eager, gaussian(seed, 9, 5))
+        )
+
+
+@pytest.mark.parametrize("decomposed", [False, True])
+@pytest.mark.parametrize("example", [4, 20])
+def test_exports_with_a_dynamic_batch(example, decomposed):
+    x, rows = gaussian(0, 30, 8), torch.export.Dim("rows", min=2)
+    program = torch.export.export(
+        Loss(Moments().update(x)), (gaussian(1, example, 8),), dynamic_shapes=[{0: rows}]
+    )
+    module = (program.run_decompositions() if decomposed else program).module()
+    for m in (2, 8, 9, 50):
+        torch.testing.assert_close(module(gaussian(m, m, 8)), expected_distance(x, gaussian(m, m, 8)))
+
+
+@pytest.mark.parametrize("first", [gaussian(0, 30, 5), Moments().update(gaussian(0, 30, 5))], ids=type)
+@pytest.mark.parametrize("m", [3, 9])
+def test_vmap_over_an_empty_stack(first, m):
+    distance, stack = functools.partial(bures_ops.frechet_distance, first), torch.ones(0, m, 5, dtype=F64)
+    assert torch.vmap(distance)(stack).shape == (0,)
+    assert torch.vmap(torch.func.grad(distance))(stack).shape == stack.shape
+
+
+@pytest.mark.parametrize("dtype", [F32, F64])
+@pytest.mark.parametrize(("n", "m"), [(900, 2), (900, 50), (900, 399), (150, 40), (30, 40)])
+def test_few_rows_against_wide_moments(cpp, monkeypatch, dtype, n, m):
+    units = torch.logspace(0, 2, 400, dtype=dtype).roll(170)
+    x, y = gaussian(0, n, 400, dtype=dtype) * units + 50, 2 * gaussian(1, m, 400, dtype=dtype) * units + 51
+    x[:, 7] = 1
+    monkeypatch.setattr("bures_ops.frechet._against_rows", lambda *_: pytest.fail("the general route ran"))
+    value, gradient = gradients(lambda y: cpp.frechet_distance(Moments().update(x), y), y)
+    expected, _, expected_gradient = gradients(expected_distance, x.double(), y.double())
+    assert value.dtype == gradient.dtype == dtype
+    assert (value - expected).abs() <= cases.VALUE_BOUND[dtype] * oracle.terms(x, y, **UNBIASED)[0]
+    if m < n:  # otherwise it is not unique
+        cases.assert_gradient(gradient, expected_gradient, 0)
+
+
+def test_few_rows_keep_small_distances_nans_and_second_derivatives():
+    x, y = gaussian(0, 12, 400), gaussian(1, 6, 400).requires_grad_()
+    fixed = Moments().update(x)
+    assert bures_ops.frechet_distance(fixed, x, squared=False) < 1e-10
+    assert bures_ops.frechet_distance(fixed, y.detach().index_fill(0, torch.tensor(1), torch.nan)).isnan()
+    assert bures_ops.frechet_distance(fixed, 0 * y).item() == pytest.approx(
+        expected_distance(x, 0 * y).item()
+    )
+
+    def penalised(first, y):
+        return torch.autograd.grad(bures_ops.frechet_distance(first, y), y, create_graph=True)[0].pow(4).sum()
+
+    torch.testing.assert_close(*(gradients(functools.partial(penalised, first), y) for first in (fixed, x)))
+
+
+def test_arrays_integers_and_mixed_dtypes_are_promoted():
+    x, y = (8 * gaussian(0, 30, 5)).round(), (4 * gaussian(1, 20, 5)).round()
+    expected = bures_ops.frechet_distance(x, y)
+    for first in (x.numpy(), x.long(), x.numpy().astype(np.int8), x.float(), x.half(), Moments().update(x)):
+        for second in (y, y.numpy(), y.int()):
+            torch.testing.assert_close(
+                bures_ops.frechet_distance(first, second), expected, rtol=1e-12, atol=0
+            )
+    assert bures_ops.frechet_distance(x.float().numpy(), y.half().numpy()).dtype == F32
+    gradient = gradients(lambda y: bures_ops.frechet_distance(x.numpy(), y), y.float())[1]
+    torch.testing.assert_close(gradient, gradients(bures_ops.frechet_distance, x, y)[2].float())
+
+
+def statistics_of(*batches):
+    return [part for rows in batches for part in (rows.numpy().mean(0), np.cov(rows.numpy(), rowvar=False))]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("n", "m", "d"), [(40, 30, 12), (5, 30, 12), (4, 6, 20), (9, 9, 1)])
+def test_fid_takes_what_scripts_give_scipy(matrix_backend, n, m, d):
+    x, y = gaussian(0, n, d), 2 * gaussian(1, m, d) + 1
+    given = [torch.tensor(part, device=matrix_backend.device) for part in statistics_of(x, y)]
+    score = bures_ops.fid(*given, backend=matrix_backend.name)
+    assert type(score) is float
+    assert score == pytest.approx(expected_distance(x, y).item(), rel=1e-10)
+    assert bures_ops.fid(*statistics_of(x, x)) == 0
+
+
+def test_fid_promotes_to_float64():
+    mu1, sigma1, mu2, sigma2 = statistics_of(gaussian(0, 40, 6), gaussian(1, 40, 6))
+    narrow = [mu1.astype(np.float32), sigma1.astype(np.float32)]
+    expected = bures_ops.fid(*(part.astype(float) for part in narrow), mu2, sigma2)
+    assert bures_ops.fid(*narrow, mu2[None], torch.tensor(sigma2, requires_grad=True)) == expected
+    assert bures_ops.fid([0, 0], [[4, 0], [0, 9]], np.uint8([3, 4]), np.eye(2, dtype=int)) == pytest.approx(
+        30
+    )
+
+
+@pytest.mark.filterwarnings("ignore:bures_ops gives NaN")
+@pytest.mark.parametrize(
+    ("mu2", "sigma2", "message"),
+    [
+        (np.zeros(3), np.eye(3), "same number of features, got 2 and 3"),
+        (np.eye(2), np.zeros(2), "mu2 must have shape"),
+        (np.zeros(2), np.eye(2) * np.nan, "sigma2 must hold finite"),
+        (np.zeros(2), -np.eye(2), "sigma2 is no covariance"),
+        (np.zeros(2), np.tri(2), "sigma2 is no covariance"),
+    ],
+)
+def test_fid_names_what_is_wrong(mu2, sigma2, message):
+    with pytest.raises(ValueError, match=message):
+        bures_ops.fid(np.zeros(2), np.eye(2), mu2, sigma2)
 
 
 def test_names_what_is_wrong_with_moments():
@@ -113,5 +255,5 @@ def test_names_what_is_wrong_with_moments():
         bures_ops.frechet_distance(Moments().update(rows[:1]), rows)
     with pytest.raises(ValueError, match="same number of features"):
         bures_ops.frechet_distance(Moments().update(rows), rows[:, :2])
-    with pytest.raises(TypeError, match="y must be a tensor or Moments"):
-        bures_ops.frechet_distance(Moments().update(rows), rows.numpy())
+    with pytest.raises(TypeError, match="y must be a tensor or a NumPy array, got list"):
+        bures_ops.frechet_distance(Moments().update(rows), [rows, rows])

@@ -1,0 +1,91 @@
+"""Features and statistics as users hold them, turned into tensors."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from ..backends.interruptible import interruptible
+from ..backends.operands import wide_dtype
+from ..backends.scaling import frobenius
+from ..linalg.factor import NEGATIVE, SKEW
+from ..linalg.symmetric import diagonal, symmetric_part
+from ..ops import checks
+
+Array = Tensor | np.ndarray
+Numbers = Tensor | ArrayLike
+
+
+def as_tensor(name: str, values: Any) -> Tensor:
+    """float32 for floats of up to 32 bits, and otherwise float64. It may share the memory of `values`."""
+    if not isinstance(values, Tensor):
+        return _from_array(name, values)
+    if values.is_floating_point() or values.is_complex():
+        return checks.computable(name, values)
+    return checks.computable(name, values.to(wide_dtype(values.device)))
+
+
+def _from_array(name: str, values: Any) -> Tensor:
+    if not hasattr(values, "__array__"):
+        raise TypeError(f"{name} must be a tensor or a NumPy array, got {type(values).__name__}")
+    if np.ma.is_masked(values):
+        raise ValueError(f"{name} has masked entries: drop their rows, or fill them")
+    array = np.asarray(values)
+    if array.dtype.kind not in "fiub":
+        raise TypeError(f"{name} must hold real numbers, got dtype {array.dtype}")
+    dtype = np.float32 if array.dtype.kind == "f" and array.itemsize <= 4 else np.float64
+    array = np.require(array, dtype, ["C", "A", "W"])
+    # NumPy calls an axis of length 1 contiguous whatever its stride, and torch takes no negative one.
+    return torch.from_numpy(array.reshape(-1).reshape(array.shape) if array.size > 1 else array.copy())
+
+
+def on_float64_device(t: Tensor) -> Tensor:
+    return t if wide_dtype(t.device) == torch.float64 else t.cpu()
+
+
+def mean_and_covariance(names: tuple[str, str], mean: Numbers, covariance: Numbers) -> tuple[Tensor, Tensor]:
+    """float64 tensors of shapes (d,) and (d, d) on one device, which may share the memory of the inputs."""
+
+    def widened(name: str, values: Numbers) -> Tensor:
+        given = values if isinstance(values, Tensor) else np.asanyarray(values)
+        return on_float64_device(as_tensor(name, given).detach()).double()
+
+    mu, sigma = widened(names[0], mean), widened(names[1], covariance)
+    shapes = f"{tuple(mu.shape)} and {tuple(sigma.shape)}"
+    # A mean taken with keepdims is a row, and np.cov of one feature is a scalar.
+    mu, sigma = torch.atleast_1d(mu.squeeze()), torch.atleast_2d(sigma)
+    if mu.dim() != 1 or len(mu) == 0 or sigma.shape != (len(mu), len(mu)):
+        raise ValueError(f"{names[0]} must have shape (d,) and {names[1]} (d, d), got {shapes}")
+    if not mu.isfinite().all():
+        raise ValueError(f"{names[0]} must hold finite real numbers")
+    if isinstance(covariance, Tensor) and covariance.itemsize == 2:
+        sigma = checks.matrix(names[1], covariance.detach().reshape(sigma.shape)).to(sigma)
+    elif isinstance(covariance, np.ndarray) and covariance.dtype == np.float16:
+        sigma = checks.matrix(names[1], sigma.half()).double()
+    return mu.to(sigma.device), sigma
+
+
+def require_covariance(name: str, a: Tensor) -> None:
+    """Raises, with the cause, for a float64 matrix that the operators would turn into NaN."""
+    norm = frobenius(a)
+    if not norm.isfinite():
+        raise ValueError(f"{name} must hold finite real numbers")
+    if norm == 0:
+        return
+    a = a / norm
+    symmetric, work = symmetric_part(a), len(a) ** 3
+    if torch.linalg.matrix_norm(a - symmetric) > SKEW:
+        is_triangular = not (a.triu(1).any() and a.tril(-1).any())
+        hint = ". It is triangular: for a factor L, give L @ L.T" if is_triangular else ""
+        raise ValueError(f"{name} is no covariance, because it is not symmetric{hint}")
+    # If no eigenvalue is below minus this, all together are within the limit, and none need be computed.
+    lifted = symmetric.clone()
+    diagonal(lifted).add_(NEGATIVE / len(a) ** 0.5)
+    if interruptible(torch.linalg.cholesky_ex, work // 8, lifted).info == 0:
+        return
+    values = interruptible(torch.linalg.eigvalsh, work, symmetric)
+    if values.clamp_max(0).norm() > NEGATIVE:
+        least = float(values[0] * norm)
+        raise ValueError(f"{name} is no covariance, because it has a negative eigenvalue of {least:.3g}")
