@@ -10,8 +10,8 @@ import torch
 from hypothesis import HealthCheck, given, settings
 
 import bures_ops
-from bures_ops.linalg.shortcut import known_plan
 from bures_ops.ops.choice import known_choice
+from bures_ops.ops.registration import known_kernel
 from bures_ops.selection.table import load
 
 # Multiplies the number of Hypothesis examples, for a deeper search.
@@ -60,7 +60,7 @@ class Subject:
 
 def forget_decisions():
     known_choice.cache_clear()
-    known_plan.cache_clear()
+    known_kernel.cache_clear()
 
 
 def gradients(function, *inputs, upstream=None, **options):

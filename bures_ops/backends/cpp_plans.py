@@ -22,23 +22,27 @@ class CppPlan:
         self.backend, self.job, self.needs_state = backend, _job(problem), not in_lanes
         self.kernel = f"tiny_{problem.kind}" if in_lanes else problem.kind
 
-    def forward(self, inputs: Sequence[Tensor], result: Tensor, state: Tensor) -> bool:
-        return self._call(inputs, 0, 0, result, state)
-
     def backward(
         self, upstream: Tensor, inputs: Sequence[Tensor], state: Tensor, gradients: Sequence[Tensor | None]
     ) -> bool:
-        first, second = (*[0 if t is None else t.data_ptr() for t in gradients], 0)[:2]
-        return self._call(inputs, first, second, upstream, state)
+        return self.forward(inputs, upstream, state, *gradients)
 
-    def _call(self, inputs: Sequence[Tensor], first: int, second: int, result: Tensor, state: Tensor) -> bool:
+    def forward(
+        self,
+        inputs: Sequence[Tensor],
+        result: Tensor,
+        state: Tensor,
+        first: Tensor | None = None,
+        second: Tensor | None = None,
+    ) -> bool:
+        """Room for a `first` or `second` gradient turns the kernel to its backward pass."""
         refused: int = getattr(self.backend.native, self.kernel)(
             self.job,
             torch.get_num_threads(),
             inputs[0].data_ptr(),
             inputs[-1].data_ptr(),
-            first,
-            second,
+            0 if first is None else first.data_ptr(),
+            0 if second is None else second.data_ptr(),
             result.data_ptr(),
             state.data_ptr(),
         )

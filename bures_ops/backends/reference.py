@@ -17,6 +17,8 @@ from .operands import Aim, Batch, Cutoff, Factor, Preparation, Schedule, wide_dt
 from .plans import Plan, Problem
 from .scaling import frobenius, reciprocal_or_zero, safe_norm
 
+Kernel = Callable[[Sequence[Tensor]], Sequence[Tensor]]
+
 
 class Backend:
     name = "torch"
@@ -40,6 +42,10 @@ class Backend:
     def plan(self, problem: Problem) -> Plan | None:
         """A way to run a whole operator, for the problems that this backend is best at."""
         return None
+
+    def repeated(self, kernel: Kernel) -> Kernel:
+        """`kernel`, or a quicker equal, for many calls on contiguous tensors of like shapes and dtypes."""
+        return kernel
 
     def can_look(self, t: Tensor) -> bool:
         """Whether reading a value of `t` is free. Anywhere but on a CPU it would wait for the device."""

@@ -57,6 +57,10 @@ class Route(ABC):
         """The call as a backend needs to see it, to take it over."""
         raise NotImplementedError(f"{self.name} has no shortcut")
 
+    def planned(self, backend: Backend, inputs: Sequence[Spec], wide: torch.dtype, options: Any) -> "Route":
+        """The route that runs such calls, with whatever can be worked out before their numbers are known."""
+        return self
+
     def keeps_state(self, inputs: Sequence[Spec], wanted: bool) -> bool:
         """The option `keeps`, given whether a gradient is `wanted`."""
         return True

@@ -35,7 +35,7 @@ from .schedule import polar_schedule
 # X Y^T is not graded, so below this share of its norm it holds only float64's rounding.
 KERNEL_FLOOR = 1e-14
 # A covariance serves float64 rows while its pivots keep this share of their variances. Others need a QR.
-LEAST_PIVOT = {torch.float32: 0, torch.float64: 1e-8}
+LEAST_PIVOT, LEAST_PIVOT_OF_LOSS = 1e-8, 1e-12
 
 
 class Options(NamedTuple):
@@ -118,7 +118,8 @@ class RowsRoute(PairRoute):
 
     def problem(self, inputs: Sequence[Spec], options: Options) -> Problem:
         (x, dtype), (y, _) = inputs
-        features, least_pivot = isinstance(self, FeatureRoute), LEAST_PIVOT[dtype]
+        features = isinstance(self, FeatureRoute)
+        least_pivot = (LEAST_PIVOT if options.measures else LEAST_PIVOT_OF_LOSS) * (dtype == torch.float64)
         how, cutoff = preparations(x[-2], y[-2], options), _cutoff(x[-1], dtype, options)
         rule = rank_rule(torch.float64, x[-1])._replace(margin=max(least_pivot, 1e-11))
         aim = _aim(dtype, FAINTEST if features else KERNEL_FLOOR, options)

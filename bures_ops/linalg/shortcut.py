@@ -4,7 +4,7 @@ The backend takes the problems that are plainly sound. Those that it refuses go 
 state is then stored in the same tensor, behind a first number of 1.
 """
 
-import functools
+import copy
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -12,21 +12,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..backends.operands import wide_dtype
 from ..backends.plans import Plan
 from ..backends.reference import Backend
 from .pairs import are_matched
 from .route import Route, Spec
 
-Shapes = tuple[tuple[int, ...], ...]
-# A backend gets the room that the careful route's outputs need, and this many numbers more.
-HEAD = 8
-
 
 class Shortcut(Route):
-    """Its options have `keeps`. Where that is false the state is empty, and `backward` makes it again."""
+    """Its options have `keeps`. Where that is false the state is empty, and `backward` makes it again.
+
+    Only a `planned` one can run.
+    """
 
     state, needs_result = ("state",), False
+    _plan: Plan | None
+    _outputs: list[Spec]
 
     def __init__(self, careful: Route) -> None:
         self.careful, self.name, self.inputs = careful, f"{careful.name}_shortcut", careful.inputs
@@ -42,12 +42,12 @@ class Shortcut(Route):
             raise ValueError("broadcast pairs have no state. Has an input changed since forward?")
         result, *_ = specs = self.careful.layout(inputs, wide, options)
         dims = len(inputs[0].shape) - 2
-        size = HEAD + sum(math.prod(spec.shape[dims:]) for spec in specs) if options.keeps else 0
+        size = _head(inputs[0]) + sum(math.prod(spec.shape[dims:]) for spec in specs) if options.keeps else 0
         return [result, Spec((*result.shape[:dims], size), wide)]
 
     def forward(self, backend: Backend, inputs: Sequence[Tensor], options: Any) -> list[Tensor]:
         first = inputs[0]
-        plan, result_shape, state_shape, wide = self._planned(backend, inputs, options)
+        plan, ((result_shape, _), (state_shape, wide)) = self._plan, self._outputs
         result, state = first.new_empty(result_shape), first.new_empty(state_shape, dtype=wide)
         if plan is not None and not plan.forward(inputs, result, state):
             return [result, state]
@@ -57,7 +57,7 @@ class Shortcut(Route):
             if not options.keeps:
                 return [outputs[0], state.new_empty(*outputs[0].shape[: len(leading)], 0)]
             parts = (t.reshape(*leading, -1).to(wide) for t in outputs)
-            return [outputs[0], torch.cat([state.new_ones(*leading, HEAD), *parts], -1)]
+            return [outputs[0], torch.cat([state.new_ones(*leading, _head(first)), *parts], -1)]
 
         if plan is None or not are_matched(first, inputs[-1]):
             return carefully(*inputs)
@@ -73,11 +73,13 @@ class Shortcut(Route):
         needs: Sequence[bool],
         options: Any,
     ) -> list[Tensor]:
-        (kept,), plan = state, self._planned(backend, inputs, options)[0]
+        (kept,), plan = state, self._plan
         if plan is not None and plan.needs_state and not options.keeps:
             options = options._replace(keeps=True)
-            kept, plan = self.forward(backend, inputs, options)[1], self._planned(backend, inputs, options)[0]
-        room = [torch.empty_like(t) if needed else None for t, needed in zip(inputs, needs, strict=True)]
+            again = self.planned(backend, [Spec(t.shape, t.dtype) for t in inputs], kept.dtype, options)
+            state = again.forward(backend, inputs, options)[1:]
+            return again.backward(backend, upstream, inputs, state, needs, options)
+        room = [torch.empty_like(t) if needs[side] else None for side, t in enumerate(inputs)]
         gradients = [t for t in room if t is not None]
         if plan is not None and not plan.backward(upstream, inputs, kept, room):
             return gradients
@@ -86,7 +88,9 @@ class Shortcut(Route):
             specs = [Spec(t.shape, t.dtype) for t in inputs]
             told = options._replace(keeps=self.careful.keeps_state(specs, True))
             if options.keeps:
-                outputs = _unpacked(kept, self.careful.layout(specs, kept.dtype, told))
+                outputs = _unpacked(
+                    kept[..., _head(inputs[0]) :], self.careful.layout(specs, kept.dtype, told)
+                )
             else:
                 outputs = self.careful.forward(backend, inputs, told)
             outputs = outputs if self.careful.needs_result else outputs[1:]
@@ -104,23 +108,20 @@ class Shortcut(Route):
         size = self.layout(inputs, wide, options)[1].shape[-1]
         return backend.plan(self.careful.problem(inputs, options)._replace(state_size=size))
 
-    def _planned(self, backend: Backend, inputs: Sequence[Tensor], options: Any) -> Any:
-        first = inputs[0]
-        return known_plan(self, backend, tuple([t.shape for t in inputs]), first.dtype, first.device, options)
+    def planned(self, backend: Backend, inputs: Sequence[Spec], wide: torch.dtype, options: Any) -> Route:
+        route = copy.copy(self)
+        route._plan = self.plan(backend, inputs, wide, options)
+        route._outputs = self.layout(inputs, wide, options)
+        return route
 
 
-@functools.lru_cache(maxsize=256)
-def known_plan(
-    route: Shortcut, backend: Backend, shapes: Shapes, dtype: torch.dtype, device: torch.device, options: Any
-) -> tuple[Plan | None, tuple[int, ...], tuple[int, ...], torch.dtype]:
-    """The plan, the shapes of the result and of the state, and the state's dtype."""
-    inputs, wide = [Spec(shape, dtype) for shape in shapes], wide_dtype(device)
-    result, state = route.layout(inputs, wide, options)
-    return route.plan(backend, inputs, wide, options), result.shape, state.shape, wide
+def _head(first: Spec | Tensor) -> int:
+    """A backend gets the room that the careful route's outputs need, and this many numbers more."""
+    return 8 + 2 * first.shape[-1]
 
 
 def _unpacked(kept: Tensor, specs: Sequence[Spec]) -> list[Tensor]:
-    parts = kept[..., HEAD:].split([math.prod(spec.shape[kept.dim() - 1 :]) for spec in specs], -1)
+    parts = kept.split([math.prod(spec.shape[kept.dim() - 1 :]) for spec in specs], -1)
     return [
         part.reshape(spec.shape).to(spec.dtype).contiguous() for part, spec in zip(parts, specs, strict=True)
     ]

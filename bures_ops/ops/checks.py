@@ -55,9 +55,10 @@ def batch(name: str, t: Tensor, least_rows: int = 1) -> Tensor:
 def matrix(name: str, t: Tensor) -> Tensor:
     """`t` in the dtype it is computed in, less any asymmetry that half precision's rounding explains."""
     a = computable(name, t, REAL_OR_COMPLEX)
-    if a.dim() < 2 or a.shape[-1] != a.shape[-2]:
-        raise ValueError(f"{name} must be square, with shape (..., d, d), got {tuple(a.shape)}")
-    if a.dtype == t.dtype or a.shape[-1] == 0:
+    shape = a.shape
+    if len(shape) < 2 or shape[-1] != shape[-2]:
+        raise ValueError(f"{name} must be square, with shape (..., d, d), got {tuple(shape)}")
+    if a is t or shape[-1] == 0:
         return a
     skew = (a - a.mT) / 2
     is_rounding = frobenius(skew.detach()) <= 2 * torch.finfo(t.dtype).eps * frobenius(a.detach())
@@ -79,14 +80,13 @@ def pair(names: str, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
         raise ValueError(f"{names} must be on the same device, got {a.device} and {b.device}")
     if len(shape_a) == len(shape_b) == 2:
         return a, b
-    try:
-        dims = len(torch.broadcast_shapes(shape_a[:-2], shape_b[:-2])) + 2
-    except RuntimeError:
+    if not all(p == q or p == 1 or q == 1 for p, q in zip(shape_a[-3::-1], shape_b[-3::-1], strict=False)):
         raise ValueError(
             f"the leading dimensions of {names} must broadcast, "
             f"got shapes {tuple(shape_a)} and {tuple(shape_b)}"
-        ) from None
-    a, b = a[(None,) * (dims - a.dim())], b[(None,) * (dims - b.dim())]
+        )
+    if missing := len(shape_a) - len(shape_b):
+        a, b = (a, b[(None,) * missing]) if missing > 0 else (a[(None,) * -missing], b)
     a = _unexpanded(a, b)
     return a, _unexpanded(b, a)
 
@@ -96,7 +96,7 @@ def _unexpanded(t: Tensor, other: Tensor) -> Tensor:
 
     Each repeat has a derivative of its own, so a tensor that may be differentiated stays as it is.
     """
-    if not compat.is_unobserved([t]) or (t.requires_grad and torch.is_grad_enabled()):
+    if (t.requires_grad and torch.is_grad_enabled()) or not compat.is_unobserved([t]) or t.is_contiguous():
         return t
     for dim in range(t.dim() - 2):
         if t.stride(dim) == 0 and t.shape[dim] == other.shape[dim] > 1:

@@ -9,13 +9,14 @@ from torch import Tensor
 
 from ..backends.operands import wide_dtype
 from ..linalg.route import Route, Spec
-from ..linalg.shortcut import Shapes, Shortcut
+from ..linalg.shortcut import Shortcut
 from ..selection.table import select
 from . import compat
 from .fused import Definition, Fused, guessed
 
 # choose(inputs, device, options, *details) -> the careful route
 Choose = Callable[..., Route]
+Shapes = tuple[tuple[int, ...], ...]
 
 _OPERATORS: dict[Route, tuple[Fused, Fused | None]] = {}
 
@@ -35,7 +36,7 @@ def register(route: Route, options: Any, definition: Definition) -> None:
 
 def compute(choose: Choose, inputs: Sequence[Tensor], options: Any, *details: Any) -> Tensor:
     first, last = inputs[0], inputs[-1]
-    shapes: Shapes = tuple([t.shape for t in inputs])
+    shapes: Shapes = (first.shape,) if len(inputs) == 1 else (first.shape, last.shape)
     # Only a hint: a derivative that comes unannounced costs a second forward pass.
     wanted = (
         torch.is_grad_enabled() and (first.requires_grad or last.requires_grad)

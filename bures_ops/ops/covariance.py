@@ -12,7 +12,6 @@ from ..linalg import covariance
 from ..linalg.pairs import PairRoute
 from ..linalg.route import Spec
 from ..selection import routes
-from ..selection.table import select
 from . import checks, hermitian
 from .choice import compute, register
 from .distance import finished
@@ -32,8 +31,6 @@ def covariance_distance(a: Tensor, b: Tensor, *, squared: bool = True, backend: 
 
 
 def _choose(inputs: Sequence[Spec], device: torch.device, options: covariance.Options) -> PairRoute:
-    if device.type == "cpu" and select(options.backend, device).is_rational:
-        return covariance.ITERATED
     return routes.for_covariances(inputs[0].shape[-1], inputs[0].dtype, device, options.backend)
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..backends.reference import Backend
+from ..backends.reference import Backend, Kernel
 from ..linalg.route import Route, Spec
 from . import compat
 from .checks import leading
@@ -37,8 +37,9 @@ class Fused(Operator):
         inputs = _fitting(self.route, given, wide)
         return inputs, self.route.layout(inputs, wide, options)
 
-    def kernel(self, backend: Backend, inputs: Tensors, options: Any) -> Tensors:
-        return self.route.forward(backend, inputs, options)
+    def bound(self, backend: Backend, given: Sequence[Spec], wide: torch.dtype, options: Any) -> Kernel:
+        forward = self.route.planned(backend, given, wide, options).forward
+        return lambda inputs: forward(backend, inputs, options)
 
     def restacked(self, inputs: Tensors, options: Any) -> Any:
         return options._replace(keeps=self.route.keeps_state([guessed(t) for t in inputs], options.keeps))
@@ -49,8 +50,8 @@ class Fused(Operator):
     def vjp(
         self, inputs: Tensors, outputs: Tensors, cotangents: Any, needs: Sequence[bool], options: Any
     ) -> Derivatives:
-        found = iter(self._gradients[tuple(needs)]([cotangents[0], *inputs, *outputs], options))
-        return [next(found) if needed else None for needed in needs]
+        found = self._gradients[tuple(needs)]([cotangents[0], *inputs, *outputs], options)
+        return found if needs[0] else [None, *found]
 
     def jvp(self, inputs: Tensors, outputs: Tensors, tangents: Any, options: Any) -> Derivatives:
         if not self.broadcasts:  # the derivative of a matrix function is its own adjoint
@@ -87,9 +88,10 @@ class _Gradient(Operator):
     def is_empty(self, inputs: Sequence[Spec]) -> bool:
         return super().is_empty(inputs[: 1 + self.count])
 
-    def kernel(self, backend: Backend, inputs: Tensors, options: Any) -> Tensors:
-        options, state = self._told(inputs[-1].shape, options), inputs[1 + self.count :]
-        return self.route.backward(backend, inputs[0], inputs[1 : 1 + self.count], state, self.needs, options)
+    def bound(self, backend: Backend, given: Sequence[Spec], wide: torch.dtype, options: Any) -> Kernel:
+        options, end, needs = self._told(given[-1].shape, options), 1 + self.count, self.needs
+        backward = self.route.planned(backend, given[1:end], wide, options).backward
+        return lambda inputs: backward(backend, inputs[0], inputs[1:end], inputs[end:], needs, options)
 
     def _told(self, last: Sequence[int], options: Any) -> Any:
         """Under vmap, forward may have dropped the state that the options promised. Its shape shows it."""

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from ..backends.operands import wide_dtype
-from ..backends.reference import Backend
+from ..backends.reference import Backend, Kernel
 from ..linalg.route import Spec
 from ..selection.table import select
 from . import checks, compat
@@ -65,7 +65,6 @@ class Operator(ABC):
         outputs = [f"Tensor {name}" for name in (*results, *state)]
         LIBRARY.define(f"{self.name}({', '.join(arguments)}) -> ({', '.join(outputs)})")
         self._op = getattr(torch.ops.bures, self.name).default
-        self._admitted = functools.lru_cache(maxsize=256)(self._admit)
         self._eager, self._general = _functions(self)
 
         def flat(function: Callable[[Any, Any], Tensors]) -> Callable[..., Any]:
@@ -87,9 +86,9 @@ class Operator(ABC):
     ) -> tuple[Sequence[Spec], Sequence[Spec]]:
         """What the inputs must be, judging by those `given`, and what the outputs then are."""
 
-    @abstractmethod
     def kernel(self, backend: Backend, inputs: Tensors, options: Any) -> Tensors:
         """New contiguous outputs. The inputs are contiguous and fit the signature."""
+        raise NotImplementedError(f"{self.name} has neither `kernel` nor `bound`")
 
     @abstractmethod
     def vjp(
@@ -100,6 +99,10 @@ class Operator(ABC):
     @abstractmethod
     def jvp(self, inputs: Tensors, outputs: Tensors, tangents: Derivatives, options: Any) -> Derivatives:
         """A tangent for each of the first results. An input's tangent may be None, but not all of them."""
+
+    def bound(self, backend: Backend, given: Sequence[Spec], wide: torch.dtype, options: Any) -> Kernel:
+        """`kernel` for such inputs. It is kept, so what depends only on them may be worked out here."""
+        return lambda inputs: self.kernel(backend, inputs, options)
 
     def is_empty(self, inputs: Sequence[Spec]) -> bool:
         """If so, the outputs are zeros and the kernel does not run."""
@@ -127,22 +130,10 @@ class Operator(ABC):
         return found if isinstance(found, tuple | list) else (found,)
 
     def _run(self, inputs: Tensors, options: Any) -> Tensors:
-        device, is_empty = self._admitted(tuple([(t.shape, t.dtype, t.device) for t in inputs]), options)
-        inputs = checks.dense(self.name, self.inputs, inputs)
-        if is_empty:
-            return [t.zero_() for t in self._allocate(inputs, options)]
-        outputs = list(self.kernel(select(options.backend, device), inputs, options))
+        kernel = known_kernel(self, tuple([(t.shape, t.dtype, t.device) for t in inputs]), options)
+        outputs = list(kernel(checks.dense(self.name, self.inputs, inputs)))
         outputs[: self.results] = map(compat.unaliased, outputs[: self.results])
         return outputs
-
-    def _admit(self, described: Sequence[checks.Description], options: Any) -> tuple[torch.device, bool]:
-        """Raises unless such tensors fit the signature. Returns their device, and `is_empty`."""
-        checks.one_of("backend", options.backend, checks.BACKENDS)
-        given, device = [Spec(shape, dtype) for shape, dtype, _ in described], described[0][2]
-        checks.fitting(
-            self.name, self.inputs, described, self.signature(given, wide_dtype(device), options)[0]
-        )
-        return device, self.is_empty(given)
 
     def _allocate(self, inputs: Tensors, options: Any) -> Tensors:
         given = [Spec(t.shape, t.dtype) for t in inputs]
@@ -161,6 +152,19 @@ class Operator(ABC):
         return tuple(
             t[0] if dim is None else t for t, dim in zip(outputs, found_dims, strict=True)
         ), found_dims
+
+
+@functools.lru_cache(maxsize=1024)
+def known_kernel(operator: Operator, described: Sequence[checks.Description], options: Any) -> Kernel:
+    """Raises unless such tensors fit the operator's signature."""
+    checks.one_of("backend", options.backend, checks.BACKENDS)
+    given, device = [Spec(shape, dtype) for shape, dtype, _ in described], described[0][2]
+    wide = wide_dtype(device)
+    checks.fitting(operator.name, operator.inputs, described, operator.signature(given, wide, options)[0])
+    if operator.is_empty(given):
+        return lambda inputs: [t.zero_() for t in operator._allocate(inputs, options)]
+    backend = select(options.backend, device)
+    return backend.repeated(operator.bound(backend, given, wide, options))
 
 
 class _Hidden:
@@ -188,11 +192,9 @@ def _functions(operator: Operator) -> tuple[Callable[..., Any], Callable[..., An
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         gradients: Derivatives = ()
         if cotangents[0] is not None or any(t is not None for t in cotangents[1 : operator.results]):
-            # A saved-tensor hook may hand back another dtype.
-            saved = [
-                t if t.dtype is dtype else t.to(dtype)
-                for t, dtype in zip(ctx.saved_tensors, ctx.dtypes, strict=True)
-            ]
+            saved = ctx.saved_tensors
+            if [t.dtype for t in saved] != ctx.dtypes:  # a saved-tensor hook may hand back another
+                saved = [t.to(dtype) for t, dtype in zip(saved, ctx.dtypes, strict=True)]
             needs = ctx.needs_input_grad[1:]
             gradients = operator.vjp(
                 saved[:count], saved[count:], cotangents[: operator.results], needs, ctx.options

@@ -36,12 +36,7 @@ def _crossovers(**sizes: tuple[int, int]) -> Crossovers:
 
 
 TABLE = {
-    "cpp": Row(
-        "cpp",
-        "CppBackend",
-        "cpu",
-        _crossovers(sqrtm=(128, 56), inv_sqrtm=(32, 24), covariance_distance=(704, 256)),
-    ),
+    "cpp": Row("cpp", "CppBackend", "cpu", _crossovers(sqrtm=(128, 56), inv_sqrtm=(32, 24))),
     "cupy": Row("cupy", "CupyBackend", "cuda", {}, builds_on="triton"),
     "triton": Row("triton", "TritonBackend", "cuda", {}),
     "torch": Row(

@@ -103,9 +103,8 @@ inline void prepare(const Team& team, const Batch& x) {
     }
     // Backwards, since the last rows are still in cache.
     for (Index i = rows.end; i-- > rows.begin;)
-      x.norms[i] = safe_norm(d, [&](Index j, auto count) {
-        return load_wide(data + i * d + j, count) - load_wide(x.mean + j, count);
-      });
+      x.norms[i] = safe_norm(
+          d, [&](Index j, auto count) { return load_wide(data + i * d + j, count) - load_wide(x.mean + j, count); });
   });
   team.barrier();
   if (!team.leads()) return;

@@ -46,7 +46,7 @@ inline int to_schedule(PyObject* object, void* out) {
   const char* bytes = PyBytes_AsString(object);
   if (!bytes) return 0;
   const Index length = PyBytes_Size(object) / (3 * sizeof(double));
-  *static_cast<Schedule*>(out) = {reinterpret_cast<const double(*)[3]>(bytes), length};
+  *static_cast<Schedule*>(out) = {reinterpret_cast<const double (*)[3]>(bytes), length};
   return 1;
 }
 

@@ -73,7 +73,8 @@ class Elimination {
   // Row i of a panel that began at `first`, with its columns in their first order.
   void write(const double* row, Index first, Index d, double* out) const {
     const double *sizes = notes_[kSize], *columns = notes_[kColumn];
-    if (first == 0) return for_wides(d, [&](Index j, auto n) { store_wide(out + j, load(row + j) * load(sizes + j), n); });
+    if (first == 0)
+      return for_wides(d, [&](Index j, auto n) { store_wide(out + j, load(row + j) * load(sizes + j), n); });
     std::fill_n(out, d, 0.0);
     for (Index j = first; j < d; j++) out[static_cast<Index>(columns[j])] = row[j] * sizes[j];
   }
@@ -106,10 +107,11 @@ class Elimination {
         findings.least_left = std::min(findings.least_left, notes_[kRemaining][i] / notes_[kDiagonal][i]);
       const double corner = a_[i][i] * sizes[i] * sizes[i];
       findings.misfit += corner * corner + 2 * sum_wides(d - i - 1, [&](Index j, auto n) {
-        j += i + 1;
-        const Wide entry = load_wide(a_[i] + j, n) * load_wide(sizes + j, n) * load_wide(unused + j, n) * sizes[i];
-        return entry * entry;
-      });
+                                             j += i + 1;
+                                             const Wide entry = load_wide(a_[i] + j, n) * load_wide(sizes + j, n) *
+                                                                load_wide(unused + j, n) * sizes[i];
+                                             return entry * entry;
+                                           });
     }
   }
 
@@ -151,7 +153,8 @@ class Elimination {
       const Index j = first + v * kWide;
       const Wide columns = indices_from(j), limit = broadcast(pivot);
       const Wide unused = columns == double(p) ? Wide{} : load(notes_[kUnused] + j);
-      const Wide free = (entries(p, j) - known[v]) * (unused * (1 / pivot)), held = larger(free < limit ? free : limit, -limit);
+      const Wide free = (entries(p, j) - known[v]) * (unused * (1 / pivot)),
+                 held = larger(free < limit ? free : limit, -limit);
       const Wide row = columns == double(p) ? limit : held, excess = (free - held) * load(notes_[kSize] + j);
       const Wide remaining = (load(notes_[kRemaining] + j) - row * row) * unused;
       store(panel[index] + j, row), store(notes_[kUnused] + j, unused), store(notes_[kRemaining] + j, remaining);
@@ -186,7 +189,8 @@ inline Findings cholesky(const Team& team, Matrix<double> a, Cutoff cutoff, Fact
     team.barrier();
     rank = std::find(out.pivots + first, out.pivots + last, -1) - out.pivots;
     const Range mine = team.share(rank - first);
-    for (Index i = mine.begin; out.r && i < mine.end; i++) elimination.write(panel[i], first, d, out.r + (first + i) * d);
+    for (Index i = mine.begin; out.r && i < mine.end; i++)
+      elimination.write(panel[i], first, d, out.r + (first + i) * d);
     if (rank == d) break;
     more = rank == last && !team.all_interrupted();
     if (more && team.leads()) elimination.close_ranks(panel, height);

@@ -1,7 +1,6 @@
 // The distance between two covariances and its gradients, by the mathematics of linalg/covariance.py.
 #pragma once
-#include "job.h"
-#include "solve.h"
+#include "meeting.h"
 
 namespace bures {
 
@@ -9,40 +8,42 @@ class DirectCovariances {
  public:
   static constexpr int kInputs = 2;
 
-  static Index state_size(const Job& job, bool keeps_turn = true) {
-    return 2 + 2 * KeptFactor::doubles(job.d) + keeps_turn * job.d * job.d;
-  }
+  static Index state_size(const Job& job, bool keeps = true) { return 2 + Meeting::doubles(job.d, keeps); }
+  static double phases(const Job&) { return 4; }
   static double work(const Job& job) { return 16.0 * job.d * job.d * (job.d + 60) + 3e5; }
 
   DirectCovariances(const Team& team, const Job& job, const Operands& operands)
-      : team_(team), job_(job), operands_(operands), d_(job.d), scratch_(team),
+      : team_(team),
+        job_(job),
+        operands_(operands),
+        d_(job.d),
+        scratch_(team),
         pieces_(operands.state ? operands.state + 1 : scratch_.array<double>(state_size(job, false))),
-        sizes_(pieces_.take(2)), factors_{{scratch_, pieces_, d_}, {scratch_, pieces_, d_}},
-        p_{operands.state ? pieces_.take(d_ * d_) : nullptr, true, false, d_, d_} {}
+        sizes_(pieces_.take(2)),
+        meeting_(scratch_, pieces_, d_, operands.state) {}
 
   bool forward() {
     double* traces = scratch_.array<double>(2);
     const bool finished = team_.both_sides(are_worked_apart(team_, job_), [&](const Team& team, int side) {
       MatrixInput input(operands_.inputs[side]);
-      const Factor factor = factors_[side].factor;
+      const Factor factor = meeting_.factor(side);
       double trace = 0;
       for (Index j = 0; j < d_; j++) trace += input.variance(j);
       const Index rank = input.plain_factor(team, job_.rule, 1 / std::sqrt(trace), factor).rank;
       if (!team.leads()) return;
       sizes_[side] = std::sqrt(trace * input.scale);
-      traces[side] = rank < 1 ? std::nan("") : trace * input.scale * (rank < d_ ? dot(factor.r, factor.r, rank * d_) : 1);
-      if (rank > 0) factors_[side].keep();
+      traces[side] =
+          rank < 1 ? std::nan("") : trace * input.scale * (rank < d_ ? dot(factor.r, factor.r, rank * d_) : 1);
     });
     if (!finished || !std::isfinite(traces[0] + traces[1])) return false;
-    const double overlap = meet(team_, factors_[0].factor, factors_[1].factor, weight_of(sizes_[0], sizes_[1]), job_.aim, p_);
+    const double overlap = meeting_.meet(team_, weight_of(sizes_[0], sizes_[1]), job_.aim);
     const double value = distance_or_nan(job_.aim, traces[0] + traces[1], 2 * sizes_[0] * sizes_[1] * overlap);
     if (team_.leads()) set_first(operands_.result, value);
     return !std::isnan(value);
   }
 
   void backward() {
-    if (team_.leads()) factors_[0].restore(), factors_[1].restore();
-    team_.barrier();
+    meeting_.restore(team_);
     const bool apart = operands_.gradients[0].data && operands_.gradients[1].data && are_worked_apart(team_, job_);
     team_.both_sides(apart, [&](const Team& team, int side) {
       if (operands_.gradients[side].data) gradient(team, side);
@@ -51,17 +52,25 @@ class DirectCovariances {
 
  private:
   void gradient(const Team& team, int side) {
-    const Factor own = factors_[side].factor;
+    const Factor own = meeting_.factor(side);
     const Index rank = own.rank();
     const double upstream = element_of(operands_.result, 0), ratio = sizes_[1 - side] / sizes_[side];
     Scratch scratch(team);
     Source w{{scratch.array<double>(d_ * d_), true, false, d_, d_}};
+    if (!meeting_.has_turn()) {
+      meeting_.transport(team, side, job_.aim, static_cast<double*>(w.data));
+      return write_with_twins(team, w, operands_.gradients[side], [&](Index i, Index j, Wide entry, Wide twin) {
+        return ((indices_from(j) == double(i) ? broadcast(1) : Wide{}) - (entry + twin) * (ratio / 2)) * upstream;
+      });
+    }
     {
       Scratch inner(team);
-      const Matrix<double> slope = align(team, inner, p_, side, own, factors_[1 - side].factor);
+      const Matrix<double> slope = meeting_.aligned(team, inner, side);
       const Range mine = team.share(rank);
       for (Index i = mine.begin; i < mine.end; i++)
-        for_wides(d_, [&](Index j, auto n) { store(slope[i] + j, load_wide(own.r + i * d_ + j, n) - ratio * load(slope[i] + j)); });
+        for_wides(d_, [&](Index j, auto n) {
+          store(slope[i] + j, load_wide(own.r + i * d_ + j, n) - ratio * load(slope[i] + j));
+        });
       solve(team, own, source_of(slope), d_, static_cast<double*>(w.data));
     }
     if (rank < d_) {
@@ -73,7 +82,8 @@ class DirectCovariances {
       turn(team, cross, job_.aim, basis);
       const Matrix<double> inside = multiply<double>(team, scratch, basis.flipped(), w);
       const Matrix<double> core = multiply<double>(team, scratch, source_of(inside.block(0, 0, k, d_)), basis);
-      product(team, plain(core), transposed_copy(team, scratch, basis).block(0, 0, k, inside.columns), inside, {-0.5, 1, inside.data});
+      product(team, plain(core), transposed_copy(team, scratch, basis).block(0, 0, k, inside.columns), inside,
+              {-0.5, 1, inside.data});
       team.barrier();
       w = source_of(multiply<double>(team, scratch, basis, source_of(inside.block(0, 0, k, d_))));
       return write_with_twins(team, w, operands_.gradients[side],
@@ -99,8 +109,7 @@ class DirectCovariances {
   Scratch scratch_;
   Pieces pieces_;
   double* const sizes_;
-  const KeptFactor factors_[2];
-  const Tensor p_;
+  const Meeting meeting_;
 };
 
 }  // namespace bures

@@ -11,9 +11,16 @@ class DirectRoots {
 
   static Index state_size(const Job& job) { return 4 + std::max(Tridiagonal::doubles(job.d), 2 * job.d * job.d); }
   static double work(const Job& job) { return 10.0 * job.d * job.d * (job.d + 30) + 1e5; }
+  // A small matrix is worked on one thread throughout.
+  static double phases(const Job& job) { return job.d < 160 ? job.d : 4; }
 
   DirectRoots(const Team& team, const Job& job, const Operands& operands)
-      : team_(team), job_(job), operands_(operands), d_(job.d), inverse_(job.root.inverse), scratch_(team),
+      : team_(team),
+        job_(job),
+        operands_(operands),
+        d_(job.d),
+        inverse_(job.root.inverse),
+        scratch_(team),
         memory_(operands.state ? operands.state + 1 : scratch_.array<double>(state_size(job))) {}
 
   bool forward() {
@@ -25,10 +32,10 @@ class DirectRoots {
     tridiagonalize(team_, f, tridiagonal());
     const bool is_resolved = survey();
     // The largest variance is 1, so an eigenvalue bounds those of the correlations from below.
-    if (is_resolved && (least() > 2 * job_.rule.margin || (are_all_live(input) && input.is_definite(team_, job_.rule)))) {
+    if (is_resolved &&
+        (least() > 2 * job_.rule.margin || (are_all_live(input) && input.is_definite(team_, job_.rule)))) {
       if (least() <= job_.root.definite_cut * top_) return false;
-      original_power(team_, tridiagonal(), top_, rule(), inverse_, f);
-      finish(f);
+      is_narrow(input) ? finish_definite(scratch_.matrix<float>(d_, d_)) : finish_definite(f);
       return true;
     }
     return singular_forward(input);
@@ -39,13 +46,10 @@ class DirectRoots {
     auto whole = [](double kept, Index most) { return kept >= 1 && kept <= most ? Index(kept) : most; };
     scale_ = memory_[0], top_ = memory_[1], depth_ = whole(memory_[2], kDeepest), rank_ = whole(memory_[3], d_);
     const double gain = std::pow(scale_, inverse_ ? -1.5 : -0.5);
-    const Matrix<double> g = scratch_.matrix<double>(d_, d_);
-    pack(team_, Source{operands_.result}, d_, d_, g);
-    add_twins(g);
-    if (rank_ == d_) {
-      const Matrix<double> z = slope(g);
-      return write_symmetric(z, operands_.gradients[0], gain / 2);
-    }
+    if (rank_ == d_)
+      return is_narrow(MatrixInput(operands_.inputs[0])) ? definite_backward<float>(gain)
+                                                         : definite_backward<double>(gain);
+    const Matrix<double> g = doubled_upstream<double>(1);
     // With C = B U B^T and H the power -1/2 or -3/2 of G, the gradient is B^T (slope(C) B + 2 H (B U - C B)).
     const Source b = basis();
     const Matrix<double> turned = multiply<double>(team_, scratch_, b.flipped(), source_of(g.block(0, 0, d_, d_)));
@@ -69,7 +73,8 @@ class DirectRoots {
 
  private:
   // Down to this rung an eigenvalue has five digits.
-  static constexpr int kDeepest = 18;
+  static constexpr int kDeepest = 18, kDeepestNarrow = 9, kSmallestNarrow = 48;
+  static constexpr double kNarrowVariances = 16;
 
   Tridiagonal tridiagonal() const { return Tridiagonal::in(memory_ + 4, rank_); }
   Source basis() const { return {{memory_ + 4 + Tridiagonal::doubles(rank_), true, false, d_, rank_}}; }  // B^T
@@ -80,6 +85,26 @@ class DirectRoots {
     Census census(tridiagonal());
     top_ = census.top, depth_ = census.depth(0, kDeepest);
     return depth_ <= kDeepest && top_ > 0;
+  }
+
+  // A float32 result in like units is rounded by about as much as float32 reflections would move it.
+  bool is_narrow(const MatrixInput& input) const {
+    bool is_even = !job_.is_double && d_ >= kSmallestNarrow && depth_ <= kDeepestNarrow;
+    for (Index j = 0; j < d_ && is_even; j++) is_even = input.variance(j) * kNarrowVariances >= 1;
+    return is_even;
+  }
+
+  template <class T>
+  void finish_definite(Matrix<T> f) {
+    original_power(team_, tridiagonal(), top_, rule(), inverse_, f);
+    finish(f);
+  }
+
+  template <class T>
+  void definite_backward(double gain) {
+    double size = 1;
+    if (sizeof(T) == 4) size = safe_norm(static_cast<const float*>(operands_.result.data), d_ * d_);
+    write_symmetric(slope(doubled_upstream<T>(reciprocal_or_zero(size))), operands_.gradients[0], gain * size / 2);
   }
 
   bool are_all_live(const MatrixInput& input) const {
@@ -109,41 +134,55 @@ class DirectRoots {
     // S = B^T R, and its inverse is B^T G^(-1/2) B.
     if (inverse_) product(team_, plain(b), f.block(0, 0, rank_, f.columns), columns);
     team_.barrier();
-    finish(multiply<double>(team_, scratch_, source_of(b.block(0, 0, d_, rank_)), source_of(columns.block(0, 0, d_, rank_)).flipped()));
+    finish(multiply<double>(team_, scratch_, source_of(b.block(0, 0, d_, rank_)),
+                            source_of(columns.block(0, 0, d_, rank_)).flipped()));
     return true;
   }
 
-  void finish(Matrix<double> f) {
+  template <class T>
+  void finish(Matrix<T> f) {
     write_symmetric(f, operands_.result, inverse_ ? 1 / std::sqrt(scale_) : std::sqrt(scale_));
     if (team_.leads()) memory_[0] = scale_, memory_[1] = top_, memory_[2] = depth_, memory_[3] = rank_;
   }
 
   // The derivative of the power of the definite matrix along a symmetric G, which is destroyed.
-  Matrix<double> slope(Matrix<double> g) {
-    const Matrix<double> z = scratch_.matrix<double>(rank_, rank_);
+  template <class T>
+  Matrix<T> slope(Matrix<T> g) {
+    const Matrix<T> z = scratch_.matrix<T>(rank_, rank_);
     change_basis(team_, tridiagonal(), g, Basis::kTridiagonal);
-    {
-      Scratch scratch(team_);
-      Resolvents(team_, scratch, tridiagonal(), top_, rule(), inverse_).derivative(team_, g, z);
-    }
+    Resolvents(team_, tridiagonal(), top_, rule(), inverse_).derivative(team_, g, z);
     change_basis(team_, tridiagonal(), z, Basis::kOriginal);
     return z;
   }
 
+  template <class T>
+  Matrix<T> doubled_upstream(double scale) {
+    const Matrix<T> g = scratch_.matrix<T>(d_, d_);
+    Source upstream{operands_.result};
+    upstream.scale = scale;
+    pack(team_, upstream, d_, d_, g);
+    add_twins(g);
+    return g;
+  }
+
   // A becomes A + A^T.
-  void add_twins(Matrix<double> a) const {
-    for (Index top = team_.rank * kWide; top < a.rows; top += team_.size * kWide)
-      for (Index j = top; j < a.columns; j += kWide) {
-        alignas(64) double twins[kWide * kWide];
-        transpose_block(a[j] + top, a.stride, twins, kWide);
-        for (Index i = 0; i < kWide; i++) store(a[top + i] + j, load(a[top + i] + j) + load(twins + i * kWide));
+  template <class T>
+  void add_twins(Matrix<T> a) const {
+    constexpr Index lanes = kLanes<T>;
+    for (Index top = team_.rank * lanes; top < a.rows; top += team_.size * lanes)
+      for (Index j = top; j < a.columns; j += lanes) {
+        alignas(64) T twins[lanes * lanes];
+        transpose_block(a[j] + top, a.stride, twins, lanes);
+        for (Index i = 0; i < lanes; i++) store(a[top + i] + j, load(a[top + i] + j) + load(twins + i * lanes));
         transpose_block(a[top] + j, a.stride, a[j] + top, a.stride);
       }
     team_.barrier();
   }
 
-  void write_symmetric(Matrix<double> f, const Tensor& out, double gain) const {
-    write_with_twins(team_, source_of(f), out, [=](Index, Index, Wide entry, Wide twin) { return (entry + twin) * (gain / 2); });
+  template <class T>
+  void write_symmetric(Matrix<T> f, const Tensor& out, double gain) const {
+    write_with_twins<T>(team_, source_of(f), out,
+                        [=](Index, Index, Wide entry, Wide twin) { return (entry + twin) * (gain / 2); });
   }
 
   const Team& team_;

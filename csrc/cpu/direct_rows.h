@@ -1,8 +1,7 @@
 // The distance between two batches and its gradients, by the mathematics of linalg/rows.py, in one call each way.
 #pragma once
 #include "gradient.h"
-#include "job.h"
-#include "solve.h"
+#include "meeting.h"
 
 namespace bures {
 
@@ -12,17 +11,21 @@ class DirectRows {
 
   static Index state_size(const Job& job, bool keeps_turn = true) {
     const Index statistics = 2 * job.d + job.n + job.m + 2;
-    if (job.rows.features) return statistics + 2 * KeptFactor::doubles(job.d) + keeps_turn * job.d * job.d;
+    if (job.rows.features) return statistics + Meeting::doubles(job.d, keeps_turn);
     return statistics + keeps_turn * (job.n + job.m + job.n * job.m);
   }
 
+  static double phases(const Job&) { return 4; }
   static double work(const Job& job) {
     const double k = job.rows.features ? job.d : std::min(job.n, job.m);
     return 4 * (job.n + job.m) * job.d * (k + 30) + 16 * k * k * k + 3e5;
   }
 
   DirectRows(const Team& team, const Job& job, const Operands& operands)
-      : team_(team), job_(job), operands_(operands), scratch_(team),
+      : team_(team),
+        job_(job),
+        operands_(operands),
+        scratch_(team),
         pieces_(operands.state ? operands.state + 1 : scratch_.array<double>(state_size(job, false))) {
     for (int side = 0; side < 2; side++)
       sides_[side] = {operands.inputs[side], pieces_.take(job.d), pieces_.take(job.height(side)), pieces_.take(1),
@@ -30,7 +33,8 @@ class DirectRows {
   }
 
   bool forward() {
-    const double overlap = job_.rows.features ? meet_factors() : meet_rows(), a = sides_[0].size(), b = sides_[1].size();
+    const double overlap = job_.rows.features ? meet_factors() : meet_rows(), a = sides_[0].size(),
+                 b = sides_[1].size();
     double value = distance_or_nan(job_.aim, a * a + b * b, 2 * a * b * overlap);
     for (Index j = 0; job_.rows.means && j < job_.d; j++) value += std::pow(sides_[0].mean[j] - sides_[1].mean[j], 2);
     if (team_.leads()) set_first(operands_.result, value);
@@ -56,7 +60,8 @@ class DirectRows {
   Tensor seen_from(int side, Tensor p) const { return p.is_transposed = side != longer(), p; }
 
   double meet_rows() {
-    if (!team_.both_sides(are_worked_apart(team_, job_), [&](const Team& team, int side) { prepare(team, sides_[side]); }))
+    if (!team_.both_sides(are_worked_apart(team_, job_),
+                          [&](const Team& team, int side) { prepare(team, sides_[side]); }))
       return std::nan("");
     double* overlaps[2] = {kept(job_.n), kept(job_.m)};
     const Tensor p = tall_turn();
@@ -77,34 +82,50 @@ class DirectRows {
   }
 
   double meet_factors() {
-    const KeptFactor factors[2] = {{scratch_, pieces_, job_.d}, {scratch_, pieces_, job_.d}};
+    const Meeting meeting(scratch_, pieces_, job_.d, operands_.state);
     bool* is_sound = scratch_.array<bool>(2);
     const bool finished = team_.both_sides(are_worked_apart(team_, job_), [&](const Team& team, int side) {
       prepare(team, sides_[side]);
       team.barrier();
-      const Findings found = factor_batch(team, sides_[side], job_.rows.cutoff, factors[side].factor);
+      const Findings found = factor_batch(team, sides_[side], job_.rows.cutoff, meeting.factor(side));
       if (!team.leads()) return;
-      factors[side].keep();
-      is_sound[side] = job_.rows.least_pivot == 0 || (found.rank == found.live && found.least_pivot >= job_.rows.least_pivot);
+      is_sound[side] =
+          job_.rows.least_pivot == 0 || (found.rank == found.live && found.least_pivot >= job_.rows.least_pivot);
     });
     if (!finished || !is_sound[0] || !is_sound[1]) return std::nan("");
-    const Tensor p{kept(job_.d * job_.d), true, false, job_.d, job_.d};
-    return meet(team_, factors[0].factor, factors[1].factor, weight(), job_.aim, p);
+    return meeting.meet(team_, weight(), job_.aim);
   }
 
   void feature_gradients() {
-    const KeptFactor factors[2] = {{scratch_, pieces_, job_.d}, {scratch_, pieces_, job_.d}};
-    const Tensor p{pieces_.take(job_.d * job_.d), true, false, job_.d, job_.d};
-    if (team_.leads()) factors[0].restore(), factors[1].restore();
+    const Meeting meeting(scratch_, pieces_, job_.d, true);
+    meeting.restore(team_);
     const Tensor transport{scratch_.array<double>(job_.d * job_.d), true, false, job_.d, job_.d};
     for_gradients([&](int side, const PullBack& pull_back, auto* out) {
-      {
-        Scratch scratch(team_);
-        const Matrix<double> aligned = align(team_, scratch, p, side, factors[side].factor, factors[1 - side].factor);
-        solve(team_, factors[side].factor, source_of(aligned), job_.d, static_cast<double*>(transport.data));
-      }
+      meeting.transport(team_, side, job_.aim, static_cast<double*>(transport.data));
+      if constexpr (sizeof(*out) == 4)
+        if (cancels_little(meeting.factor(side), static_cast<double*>(transport.data)))
+          return feature_gradient<float>(team_, pull_back, sides_[side], transport, out);
       feature_gradient(team_, pull_back, sides_[side], transport, out);
     });
+  }
+
+  // Whether the terms of each column of X T are within 30 times that column of X, so that float32 can add them up.
+  bool cancels_little(Factor factor, const double* transport) {
+    const Index d = job_.d;
+    Scratch scratch(team_);
+    const Matrix<double> sums = scratch.matrix<double>(2 * team_.size, d);
+    double *variances = sums[2 * team_.rank], *terms = sums[2 * team_.rank + 1];
+    auto add_squares = [&](const double* matrix, auto weight, double* to) {
+      std::fill_n(to, sums.columns, 0.0);
+      for (Index i = 0; i < d; i++)
+        for_wides(d, [&, times = weight(i)](Index j, auto n) {
+          const Wide entry = load_wide(matrix + i * d + j, n);
+          store(to + j, load(to + j) + entry * entry * times);
+        });
+    };
+    add_squares(factor.r, [](Index) { return 1.0; }, variances);
+    add_squares(transport, [&](Index i) { return variances[i]; }, terms);
+    return std::equal(terms, terms + d, variances, [](double term, double variance) { return term <= 900 * variance; });
   }
 
   template <class Body>

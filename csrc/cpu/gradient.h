@@ -14,8 +14,13 @@ class PullBack {
  public:
   // With `means`, the distance also holds the squared distance between the column means.
   PullBack(const Batch& own, const Batch& other, double upstream, bool means = false)
-      : own_(own), other_mean_(other.mean), gain_(2 * std::sqrt(own.weight) * upstream), own_size_(own.size()),
-        other_size_(other.size()), shrink_(reciprocal_or_zero(std::sqrt(*own.trace))), pull_(means ? 2 * upstream : 0) {}
+      : own_(own),
+        other_mean_(other.mean),
+        gain_(2 * std::sqrt(own.weight) * upstream),
+        own_size_(own.size()),
+        other_size_(other.size()),
+        shrink_(reciprocal_or_zero(std::sqrt(*own.trace))),
+        pull_(means ? 2 * upstream : 0) {}
 
   // `overlap` is the inner product of row i of H with unit row i.
   RowRule rule(Index i, double overlap) const {
@@ -67,12 +72,14 @@ void row_overlaps(const Team& team, const Tensor& p, const T* m, Index m_stride,
   const Range mine = team.share(p.height(), kWide);
   p.visit([&](const auto* data) {
     if (!p.is_transposed) {
-      for (Index i = mine.begin; i < mine.end; i++) overlaps[i] = dot(data + i * p.columns, m + i * m_stride, p.columns);
+      for (Index i = mine.begin; i < mine.end; i++)
+        overlaps[i] = dot(data + i * p.columns, m + i * m_stride, p.columns);
       return;
     }
     std::fill(overlaps + mine.begin, overlaps + mine.end, 0.0);
     for (Index k = 0; k < p.rows; k++)
-      for (Index i = mine.begin; i < mine.end; i++) overlaps[i] += double(data[k * p.columns + i]) * m[k * m_stride + i];
+      for (Index i = mine.begin; i < mine.end; i++)
+        overlaps[i] += double(data[k * p.columns + i]) * m[k * m_stride + i];
   });
   team.barrier();
 }
@@ -118,13 +125,14 @@ void kernel_gradient(const Team& team, const PullBack& pull_back, const Batch& o
   });
 }
 
-// H = (own unit rows) T, in float64. Members take blocks of rows.
-template <class T>
+// H = (own unit rows) T, multiplied as `Sum`. Members take blocks of rows.
+template <class Sum = double, class T>
 void feature_gradient(const Team& team, const PullBack& pull_back, const Batch& own, const Tensor& transport, T* out) {
   const Index n = own.values.rows, d = own.values.columns;
   Scratch scratch(team);
   const Source units = unit_rows(team, scratch, own);
-  const Matrix<double> t = scratch.matrix<double>(d, d), sums = scratch.matrix<double>(team.size, d);
+  const Matrix<Sum> t = scratch.matrix<Sum>(d, d);
+  const Matrix<double> sums = scratch.matrix<double>(team.size, d);
   pack(team, Source{transport}, d, d, t);
   const Range rows = team.share(n);
   std::fill_n(sums[team.rank], sums.columns, 0.0);
@@ -132,7 +140,7 @@ void feature_gradient(const Team& team, const PullBack& pull_back, const Batch& 
     const Team alone = team.alone();
     Scratch mine(alone);
     const Index height = std::min<Index>(rows.size(), 128);
-    const Matrix<double> unit = mine.matrix<double>(height, d), h = mine.matrix<double>(height, d);
+    const Matrix<Sum> unit = mine.matrix<Sum>(height, d), h = mine.matrix<Sum>(height, d);
     for (Index top = rows.begin; top < rows.end && !team.interrupted(); top += height) {
       const Index count = std::min(height, rows.end - top), padded = round_up(count, kTileRows);
       pack_stored(units, {top, top + count}, {0, d}, unit.block(0, 0, padded, unit.columns));

@@ -32,7 +32,9 @@ struct Operands {
 
   Operands entry(Index i, Index state_size) const {
     auto part = [i](const Tensor& t) { return t.data ? t.entry(i) : t; };
-    return {{part(inputs[0]), part(inputs[1])}, {part(gradients[0]), part(gradients[1])}, part(result),
+    return {{part(inputs[0]), part(inputs[1])},
+            {part(gradients[0]), part(gradients[1])},
+            part(result),
             state ? state + i * state_size : nullptr};
   }
 };
@@ -49,20 +51,6 @@ class Pieces {
 
  private:
   double* next_;
-};
-
-// A factor in a state. All its numbers are float64, so that no change of dtype on the way to backward garbles it.
-struct KeptFactor {
-  double* pivots;
-  Factor factor;
-
-  static constexpr Index doubles(Index d) { return d * (d + 1); }
-  KeptFactor(Scratch& scratch, Pieces& pieces, Index d)
-      : pivots(pieces.take(d)), factor{pieces.take(d * d), scratch.array<int32_t>(d), d} {}
-  void keep() const { std::copy_n(factor.pivots, factor.d, pivots); }
-  void restore() const {
-    for (Index i = 0; i < factor.d; i++) factor.pivots[i] = pivots[i] >= 0 && pivots[i] < factor.d ? pivots[i] : -1;
-  }
 };
 
 // The distance from its terms, or NaN if it is too small for that.

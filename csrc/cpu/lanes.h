@@ -42,24 +42,35 @@ BURES_INLINE Wide sum_to(Count count, Term term) {
 
 // Which entries of a tensor the lanes hold. Spare lanes repeat the last one.
 struct Group {
-  Index entries[kWide];
+  Index first;
   int count;
+  const Index* scattered = nullptr;  // each lane's entry, unless they follow one another
 
-  static Group from(Index first, Index end) {
-    Group group;
-    group.count = std::min(kWide, end - first);
-    for (Index lane = 0; lane < kWide; lane++) group.entries[lane] = std::min(first + lane, end - 1);
-    return group;
+  BURES_INLINE Index entry(Index lane) const {
+    return scattered ? scattered[lane] : first + std::min<Index>(lane, count - 1);
+  }
+
+  // Whether the entries are 2 x 2 and fill four whole vectors.
+  template <class Count>
+  BURES_INLINE bool is_packed(Count size) const {
+    return __builtin_constant_p(size) && size == 4 && count == kWide && !scattered;
   }
 
   // Element e of each lane's entry becomes to[e].
   template <class Count>
   BURES_INLINE void read(const Tensor& from, Count size, Wide* to) const {
     from.visit([&](const auto* data) __attribute__((always_inline)) {
+      if (is_packed(size)) {
+        Wide block[4];
+        for (int i = 0; i < 4; i++) block[i] = load_wide(data + first * 4 + i * kWide);
+        transpose_registers<double, kWide>(block);
+        for (int i = 0; i < 4; i++) to[i] = block[i];
+        return;
+      }
       for_wides(size, [&](Index e, auto n) __attribute__((always_inline)) {
         Wide block[kWide];
 #pragma GCC unroll 8
-        for (Index lane = 0; lane < kWide; lane++) block[lane] = load_wide(data + entries[lane] * size + e, n);
+        for (Index lane = 0; lane < kWide; lane++) block[lane] = load_wide(data + entry(lane) * size + e, n);
         transpose_registers<double>(block);
 #pragma GCC unroll 8
         for (Index i = 0; i < kWide; i++)
@@ -72,6 +83,12 @@ struct Group {
   template <bool Adds = false, class Count>
   BURES_INLINE void write(const Wide* from, Count size, const Tensor& to) const {
     to.visit([&](auto* data) __attribute__((always_inline)) {
+      if (!Adds && is_packed(size)) {
+        Wide block[4] = {from[0], from[1], from[2], from[3]};
+        transpose_registers<double, 4>(block);
+        for (int i = 0; i < 4; i++) store_wide(data + first * 4 + i * kWide, block[i]);
+        return;
+      }
       for_wides(size, [&](Index e, auto n) __attribute__((always_inline)) {
         Wide block[kWide];
 #pragma GCC unroll 8
@@ -79,7 +96,7 @@ struct Group {
         transpose_registers<double>(block);
 #pragma GCC unroll 8
         for (Index lane = 0; lane < kWide; lane++) {
-          auto* place = data + entries[lane] * size + e;
+          auto* place = data + entry(lane) * size + e;
           if (lane < count) store_wide(place, Adds ? block[lane] + load_wide(place, n) : block[lane], n);
         }
       });
@@ -89,11 +106,11 @@ struct Group {
   // One number for each of consecutive entries.
   BURES_INLINE Wide read(const Tensor& from) const {
     Wide values;
-    from.visit([&](const auto* data) { values = load_wide(data + entries[0], count); });
+    from.visit([&](const auto* data) { values = load_wide(data + first, count); });
     return values;
   }
   BURES_INLINE void write(Wide values, const Tensor& to) const {
-    to.visit([&](auto* data) { store_wide(data + entries[0], values, count); });
+    to.visit([&](auto* data) { store_wide(data + first, values, count); });
   }
 };
 
@@ -114,7 +131,8 @@ struct Square {
 template <class Size>
 BURES_INLINE void weigh_rows(const Square<Size>& x, const Wide* weights, Square<Size>& out) {
   for (int i = 0; i < x.d; i++)
-    for (int j = 0; j <= i; j++) out[i][j] = out[j][i] = sum_to(x.d, [&](int k) { return x[k][i] * weights[k] * x[k][j]; });
+    for (int j = 0; j <= i; j++)
+      out[i][j] = out[j][i] = sum_to(x.d, [&](int k) { return x[k][i] * weights[k] * x[k][j]; });
 }
 
 // Makes A symmetric. True where it nearly was, and its size is such that no product here leaves float64's range.
@@ -169,8 +187,10 @@ BURES_INLINE Mask orthogonalize(Square<Size>& x, bool is_double, double span, Wi
         const Mask turns = inner * inner > tolerance * tolerance * squares[i] * squares[j];
         if (!any(turns)) continue;
         moved |= turns;
-        const Wide side = larger(gap, -gap) + root_of(gap * gap + inner * inner), inverse = 1 / root_of(side * side + inner * inner);
-        const Wide cosine = turns ? side * inverse : broadcast(1), sine = turns ? (gap < 0 ? -inner : inner) * inverse : Wide{};
+        const Wide side = larger(gap, -gap) + root_of(gap * gap + inner * inner),
+                   inverse = 1 / root_of(side * side + inner * inner);
+        const Wide cosine = turns ? side * inverse : broadcast(1),
+                   sine = turns ? (gap < 0 ? -inner : inner) * inverse : Wide{};
         auto rotate = [&](Square<Size>& rows) __attribute__((always_inline)) {
           for (int k = 0; k < x.d; k++) {
             const Wide first = rows[i][k], second = rows[j][k];

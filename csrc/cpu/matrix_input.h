@@ -12,7 +12,7 @@ struct RankRule {
 class MatrixInput {
  public:
   const Index d;
-  double scale = 0;    // the largest magnitude on the diagonal, which everything else here is relative to
+  double scale = 0;           // the largest magnitude on the diagonal, which everything else here is relative to
   double norm = 0, skew = 0;  // Frobenius norms of A and of its skew part, once it has been packed
 
   explicit MatrixInput(const Tensor& matrix) : d(matrix.rows), matrix_(matrix) {
@@ -32,7 +32,7 @@ class MatrixInput {
     double* sums = scratch.array<double>(2 * team.size);
     Wide squares = {}, gaps = {};
     matrix_.visit([&](const auto* data) {
-      auto read = [&](Index top, Index left, Wide (&block)[kWide]) __attribute__((always_inline)) {
+      auto read = [&](Index top, Index left, Wide(&block)[kWide]) __attribute__((always_inline)) {
         const Index count = std::clamp<Index>(d - left, 0, kWide);
 #pragma GCC unroll 8
         for (Index i = 0; i < kWide; i++)

@@ -15,9 +15,8 @@ PyObject* py_matmul(PyObject*, PyObject* args) {
   if (!PyArg_ParseTuple(args, "iLO&O&O&", &call.threads, &call.entries, to_tensor, &a, to_tensor, &b, to_tensor, &out))
     return nullptr;
   call.expect(out);
-  return call.run(2 * elements(out) * (a.width() + kPass), 2, [&](const Team& team, Index i) {
-    multiply_into(team, {a.entry(i)}, {b.entry(i)}, out.entry(i));
-  });
+  return call.run(2 * elements(out) * (a.width() + kPass), 2,
+                  [&](const Team& team, Index i) { multiply_into(team, {a.entry(i)}, {b.entry(i)}, out.entry(i)); });
 }
 
 PyObject* py_prepare(PyObject*, PyObject* args) {
@@ -126,9 +125,8 @@ PyObject* py_sylvester(PyObject*, PyObject* args) {
   call.expect(out);
   const double work = (s.is_double ? 12 : 6) * elements(s) * s.rows * schedule.length;
   return call.run(work, 5 * schedule.length, [&](const Team& team, Index i) {
-    s.visit([&](auto* data) {
-      sylvester<Pointee<decltype(data)>>(team, s.entry(i), g.entry(i), out.entry(i), schedule);
-    });
+    s.visit(
+        [&](auto* data) { sylvester<Pointee<decltype(data)>>(team, s.entry(i), g.entry(i), out.entry(i), schedule); });
   });
 }
 
@@ -158,8 +156,8 @@ PyObject* py_meet(PyObject*, PyObject* args) {
   Aim aim;
   Tensor p;
   double* out;
-  if (!PyArg_ParseTuple(args, "iLO&O&O&O&O&", &call.threads, &call.entries, to_factor, &a, to_factor, &b, to_struct<Aim>,
-                        &aim, to_tensor, &p, to_address, &out))
+  if (!PyArg_ParseTuple(args, "iLO&O&O&O&O&", &call.threads, &call.entries, to_factor, &a, to_factor, &b,
+                        to_struct<Aim>, &aim, to_tensor, &p, to_address, &out))
     return nullptr;
   return call.run(12.0 * a.d * a.d * (a.d + kPass) + 1e5, 20, [&](const Team& team, Index i) {
     const double overlap = meet(team, a.entry(i), b.entry(i), 1, aim, p.data ? p.entry(i) : p);
@@ -202,7 +200,8 @@ PyObject* py_kernel_gradient(PyObject*, PyObject* args) {
       using T = Pointee<decltype(data)>;
       Scratch scratch(team);
       double* overlaps = scratch.array<double>(out.rows);
-      if (own.eps != 0) row_overlaps(team, p.entry(i), static_cast<T*>(m_data) + i * p.rows * p.columns, p.columns, overlaps);
+      if (own.eps != 0)
+        row_overlaps(team, p.entry(i), static_cast<T*>(m_data) + i * p.rows * p.columns, p.columns, overlaps);
       const PullBack pull_back(own.entry(i), other.entry(i), static_cast<T*>(upstream)[i]);
       kernel_gradient(team, pull_back, own.entry(i), other.entry(i), p.entry(i), overlaps, data);
     });
@@ -262,7 +261,8 @@ PyMethodDef methods[] = {
     {},
 };
 
-PyModuleDef definition = {PyModuleDef_HEAD_INIT, "bures_ops._cpu", nullptr, 0, methods, nullptr, nullptr, nullptr, nullptr};
+PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT, "bures_ops._cpu", nullptr, 0, methods, nullptr, nullptr, nullptr, nullptr};
 
 }  // namespace
 

@@ -15,11 +15,14 @@ inline bool accumulate(const Team& team, const Tensor& batch, Tally tally) {
   double *origin = tally.origin, *offset = tally.offset, *scatter = tally.scatter;
   const double before = *tally.count, count = before + n;
   Scratch scratch(team);
-  const Matrix<double> rows = scratch.matrix<double>(std::min(n, most), d), sums = scratch.matrix<double>(team.size * strip, d);
-  double *centre = scratch.array<double>(2 * rows.columns + team.size), *gap = centre + rows.columns, *poison = gap + rows.columns;
+  const Matrix<double> rows = scratch.matrix<double>(std::min(n, most), d),
+                       sums = scratch.matrix<double>(team.size * strip, d);
+  double *centre = scratch.array<double>(2 * rows.columns + team.size), *gap = centre + rows.columns,
+         *poison = gap + rows.columns;
   const Range columns = team.share(d, kPad<double>);
   auto for_columns = [&](auto body) __attribute__((always_inline)) {
-    for_wides(columns.size(), [&](Index j, auto lanes) __attribute__((always_inline)) { body(columns.begin + j, lanes); });
+    for_wides(columns.size(),
+              [&](Index j, auto lanes) __attribute__((always_inline)) { body(columns.begin + j, lanes); });
   };
   bool is_finite = true;
   batch.visit([&](const auto* data) {
@@ -45,7 +48,9 @@ inline bool accumulate(const Team& team, const Tensor& batch, Tally tally) {
       const Index depth = std::min(most, n - first);
       for (Index i = 0; i < depth; i++) {
         if (columns.end == d) std::fill(rows[i] + std::max(columns.begin, d), rows[i] + rows.columns, 0.0);
-        for_columns([&](Index j, auto lanes) { store(rows[i] + j, shifted(first + i, j, lanes) - load_wide(centre + j, lanes)); });
+        for_columns([&](Index j, auto lanes) {
+          store(rows[i] + j, shifted(first + i, j, lanes) - load_wide(centre + j, lanes));
+        });
       }
       team.barrier();
       for (Index top = team.rank * strip; top < d; top += team.size * strip) {
@@ -54,12 +59,15 @@ inline bool accumulate(const Team& team, const Tensor& batch, Tally tally) {
         product(team.alone(), transposed(rows).at(top, 0), rows.block(0, top, depth, width), sum);
         for (Index i = 0; i < std::min(height, d - top); i++) {
           double* out = scatter + (top + i) * d + top;
-          for_wides(d - top, [&](Index j, auto lanes) { store_wide(out + j, load_wide(out + j, lanes) + load(sum[i] + j), lanes); });
+          for_wides(d - top, [&](Index j, auto lanes) {
+            store_wide(out + j, load_wide(out + j, lanes) + load(sum[i] + j), lanes);
+          });
         }
       }
       team.barrier();
     }
-    for (Index j = columns.begin; j < columns.end; j++) offset[j] += gap[j] * (n / count), origin[j] = before ? origin[j] : data[j];
+    for (Index j = columns.begin; j < columns.end; j++)
+      offset[j] += gap[j] * (n / count), origin[j] = before ? origin[j] : data[j];
   });
   if (is_finite && team.leads()) *tally.count = count;
   return is_finite;

@@ -10,11 +10,11 @@ constexpr Index kResultBlock = 288, kPackDepth = 128;
 // A float32 sum runs no longer than this before it is added in float64: rounding can be biased.
 constexpr Index kLongestSum = 32 * kPackDepth;
 
-// A B in `scratch`, whole on return. With Shape::kUpper, B is A^T.
+// A B in `scratch`, whole on return. With Shape::kUpper, it is known to be symmetric.
 template <class T>
 Matrix<T> multiply(const Team& team, Scratch& scratch, const Source& a, const Source& b, Shape shape = Shape::kFull) {
   const Index n = a.height(), m = b.width(), depth = a.width();
-  const bool upper = shape == Shape::kUpper;
+  const bool upper = shape == Shape::kUpper, is_gram = upper && a.data == b.data;
   const Index down = ceil_div(n, kResultBlock), across = ceil_div(m, kResultBlock);
   const Index blocks = upper ? down * (down + 1) / 2 : down * across;
   Index splits = sizeof(T) == 4 ? ceil_div(depth, kLongestSum) : 1;
@@ -38,16 +38,16 @@ Matrix<T> multiply(const Team& team, Scratch& scratch, const Source& a, const So
           const Range ks = part_of(depth, split, splits, 16);
           const Matrix<T> c = parts.block(split * rows + is.begin, js.begin, round_up(is.size(), kPad<T>),
                                           round_up(js.size(), kPad<T>));
-          const bool diagonal = upper && row == column;
+          const bool diagonal = upper && row == column, is_packed = diagonal && is_gram;
           for (Index k = ks.begin; k < ks.end && !team.interrupted(); k += chunk) {
             const Range piece{k, std::min(k + chunk, ks.end)};
             const Index padded = round_up(piece.size(), kPad<T>);
             pack(b, piece, js, right.block(0, 0, padded, c.columns));
             Left<T> factor = transposed(right);
-            if (!diagonal && a.is_transposed) {
+            if (!is_packed && a.is_transposed) {
               pack_stored(a, piece, is, left.block(0, 0, padded, c.rows));
               factor = transposed(left);
-            } else if (!diagonal) {
+            } else if (!is_packed) {
               pack_stored(a, is, piece, left.block(0, 0, c.rows, padded));
               factor = plain(left);
             }
@@ -70,10 +70,10 @@ Matrix<T> multiply(const Team& team, Scratch& scratch, const Source& a, const So
   return parts.block(0, 0, rows, parts.columns);
 }
 
-// A A^T in full, for the cost of half.
+// A symmetric A B in full, for the cost of half.
 template <class T>
-Matrix<T> multiply_by_transpose(const Team& team, Scratch& scratch, const Source& a) {
-  const Matrix<T> c = multiply<T>(team, scratch, a, a.flipped(), Shape::kUpper);
+Matrix<T> symmetric_product(const Team& team, Scratch& scratch, const Source& a, const Source& b) {
+  const Matrix<T> c = multiply<T>(team, scratch, a, b, Shape::kUpper);
   for (Index top = team.rank * kPad<T>; top < c.rows; top += team.size * kPad<T>) mirror_strip(c, top);
   team.barrier();
   return c;
@@ -85,7 +85,7 @@ inline void multiply_into(const Team& team, const Source& a, const Source& b, co
   out.visit([&](auto* data) {
     using T = std::remove_pointer_t<decltype(data)>;
     Scratch scratch(team);
-    unpack(team, symmetric ? multiply_by_transpose<T>(team, scratch, a) : multiply<T>(team, scratch, a, b), out);
+    unpack(team, symmetric ? symmetric_product<T>(team, scratch, a, b) : multiply<T>(team, scratch, a, b), out);
   });
 }
 

@@ -45,17 +45,19 @@ PyObject* py_direct(PyObject*, PyObject* args) {
   const Job& job = request.job;
   const bool is_backward = request.is_backward();
   if (request.operands.state ? job.state_size <= Kernel::state_size(job) : is_backward)
-    return PyErr_Format(PyExc_ValueError, "a state of %lld numbers is too small", static_cast<long long>(job.state_size));
+    return PyErr_Format(PyExc_ValueError, "a state of %lld numbers is too small",
+                        static_cast<long long>(job.state_size));
   std::atomic<Index> refused{0};
-  const bool finished = Call{request.threads, job.entries}.finishes(Kernel::work(job), 4, [&](const Team& team, Index i) {
-    const Operands operands = request.operands.entry(i, job.state_size);
-    const bool is_taken = is_backward ? operands.state[0] == 0 : Kernel(team, job, operands).forward();
-    if (is_backward && is_taken) Kernel(team, job, operands).backward();
-    if (!team.leads()) return;
-    if (!is_backward && operands.state) operands.state[0] = !is_taken;
-    if (!is_backward && !is_taken) set_first(operands.result, std::nan(""));
-    if (!is_taken) refused++;
-  });
+  const bool finished = Call{request.threads, job.entries}.finishes(
+      Kernel::work(job), Kernel::phases(job), [&](const Team& team, Index i) {
+        const Operands operands = request.operands.entry(i, job.state_size);
+        const bool is_taken = is_backward ? operands.state[0] == 0 : Kernel(team, job, operands).forward();
+        if (is_backward && is_taken) Kernel(team, job, operands).backward();
+        if (!team.leads()) return;
+        if (!is_backward && operands.state) operands.state[0] = !is_taken;
+        if (!is_backward && !is_taken) set_first(operands.result, std::nan(""));
+        if (!is_taken) refused++;
+      });
   return finished ? PyLong_FromLongLong(refused) : nullptr;
 }
 
@@ -68,11 +70,12 @@ class Odometer {
 
   BURES_INLINE void next(int count, Group (&sides)[2]) {
     for (int lane = 0; lane < kWide; lane++) {
-      for (int side = 0; side < 2; side++) sides[side].entries[lane] = lane < count ? at_[side] : sides[side].entries[0];
+      for (int side = 0; side < 2; side++) entries_[side][lane] = lane < count ? at_[side] : entries_[side][0];
       move(0, 1);
-      for (int dim = 0; digits_[dim] == job_.sizes[dim] && dim + 1 < job_.broadcasts; dim++) move(dim, -digits_[dim]), move(dim + 1, 1);
+      for (int dim = 0; digits_[dim] == job_.sizes[dim] && dim + 1 < job_.broadcasts; dim++)
+        move(dim, -digits_[dim]), move(dim + 1, 1);
     }
-    sides[0].count = sides[1].count = count;
+    sides[0].scattered = entries_[0], sides[1].scattered = entries_[1];
   }
 
  private:
@@ -81,7 +84,7 @@ class Odometer {
   }
 
   const Job& job_;
-  Index digits_[Job::kDimensions] = {}, at_[2] = {};
+  Index digits_[Job::kDimensions] = {}, at_[2] = {}, entries_[2][kWide];
 };
 
 enum class Tiny { kRows, kCovariances, kRoots };
@@ -95,7 +98,7 @@ Index run_tiny(const Team& team, const Job& job, const Operands& operands, Range
   Index refused = 0;
   for (Index first = range.begin; first < range.end; first += kWide) {
     if (first % 4096 == 4096 - kWide && team.interrupted()) break;
-    const Group group = Group::from(first, range.end);
+    const Group group{first, int(std::min(kWide, range.end - first))};
     if constexpr (Kind == Tiny::kRoots) {
       refused += any(~tiny_root<Backward>(job, operands, group, d));
     } else if constexpr (Kind == Tiny::kRows) {
@@ -130,7 +133,8 @@ PyObject* py_tiny(PyObject*, PyObject* args) {
   const bool finished = Call{request.threads, parts}.finishes(work / parts, 1e30, [&](const Team& team, Index part) {
     Operands operands = request.operands;
     for (int side = 0; side < 2; side++)
-      if (sums[side]) operands.gradients[side] = {&sums[side][part * job.counts[side] * size], true, false, job.d, job.d};
+      if (sums[side])
+        operands.gradients[side] = {&sums[side][part * job.counts[side] * size], true, false, job.d, job.d};
     const Range range = part_of(job.entries, part, parts, kWide);
     with_size(job.d, [&](auto d) {
       refused += request.is_backward() ? run_tiny<Kind, true>(team, job, operands, range, d)

@@ -18,7 +18,7 @@ struct Tensor {
     return one;
   }
   template <class Body>
-  void visit(Body body) const {
+  BURES_INLINE void visit(Body body) const {
     is_double ? body(static_cast<double*>(data)) : body(static_cast<float*>(data));
   }
 };
@@ -139,11 +139,11 @@ inline Matrix<double> transposed_copy(const Team& team, Scratch& scratch, const 
 }
 
 // Writes entry(i, j, Z[i, j...], Z[j..., i]) for a square Z, a vector of columns at a time.
-template <class Entry>
+template <class T = double, class Entry>
 void write_with_twins(const Team& team, const Source& z, const Tensor& out, Entry entry) {
   const Index d = out.rows;
   const Range mine = team.share(d, kWide);
-  const double* values = static_cast<const double*>(z.data);
+  const T* values = static_cast<const T*>(z.data);
   out.visit([&](auto* data) {
     for (Index band = mine.begin; band < mine.end; band += 32)
       for (Index j = 0; j < d; j += kWide)
@@ -151,10 +151,12 @@ void write_with_twins(const Team& team, const Source& z, const Tensor& out, Entr
           const Index rows = std::min(kWide, d - top), columns = std::min(kWide, d - j);
           Wide twins[kWide];
 #pragma GCC unroll 8
-          for (Index i = 0; i < kWide; i++) twins[i] = i < columns ? load_wide(values + (j + i) * z.stride + top, rows) : Wide{};
+          for (Index i = 0; i < kWide; i++)
+            twins[i] = i < columns ? load_wide(values + (j + i) * z.stride + top, rows) : Wide{};
           transpose_registers<double>(twins);
           for (Index i = top; i < top + rows; i++)
-            store_wide(data + i * d + j, entry(i, j, load_wide(values + i * z.stride + j, columns), twins[i - top]), columns);
+            store_wide(data + i * d + j, entry(i, j, load_wide(values + i * z.stride + j, columns), twins[i - top]),
+                       columns);
         }
   });
   team.barrier();

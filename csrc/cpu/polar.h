@@ -35,7 +35,8 @@ void gram(const Team& team, Matrix<T> x, Index depth, Matrix<T> g) {
     return team.barrier();
   }
   Scratch scratch(team);
-  pack(team, source_of(multiply_by_transpose<T>(team, scratch, source_of(x).flipped())), g.rows, g.columns, g);
+  pack(team, source_of(symmetric_product<T>(team, scratch, source_of(x).flipped(), source_of(x))), g.rows, g.columns,
+       g);
 }
 
 template <class T>

@@ -82,7 +82,8 @@ inline Range share_of_triangle(const Team& team, Index size, Index unit) {
   auto edge = [&](int rank) {
     return std::min(size, Index(size * (1 - std::sqrt(1 - double(rank) / team.size)) / unit + 0.5) * unit);
   };
-  return team.size == 1 ? Range{0, size} : Range{edge(team.rank), team.rank + 1 < team.size ? edge(team.rank + 1) : size};
+  return team.size == 1 ? Range{0, size}
+                        : Range{edge(team.rank), team.rank + 1 < team.size ? edge(team.rank + 1) : size};
 }
 
 // The depth is b.rows. Members take strips of C's rows. There is no barrier: C is whole after the caller's next one.

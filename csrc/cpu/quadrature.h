@@ -89,8 +89,7 @@ class Census {
   int safe_depth(int wanted) {
     if (below(wanted) == 0) return wanted;
     double shifts[kAtOnce], negative[kAtOnce];
-    for (int lane = 0; lane < kAtOnce; lane++)
-      shifts[lane] = -top * rule_down_to(wanted - lane, kDouble).nodes[0] / 4;
+    for (int lane = 0; lane < kAtOnce; lane++) shifts[lane] = -top * rule_down_to(wanted - lane, kDouble).nodes[0] / 4;
     count(shifts, negative);
     return wanted - int(std::find(negative, negative + kAtOnce - 1, 0.0) - negative);
   }
@@ -151,30 +150,28 @@ inline double log_determinant(const Tridiagonal& t) {
 // T + s = L D L^T for every node, with the weights that give the power 1/2 or -1/2. A row holds one step of all nodes.
 class Resolvents {
  public:
-  Resolvents(const Team& team, Scratch& scratch, const Tridiagonal& t, double top, const Rule& rule, bool inverse)
-      : k_(t.k), count_(rule.count), all_(scratch.matrix<double>(3 * t.k + 1, rule.count)) {
-    const Range mine = team.share(all_.columns, kWide);
-    for (Index n = mine.begin; n < mine.end; n += kWide) {
-      const bool is_node = n < count_;
-      const Wide shift = is_node ? load(&rule.nodes[n]) * top : broadcast(top);
-      const Wide weight = is_node ? load(&rule.weights[n]) * std::sqrt(top) : Wide{};
+  // Each member makes its own. The table is small, and sharing the work would pass its cache lines to and fro.
+  Resolvents(const Team& team, const Tridiagonal& t, double top, const Rule& rule, bool inverse)
+      : k_(t.k), count_(rule.count), scratch_(team), all_(own_table(team)) {
+    auto shifts = [&](Index n) { return n < count_ ? load(&rule.nodes[n]) * top : broadcast(top); };
+    for (Index n = 0; n < all_.columns; n += kWide) {
+      const Wide weight = n < count_ ? load(&rule.weights[n]) * std::sqrt(top) : Wide{};
       // T (T + s)^-1 is I - s (T + s)^-1.
-      store(weights() + n, inverse ? weight : -weight * shift);
-      store(reciprocals(0) + n, 1 / (t.diagonal[0] + shift));
+      store(weights() + n, inverse ? weight : -weight * shifts(n));
+      store(reciprocals(0) + n, 1 / (t.diagonal[0] + shifts(n)));
     }
     for (Index i = 0; i < k_; i++)
-      for (Index n = mine.begin; n < mine.end; n += kWide) {
-        const Wide step = -t.off[i] * load(reciprocals(i) + n), shift = n < count_ ? load(&rule.nodes[n]) * top : broadcast(top);
+      for (Index n = 0; n < all_.columns; n += kWide) {
+        const Wide step = -t.off[i] * load(reciprocals(i) + n);
         store(steps(i) + n, step);
-        if (i + 1 < k_) store(reciprocals(i + 1) + n, 1 / (t.diagonal[i + 1] + shift + step * t.off[i]));
+        if (i + 1 < k_) store(reciprocals(i + 1) + n, 1 / (t.diagonal[i + 1] + shifts(n) + step * t.off[i]));
       }
     for (Index i = k_; i-- > 0;)
-      for (Index n = mine.begin; n < mine.end; n += kWide) {
+      for (Index n = 0; n < all_.columns; n += kWide) {
         const Wide step = load(steps(i) + n), next = i + 1 < k_ ? load(diagonals(i + 1) + n) : Wide{};
         store(diagonals(i) + n, load(weights() + n) * load(reciprocals(i) + n) + step * step * next);
       }
     for (Index n = 0; n < count_ && !inverse; n++) constant_ += rule.weights[n] * std::sqrt(top);
-    team.barrier();
   }
 
   // F = the power of T. Above the diagonal, each entry of (T + s)^-1 is the one below it times a step.
@@ -183,7 +180,8 @@ class Resolvents {
     constexpr Index pad = kPad<double>;
     for (Index left = team.rank * pad; left < f.columns; left += team.size * pad) {
       for (Index j = left; j < left + pad; j += kWide) {
-        for (Index i = 0; i < left + pad; i++) store(f[i] + j, indices_from(j) == double(i) && i < k_ ? broadcast(constant_) : Wide{});
+        for (Index i = 0; i < left + pad; i++)
+          store(f[i] + j, indices_from(j) == double(i) && i < k_ ? broadcast(constant_) : Wide{});
         for (Index n = 0; n < count_ && j < k_; n += pad) add_column_block(f, j, n);
       }
       for (Index i = left; i < left + pad; i++)
@@ -194,41 +192,71 @@ class Resolvents {
   }
 
   // Z = the power's derivative along a symmetric G, which is minus the sum of w (T + s)^-1 G (T + s)^-1.
-  void derivative(const Team& team, Matrix<double> g, Matrix<double> z) const {
-    [[maybe_unused]] const FlushSubnormals flush;
+  template <class T>
+  void derivative(const Team& team, Matrix<T> g, Matrix<T> z) const {
+    if (team.size == 1 || k_ > 600) return sum_terms(team, {0, count_}, g, z);
+    // While a term fits one core's cache, members take whole terms.
     Scratch scratch(team);
-    const Matrix<double> half = scratch.matrix<double>(k_, k_), strips = scratch.matrix<double>(team.size * g.rows, kStrip);
-    const Matrix<double> strip = strips.block(team.rank * g.rows, 0, g.rows, kStrip);
-    for (Index i = k_; i < strip.rows; i++) std::fill_n(strip[i], kStrip, 0.0);
+    const Matrix<T> sums = scratch.matrix<T>(team.size * z.rows, k_);
+    team.guarded(
+        [&] { sum_terms(team.alone(), team.share(count_), g, sums.block(team.rank * z.rows, 0, z.rows, z.columns)); });
+    team.barrier();
+    const Range mine = is_reflected_alone(k_) ? Range{0, team.leads() * z.rows} : team.share(z.rows);
+    for (Index i = mine.begin; i < mine.end; i++)
+      for (Index j = 0; j < z.columns; j += kLanes<T>) {
+        Vec<T> sum = {};
+        for (int member = 0; member < team.size; member++) sum += load(sums[member * z.rows + i] + j);
+        store(z[i] + j, sum);
+      }
+  }
+
+ private:
+  template <class T>
+  static constexpr Index kStrip = 6 * kLanes<T> / kPad<T> * kPad<T>;
+
+  template <class T>
+  void sum_terms(const Team& team, Range nodes, Matrix<T> g, Matrix<T> z) const {
+    [[maybe_unused]] const FlushSubnormals flush;
+    constexpr Index lanes = kLanes<T>, width = kStrip<T>;
+    Scratch scratch(team);
+    const Matrix<T> half = scratch.matrix<T>(k_, k_), strips = scratch.matrix<T>(team.size * g.rows, width);
+    const Matrix<T> strip = strips.block(team.rank * g.rows, 0, g.rows, width);
+    for (Index i = k_; i < strip.rows; i++) std::fill_n(strip[i], width, T{0});
     auto for_strips = [&](auto body) {
-      for (Index left = team.rank * kStrip; left < g.columns; left += team.size * kStrip)
-        with_constant<kStrip / kWide>(std::min(kStrip, g.columns - left) / kWide, [&](auto vectors) { body(left, vectors); });
+      for (Index left = team.rank * width; left < g.columns; left += team.size * width)
+        with_constant<width / lanes>(std::min(width, g.columns - left) / lanes,
+                                     [&](auto vectors) { body(left, vectors); });
       team.barrier();
     };
     for_strips([&](Index left, auto vectors) {
       for (Index i = 0; i < z.rows; i++)
-        for (int v = 0; v < vectors; v++) store(z[i] + left + v * kWide, Wide{});
+        for (int v = 0; v < vectors; v++) store(z[i] + left + v * lanes, Vec<T>{});
     });
-    for (Index n = 0; n < count_; n++) {
+    for (Index n = nodes.begin; n < nodes.end; n++) {
       if (k_ > kBlockRows && team.all_interrupted()) return;
       for_strips([&](Index left, auto vectors) {
-        solve(n, g.data + left, g.stride, strip, vectors, 0, [&](Index i, Index j, Wide x) { store(strip[i] + j, x); });
-        transpose(team.alone(), strip.block(0, 0, g.rows, vectors * kWide), half.block(left, 0, vectors * kWide, g.rows));
+        solve(n, g.data + left, g.stride, strip, vectors, 0,
+              [&](Index i, Index j, Vec<T> x) { store(strip[i] + j, x); });
+        transpose(team.alone(), strip.block(0, 0, g.rows, vectors * lanes),
+                  half.block(left, 0, vectors * lanes, g.rows));
       });
       for_strips([&](Index left, auto vectors) {
-        solve(n, half.data + left, half.stride, strip, vectors, left, [&, weight = weights()[n]](Index i, Index j, Wide x) {
-          store(z[i] + left + j, load(z[i] + left + j) - weight * x);
-        });
+        const T weight = weights()[n];
+        solve(n, half.data + left, half.stride, strip, vectors, left,
+              [&](Index i, Index j, Vec<T> x) { store(z[i] + left + j, load(z[i] + left + j) - weight * x); });
       });
     }
-    for (Index top = team.rank * kStrip; top + kStrip < z.rows; top += team.size * kStrip) {
-      const Index below = z.rows - top - kStrip;
-      transpose(team.alone(), z.block(top + kStrip, top, below, kStrip), z.block(top, top + kStrip, kStrip, below));
+    for (Index top = team.rank * width; top + width < z.rows; top += team.size * width) {
+      const Index below = z.rows - top - width;
+      transpose(team.alone(), z.block(top + width, top, below, width), z.block(top, top + width, width, below));
     }
   }
 
- private:
-  static constexpr Index kStrip = kVectorBytes == 16 ? 12 : 6 * kWide;
+  Matrix<double> own_table(const Team& team) {
+    const Index rows = 3 * k_ + 1;
+    const Matrix<double> tables = scratch_.matrix<double>(team.size * rows, count_);
+    return tables.block(team.rank * rows, 0, rows, tables.columns);
+  }
 
   double* weights() const { return all_[3 * k_]; }
   double* reciprocals(Index i) const { return all_[3 * i]; }    // of D
@@ -243,7 +271,8 @@ class Resolvents {
 #pragma GCC unroll 8
       for (int node = 0; node < n; node++) {
         terms[node] *= steps(i)[first + node];
-        if (has_diagonal) terms[node] = indices_from(j) == double(i) ? broadcast(diagonals(i)[first + node]) : terms[node];
+        if (has_diagonal)
+          terms[node] = indices_from(j) == double(i) ? broadcast(diagonals(i)[first + node]) : terms[node];
         sums[node % 2] += terms[node];
       }
       store(f[i] + j, sums[0] + sums[1]);
@@ -253,28 +282,46 @@ class Resolvents {
   }
 
   // Calls emit(i, j, x) with the rows from `last` on of (T + s)^-1 times a strip of columns.
-  template <class Vectors, class Emit>
-  BURES_INLINE void solve(Index n, const double* from, Index stride, Matrix<double> strip, Vectors, Index last, Emit emit) const {
-    Wide x[Vectors::value] = {};
-    double step = 0;
+  template <class T, class Vectors, class Emit>
+  BURES_INLINE void solve(Index n, const T* from, Index stride, Matrix<T> strip, Vectors, Index last, Emit emit) const {
+    constexpr Index lanes = kLanes<T>;
+    Vec<T> x[Vectors::value] = {};
+    T step = 0;
     for (Index i = 0; i < k_; step = steps(i++)[n]) {
-      const double reciprocal = reciprocals(i)[n];
+      const T reciprocal = reciprocals(i)[n];
 #pragma GCC unroll 6
       for (int v = 0; v < Vectors::value; v++) {
-        x[v] = load(from + i * stride + v * kWide) + step * x[v];
-        store(strip[i] + v * kWide, x[v] * reciprocal);
+        x[v] = load(from + i * stride + v * lanes) + step * x[v];
+        store(strip[i] + v * lanes, x[v] * reciprocal);
       }
     }
     for (Index i = k_; i-- > last;) {
       step = steps(i)[n];
 #pragma GCC unroll 6
-      for (int v = 0; v < Vectors::value; v++) emit(i, v * kWide, x[v] = load(strip[i] + v * kWide) + step * x[v]);
+      for (int v = 0; v < Vectors::value; v++) emit(i, v * lanes, x[v] = load(strip[i] + v * lanes) + step * x[v]);
     }
   }
 
   const Index k_, count_;
+  Scratch scratch_;
   const Matrix<double> all_;
   double constant_ = 0;
 };
+
+// F = T^(-1/2) or T^(1/2) in the original basis, for the eigenvalues that `rule` covers.
+template <class T>
+void original_power(const Team& whole, const Tridiagonal& t, double top, const Rule& rule, bool inverse, Matrix<T> f) {
+  whole.narrowed(is_reflected_alone(t.k), [&](const Team& team) {
+    if constexpr (sizeof(T) == 8) {
+      Resolvents(team, t, top, rule, inverse).power(team, f);
+    } else {
+      Scratch scratch(team);
+      const Matrix<double> wide = scratch.matrix<double>(t.k, t.k);
+      Resolvents(team, t, top, rule, inverse).power(team, wide);
+      pack(team, source_of(wide), t.k, t.k, f);
+    }
+    return change_basis(team, t, f, Basis::kOriginal), 0;
+  });
+}
 
 }  // namespace bures

@@ -50,7 +50,8 @@ class Scratch {
 
   template <class T>
   T* array(Index count) {
-    void* memory = team_.from_leader(team_.leads() ? take(round_up(std::max<Index>(count, 1) * sizeof(T), kLine)) : nullptr);
+    void* memory =
+        team_.from_leader(team_.leads() ? take(round_up(std::max<Index>(count, 1) * sizeof(T), kLine)) : nullptr);
     if (!memory) throw std::bad_alloc();
     return static_cast<T*>(memory);
   }

@@ -203,13 +203,13 @@ BURES_INLINE Vec<T> interleave(Vec<T> a, Vec<T> b, std::index_sequence<Lane...>)
   return shuffle<Vec<T>, (Lane / 2 + Lane % 2 * n + Half * n / 2)...>(a, b);
 }
 
-template <class T>
-BURES_INLINE void transpose_registers(Vec<T> (&rows)[kLanes<T>]) {
-  constexpr int n = kLanes<T>;
-  constexpr auto lanes = std::make_index_sequence<n>{};
+// Vectors that hold a matrix of `Height` rows, one after another, come to hold its transpose in the same way.
+template <class T, int Height = kLanes<T>, int n>
+BURES_INLINE void transpose_registers(Vec<T> (&rows)[n]) {
+  constexpr auto lanes = std::make_index_sequence<kLanes<T>>{};
   Vec<T> next[n];
 #pragma GCC unroll 4
-  for (int round = 1; round < n; round *= 2) {
+  for (int round = 1; round < Height; round *= 2) {
 #pragma GCC unroll 8
     for (int i = 0; i < n / 2; i++) {
       next[2 * i] = interleave<T, 0>(rows[i], rows[i + n / 2], lanes);

@@ -7,25 +7,56 @@ namespace bures {
 
 BURES_INLINE Wide kept_or_nan(Mask is_taken, Wide value) { return is_taken ? value : broadcast(std::nan("")); }
 
-// With A = R^T R, orthogonal rows of R are the eigenvectors, each as long as its eigenvalue's root.
+// Of a 2 x 2 matrix whose diagonal is lowered to this share.
+template <class Size>
+BURES_INLINE Wide determinant(const Square<Size>& x, double kept = 1) {
+  return x[0][0] * x[1][1] * (kept * kept) - x[0][1] * x[0][1];
+}
+
+// A matrix's least eigenvalue must be this share of its largest.
+BURES_INLINE double least_share(const Job& job) { return std::max(1e-12, job.root.definite_cut); }
+
+// At 2 x 2 the root is (A + s I) / t, where s = sqrt(det A) is its determinant and t = sqrt(Tr A + 2 s) its trace.
+// A becomes the result, or in backward G becomes the gradient.
 template <bool Backward, class Size>
-BURES_INLINE Mask tiny_root(const Job& job, const Operands& operands, const Group& group, Size d) {
-  Square a(d), r(d);
+BURES_INLINE Mask closed_form_root(const Job& job, Mask is_taken, Square<Size>& a, Square<Size>& g) {
+  const Wide trace = a[0][0] + a[1][1], det = determinant(a), s = root_of(det), t = root_of(trace + 2 * s);
+  is_taken &= (a[0][0] > 0) & (determinant(a, 1 - job.rule.margin) > 0) & (det > least_share(job) * trace * trace);
+  const Wide both = kept_or_nan(is_taken, 1 / (s * t)), over_t = both * s, over_s = both * t;
+  // The root is N / t. Its inverse is the adjugate of N over s t.
+  const Wide p = a[0][0] + s, q = a[0][1], r = a[1][1] + s, scale = job.root.inverse ? both : over_t;
+  const Wide n[3] = {job.root.inverse ? r : p, job.root.inverse ? -q : q, job.root.inverse ? p : r};
+  if constexpr (Backward) {
+    const Wide corner = (g[0][1] + g[1][0]) * 0.5, along = g[0][0] * n[0] + 2 * corner * n[1] + g[1][1] * n[2];
+    const Wide for_trace = along * over_t * over_t * -0.5;
+    const Wide for_det =
+        (g[0][0] + g[1][1] + 2 * for_trace - (job.root.inverse ? along * over_s : Wide{})) * over_s * 0.5;
+    if (job.root.inverse) std::swap(g[0][0], g[1][1]);
+    g[0][0] = (g[0][0] + for_trace + for_det * a[1][1]) * scale,
+    g[1][1] = (g[1][1] + for_trace + for_det * a[0][0]) * scale;
+    g[0][1] = g[1][0] = ((job.root.inverse ? -corner : corner) - for_det * q) * scale;
+  } else {
+    a[0][0] = n[0] * scale, a[0][1] = a[1][0] = n[1] * scale, a[1][1] = n[2] * scale;
+  }
+  return is_taken;
+}
+
+// The same by rotations. With A = R^T R, orthogonal rows of R are the eigenvectors, each as long as its eigenvalue's
+// root.
+template <bool Backward, class Size>
+BURES_INLINE Mask rotated_root(const Job& job, Mask is_taken, Square<Size>& a, Square<Size>& g) {
+  const Size d = a.d;
+  Square r(d), half(d);
   Wide squares[kRoom<Size>], inverses[kRoom<Size>], weights[kRoom<Size>];
-  group.read(operands.inputs[0], d * d, a.elements);
-  Mask is_taken = symmetrize(a, job.rule.skew);
   is_taken &= definite_factor(a, job.rule.margin, r);
-  is_taken &= orthogonalize(r, job.is_double, std::sqrt(std::max(1e-12, job.root.definite_cut)), squares);
+  is_taken &= orthogonalize(r, job.is_double, std::sqrt(least_share(job)), squares);
   for (int i = 0; i < d; i++) inverses[i] = kept_or_nan(is_taken, 1 / root_of(squares[i]));
   if constexpr (!Backward) {
     for (int i = 0; i < d; i++) weights[i] = job.root.inverse ? inverses[i] * inverses[i] * inverses[i] : inverses[i];
     weigh_rows(r, weights, a);
-    group.write(a.elements, d * d, operands.result);
     return is_taken;
   }
   // The table in linalg/roots.py, between two changes of basis.
-  Square g(d), half(d);
-  group.read(operands.result, d * d, g.elements);
   for (int i = 0; i < d; i++)
     for (int j = 0; j < d; j++) half[i][j] = sum_to(d, [&](int k) { return r[i][k] * (g[k][j] + g[j][k]); });
   for (int i = 0; i < d; i++)
@@ -38,21 +69,35 @@ BURES_INLINE Mask tiny_root(const Job& job, const Operands& operands, const Grou
     for (int j = 0; j < d; j++) half[i][j] = sum_to(d, [&](int k) { return g[i][k] * r[k][j]; });
   for (int i = 0; i < d; i++)
     for (int j = 0; j <= i; j++) g[i][j] = g[j][i] = sum_to(d, [&](int k) { return r[k][i] * half[k][j]; });
-  group.write(g.elements, d * d, operands.gradients[0]);
+  return is_taken;
+}
+
+template <bool Backward, class Size>
+BURES_INLINE Mask tiny_root(const Job& job, const Operands& operands, const Group& group, Size d) {
+  Square a(d), g(d);
+  group.read(operands.inputs[0], d * d, a.elements);
+  if constexpr (Backward) group.read(operands.result, d * d, g.elements);
+  Mask is_taken = symmetrize(a, job.rule.skew);
+  if constexpr (kRoom<Size> == 2)
+    is_taken = closed_form_root<Backward>(job, is_taken, a, g);
+  else
+    is_taken = rotated_root<Backward>(job, is_taken, a, g);
+  group.write((Backward ? g : a).elements, d * d, Backward ? operands.gradients[0] : operands.result);
   return is_taken;
 }
 
 // At 2 x 2, the product of M's singular values is a determinant and the sum of their squares a trace.
 template <bool Backward, class Size>
 BURES_INLINE Mask closed_form(double margin, Square<Size>& a, Square<Size>& b, Wide& value) {
-  auto determinant = [](const Square<Size>& x, double kept) { return x[0][0] * x[1][1] * (kept * kept) - x[0][1] * x[0][1]; };
-  const Mask is_taken = (a[0][0] > 0) & (b[0][0] > 0) & (determinant(a, 1 - margin) > 0) & (determinant(b, 1 - margin) > 0);
-  const Wide product = root_of(determinant(a, 1) * determinant(b, 1)), traces = a[0][0] + a[1][1] + b[0][0] + b[1][1];
+  const Mask is_taken =
+      (a[0][0] > 0) & (b[0][0] > 0) & (determinant(a, 1 - margin) > 0) & (determinant(b, 1 - margin) > 0);
+  const Wide product = root_of(determinant(a) * determinant(b)), traces = a[0][0] + a[1][1] + b[0][0] + b[1][1];
   const Wide nuclear = root_of(a[0][0] * b[0][0] + 2 * (a[0][1] * b[0][1] + product) + a[1][1] * b[1][1]);
   auto slope = [&](const Square<Size>& own, const Square<Size>& other) __attribute__((always_inline)) {
-    const Wide inverse = 1 / nuclear, ratio = product / determinant(own, 1);
+    const Wide inverse = 1 / nuclear, ratio = product / determinant(own);
     Square z(own.d);
-    z[0][0] = 1 - (other[0][0] + ratio * own[1][1]) * inverse, z[1][1] = 1 - (other[1][1] + ratio * own[0][0]) * inverse;
+    z[0][0] = 1 - (other[0][0] + ratio * own[1][1]) * inverse,
+    z[1][1] = 1 - (other[1][1] + ratio * own[0][0]) * inverse;
     z[0][1] = z[1][0] = (ratio * own[0][1] - other[0][1]) * inverse;
     return z;
   };
@@ -136,7 +181,12 @@ class TinyBatch {
 
   // `memory` is room for (d + 1) n vectors.
   BURES_INLINE TinyBatch(const Job& job, int side, const Tensor& values, const Group& group, Size d, Wide* memory)
-      : covariance(d), job_(job), n_(job.height(side)), weight_(job.rows.weights[side]), rows_(memory), scales_(memory + n_ * d) {
+      : covariance(d),
+        job_(job),
+        n_(job.height(side)),
+        weight_(job.rows.weights[side]),
+        rows_(memory),
+        scales_(memory + n_ * d) {
     group.read(values, n_ * d, rows_);
     for (int j = 0; j < d; j++) {
       const Wide sum = sum_to(n_, [&](int i) { return rows_[i * d + j] - rows_[j]; });
@@ -167,7 +217,8 @@ class TinyBatch {
     Wide sums[kRoom<Size>] = {}, g[kRoom<Size>];
     for (Index i = 0; i < n_; i++) {
       Wide* row = rows_ + i * d;
-      for (int j = 0; j < d; j++) g[j] = sum_to(d, [&](int k) { return covariance[j][k] * row[k]; }) * (2 * weight_ * upstream);
+      for (int j = 0; j < d; j++)
+        g[j] = sum_to(d, [&](int k) { return covariance[j][k] * row[k]; }) * (2 * weight_ * upstream);
       if (job_.rows.eps != 0) {
         const Wide radial = scales_[i] < 1 / job_.rows.eps ? sum_to(d, [&](int j) { return g[j] * row[j]; }) : Wide{};
         for (int j = 0; j < d; j++) g[j] = (g[j] - radial * row[j]) * scales_[i];
@@ -190,7 +241,8 @@ class TinyBatch {
 
 template <bool Backward, class Size>
 BURES_INLINE Mask tiny_rows(const Job& job, const Operands& operands, const Group& group, Size d, Wide* memory) {
-  TinyBatch x(job, 0, operands.inputs[0], group, d, memory), y(job, 1, operands.inputs[1], group, d, memory + (d + 1) * job.n);
+  TinyBatch x(job, 0, operands.inputs[0], group, d, memory),
+      y(job, 1, operands.inputs[1], group, d, memory + (d + 1) * job.n);
   Wide value;
   const Mask is_taken = tiny_distance<Backward>(job, job.rule.margin, x.covariance, y.covariance, value);
   if constexpr (!Backward) {

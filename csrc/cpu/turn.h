@@ -28,6 +28,18 @@ struct Cross {
   Index p, k, rank;
   double weight = 1;  // the distance is 1 - weight |M|_* of its traces
   double log_determinant = std::nan("");
+  // If one round resolves every singular value, M^T M is left here as a Spectrum and P is not made.
+  double* spectrum = nullptr;
+};
+
+// A definite matrix in tridiagonal form, with the range of its eigenvalues. A depth of 0 says that there is none.
+struct Spectrum {
+  double &top, &depth;
+  Tridiagonal t;
+
+  static constexpr Index kHead = 2;
+  static constexpr Index doubles(Index k) { return kHead + Tridiagonal::doubles(k); }
+  static Spectrum in(double* memory, Index k) { return {memory[0], memory[1], Tridiagonal::in(memory + kHead, k)}; }
 };
 
 // What rounding may add to an eigenvalue of M^T M, as a share of the largest.
@@ -57,16 +69,6 @@ inline double trusted_trace(const Tridiagonal& t, Census& census, const Cross& c
   return depth <= kRungs && error < 0.1 ? within(depth, 4 * error * std::sqrt(rung(depth))) : trace;
 }
 
-// F = T^(-1/2) or T^(1/2) in the original basis, for the eigenvalues that `rule` covers.
-inline void original_power(const Team& team, const Tridiagonal& t, double top, const Rule& rule, bool inverse,
-                           Matrix<double> f) {
-  {
-    Scratch scratch(team);
-    Resolvents(team, scratch, t, top, rule, inverse).power(team, f);
-  }
-  change_basis(team, t, f, Basis::kOriginal);
-}
-
 // `g` is room for X^T X.
 inline void tridiagonalize_gram(const Team& team, Matrix<double> x, Index p, Matrix<double> g, const Tridiagonal& t) {
   product(team, transposed(x), x.block(0, 0, p, x.columns), g, {}, Shape::kUpper);
@@ -88,7 +90,9 @@ inline double turn_in_rounds(const Team& team, const Cross& cross, const Aim& ai
   const int last_rung = rung_of(aim.last_span), rough_rung = rung_of(aim.rough_span);
   Scratch scratch(team);
   const Matrix<double> g = scratch.matrix<double>(k, k);
-  const Tridiagonal t = Tridiagonal::in(scratch.array<double>(Tridiagonal::doubles(k)), k);
+  const Spectrum spectrum =
+      Spectrum::in(cross.spectrum ? cross.spectrum : scratch.array<double>(Spectrum::doubles(k)), k);
+  const Tridiagonal& t = spectrum.t;
   Matrix<double> x = cross.m, places[2] = {};
   double nuclear = std::nan(""), reached = 1;
   for (int round = 0;; round++) {
@@ -96,6 +100,7 @@ inline double turn_in_rounds(const Team& team, const Cross& cross, const Aim& ai
     Census census(t);
     if (!(census.top > 1e-120) || !(census.top < 1e120)) {
       const double zero_or_nan = census.top < 1 ? 0 : std::nan("");
+      team.barrier();  // P may lie where T does
       if (out.data) fill(team, out, zero_or_nan);
       return zero_or_nan;
     }
@@ -103,6 +108,10 @@ inline double turn_in_rounds(const Team& team, const Cross& cross, const Aim& ai
     if (!out.data && !std::isnan(nuclear)) return nuclear;
     // A value that was in doubt is taken from P, and only the rough round's narrower span keeps that accurate.
     const int span = round == 0 && std::isnan(nuclear) ? 0 : last_rung, needed = census.depth(null, last_rung);
+    if (cross.spectrum && round == 0 && needed <= span) {
+      if (team.leads()) spectrum.top = census.top, spectrum.depth = needed;
+      return nuclear;
+    }
     const double floor = !std::isnan(nuclear) ? aim.floor : std::min(aim.floor, aim.value_error / k);
     const bool is_last = needed <= span || reached * std::sqrt(rung(span)) <= floor || round == 15;
     const int depth = census.safe_depth(std::min(needed, is_last ? last_rung : rough_rung));
@@ -141,7 +150,8 @@ inline void pack_columns(const Team& team, Factor factor, Index rank, const Inde
         const Index count = std::min(kWide, d - j);
         Wide block[kWide];
 #pragma GCC unroll 8
-        for (Index i = 0; i < kWide; i++) block[i] = top + i < rank ? load_wide(factor.r + (top + i) * d + j, count) : Wide{};
+        for (Index i = 0; i < kWide; i++)
+          block[i] = top + i < rank ? load_wide(factor.r + (top + i) * d + j, count) : Wide{};
         transpose_registers<double>(block);
 #pragma GCC unroll 8
         for (Index i = 0; i < kWide; i++)
@@ -150,7 +160,8 @@ inline void pack_columns(const Team& team, Factor factor, Index rank, const Inde
 }
 
 // `turn` of M = Ra Rb^T, for factors with norms of about 1. P is d x d.
-inline double meet(const Team& team, Factor a, Factor b, double weight, const Aim& aim, Tensor out) {
+inline double meet(const Team& team, Factor a, Factor b, double weight, const Aim& aim, Tensor out,
+                   double* spectrum = nullptr) {
   if ((out.is_transposed = a.rank() < b.rank())) std::swap(a, b);
   const Index d = a.d, p = std::max<Index>(a.rank(), 1), k = std::max<Index>(b.rank(), 1);
   Scratch scratch(team);
@@ -184,6 +195,7 @@ inline double meet(const Team& team, Factor a, Factor b, double weight, const Ai
       if (fraction < 1e-100) fraction = std::frexp(fraction, &exponent), exponents += exponent;
     }
     cross.log_determinant = std::log(fraction) + exponents * std::log(2.0);
+    cross.spectrum = spectrum;
   }
   return turn(team, cross, aim, out);
 }
