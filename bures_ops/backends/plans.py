@@ -8,6 +8,9 @@ from torch import Tensor
 
 from .operands import Aim, Cutoff, Preparation
 
+# A matrix whose negative part is a larger share of its norm gives NaN.
+NEGATIVE = 1e-2
+
 
 class RankRule(NamedTuple):
     """When a matrix input is definite, singular or refused. `linalg/factor.py` explains each number."""

@@ -14,14 +14,14 @@ from torch import Tensor
 
 from ..backends.interruptible import interruptible
 from ..backends.operands import Cutoff, Factor, wide_dtype
-from ..backends.plans import RankRule
+from ..backends.plans import NEGATIVE, RankRule
 from ..backends.reference import Backend
 from ..backends.scaling import frobenius
 from .polar import resolved_polar
 from .symmetric import diagonal, symmetric_part
 
-# A matrix whose skew or negative part is a larger share of its norm gives NaN.
-SKEW, NEGATIVE = 1e-4, 1e-2
+# A matrix whose skew part is a larger share of its norm gives NaN.
+SKEW = 1e-4
 # A variance below this share of the largest counts as zero.
 FAINTEST = 1e-32
 # Balancing stops this far short of unit diagonal, so that size and not rounding picks among equal pivots.

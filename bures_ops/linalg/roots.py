@@ -151,17 +151,22 @@ class Root(RootRoute):
         def fill(root: Tensor, projector: Tensor) -> list[Tensor]:
             return [root + frobenius(root) / root.shape[-1] * _null_projector(backend, projector)]
 
-        def across(z: Tensor, g: Tensor, filled: Tensor, projector: Tensor, least: Tensor) -> list[Tensor]:
-            inverse = sandwich(
-                backend, projector, _sylvester(backend, filled, 2 * symmetric_part(projector), least)
-            )
+        def solve(filled: Tensor, sources: Tensor, least: Tensor) -> list[Tensor]:
+            return [_sylvester(backend, filled, sources, least)]
+
+        def across(z: Tensor, g: Tensor, inverse: Tensor, projector: Tensor) -> list[Tensor]:
+            inverse = sandwich(backend, projector, inverse)
             cross = backend.matmul(inverse, g - backend.matmul(g, projector, dtype), dtype)
             return [sandwich(backend, projector, z) + (cross + cross.mT)]
 
         singular = diagonal(projector).sum(-1) < root.shape[-1] - 0.5
         (filled,) = backend.amend(singular, [root], fill, root, projector)
-        z = _sylvester(backend, filled, g, least)
-        return [backend.amend(singular, [z], across, z, g, filled, projector, least)[0].contiguous()]
+        # Only a singular root needs its inverse. As one more problem of the same solve it adds no launch.
+        wanted = torch.stack([torch.ones_like(singular), singular])
+        sources = torch.stack([g, projector + projector.mT])
+        filled, least = torch.stack([filled, filled]), torch.stack([least, least])
+        z, inverse = backend.amend(wanted, [sources], solve, filled, sources, least)[0]
+        return [backend.amend(singular, [z], across, z, g, inverse, projector)[0].clone()]
 
 
 class InverseRoot(RootRoute):
