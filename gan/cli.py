@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
+import inspect
+import re
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
 import torch
 import typer
-from torch._dynamo.exc import TorchDynamoException
 
+from gan.kinds.base import Kind
 from gan.system.console import plain_console
 from gan.system.errors import Interrupted, UserError
 from gan.system.runtime import STANDARD_EXTRACTOR
 
-RunArgument = Annotated[Path, typer.Argument(help="A run folder of gan.train.", show_default=False)]
+RunArgument = Annotated[
+    Path,
+    typer.Argument(help="A run folder of gan.train, or one of its checkpoint files.", show_default=False),
+]
 Device = Annotated[str, typer.Option(help="auto (the GPU if there is one), cpu, cuda or cuda:N.")]
 DataRoot = Annotated[
     Path | None,
@@ -30,7 +34,7 @@ Samples = Annotated[int | None, typer.Option(help="How many samples to score.", 
 ExtractorName = Annotated[
     str | None,
     typer.Option(
-        help="The network that scores colour images: the standard Inception, whose scores are FID and IS, "
+        help="The network that scores images: the standard Inception, whose scores are FID and IS, "
         "or a timm model such as timm/resnet18.a1_in1k.",
         show_default=f"the run's own, else {STANDARD_EXTRACTOR}",
     ),
@@ -39,6 +43,18 @@ ExtractorWeights = Annotated[
     Path | None,
     typer.Option(exists=True, dir_okay=False, help="The extractor's weights, in place of a download."),
 ]
+Network = Annotated[
+    str | None, typer.Option(help="For a run with a network of its own: its package.module:Class, to import.")
+]
+ArrayName = Annotated[
+    str | None, typer.Option(help="Which array of an .npz to take.", show_default="the training one")
+]
+PixelRange = Annotated[
+    tuple[float, float] | None,
+    typer.Option(
+        metavar="LOW HIGH", help="The values of black and white in your images.", show_default="from the data"
+    ),
+]
 
 
 def given(**options: Any) -> dict[str, Any]:
@@ -46,18 +62,47 @@ def given(**options: Any) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
 
 
-def command(function: Callable[..., None]) -> typer.Typer:
-    """A one-command app, in which a failure that the user can fix prints no traceback."""
+def require_extractor_applies(kind: Kind, extractor: str | None, weights: Path | None) -> None:
+    if (extractor or weights) and not kind.takes_extractor:
+        raise UserError(f"--extractor does not apply to {kind.config.data}, which is scored without one.")
 
-    @functools.wraps(function)
+
+def command(function: Callable[..., None], more: Sequence[inspect.Parameter] = ()) -> typer.Typer:
+    """A one-command app, in which a failure that the user can fix prints no traceback.
+
+    `more` are further options, which `function` takes as keywords.
+    """
+
     def guarded(**options: Any) -> None:
         try:
             function(**options)
-        except (UserError, OSError, torch.OutOfMemoryError, TorchDynamoException) as error:
-            message = str(error) if isinstance(error, Interrupted) else f"Error: {error}"
+        except Exception as error:
+            if (message := _explained(error, options)) is None:
+                raise
             plain_console(stderr=True).print(message, style="red", soft_wrap=True)
             raise typer.Exit(getattr(error, "exit_code", 1)) from None
 
+    named = [p for p in inspect.signature(function).parameters.values() if p.kind != p.VAR_KEYWORD]
+    guarded.__signature__ = inspect.Signature([*named, *more])  # type: ignore[attr-defined]
+    guarded.__name__, guarded.__doc__ = function.__name__, function.__doc__
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
     app.command(context_settings={"help_option_names": ["-h", "--help"]})(guarded)
     return app
+
+
+def _explained(error: Exception, options: dict[str, Any]) -> str | None:
+    if isinstance(error, Interrupted):
+        return str(error)
+    if isinstance(error, OSError) and error.filename and error.strerror:
+        return f"Error: {error.filename}: {error.strerror}."
+    if isinstance(error, UserError | OSError):
+        return f"Error: {error}"
+    # On a CPU, torch has no class of its own for this.
+    if isinstance(error, MemoryError | torch.OutOfMemoryError) or re.search(
+        r"can't allocate memory|not enough memory|bad_alloc", str(error)
+    ):
+        advice = " Lower --batch-size or --image-size." * ("image_size" in options)
+        return f"Error: out of memory.{advice} ({str(error) or type(error).__name__})"
+    if isinstance(error, RuntimeError) and options.get("compile"):
+        return f"Error: {error}\nThis was with --compile. Try without it."
+    return None

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
-from dataclasses import asdict, dataclass
+import re
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
-from gan.presets import NAMED_DATA, OWN_IMAGES, PRESETS, Preset
+from gan.data import arrays
+from gan.presets import NAMED_DATA, OWN_IMAGES, OWN_POINTS, PRESETS, Preset
 from gan.system.errors import UserError
 
 _LIMITS = {
@@ -15,18 +17,27 @@ _LIMITS = {
     "batch_size": (2, 65_536),
     "image_size": (8, 256),
     "seed": (0, 2**32 - 1),
-    "weight": (0, math.inf),
-    "critic_steps": (1, 1_000),
     "learning_rate": (0, math.inf),
+    "ema": (0, 0.999_999),
     "log_every": (1, 10**9),
     "score_samples": (2, 10**6),
     "score_every": (0, 10**9),
 }
 
 
-def flag(field: str) -> str:
-    """The command-line spelling of a field."""
-    return "--" + field.removeprefix("score_" if field == "score_samples" else "").replace("_", "-")
+def flag(name: str) -> str:
+    """The command-line spelling of a setting."""
+    return "--samples" if name == "score_samples" else "--" + name.replace("_", "-")
+
+
+def require_within(name: str, value: float | None, low: float, high: float) -> None:
+    if value is not None and not (low <= value <= high and math.isfinite(value)):
+        wanted = f"finite and at least {low}" if high == math.inf else f"from {low} to {high:,}"
+        raise UserError(f"{flag(name)} must be {wanted}, not {value}.")
+
+
+def is_own_network(network: str) -> bool:
+    return ":" in network
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,29 +47,40 @@ class Config(Preset):
     data: str
     network: str
     method: str = "bures"
-    weight: float | None = None  # None: the method's own lambda
-    critic_steps: int | None = None  # None: the method's own
     seed: int = 0
     amp: bool = False
+    array: str | None = None
+    pixel_range: tuple[float, float] | None = None
+    ema: float | None = None
+    init: str | None = None
+    options: dict[str, float] = field(default_factory=dict)  # the method's own
 
     def __post_init__(self) -> None:
-        for field, (low, high) in _LIMITS.items():
-            value = getattr(self, field)
-            if value is not None and not (low <= value <= high and math.isfinite(value)):
-                wanted = f"finite and at least {low}" if high == math.inf else f"from {low} to {high:,}"
-                raise UserError(f"{flag(field)} must be {wanted}, not {value}.")
+        for name, (low, high) in _LIMITS.items():
+            require_within(name, getattr(self, name), low, high)
 
     @property
-    def is_points(self) -> bool:
-        return self.image_size is None
+    def kind(self) -> str:
+        return "points" if self.image_size is None else "images"
 
     @property
     def sample_shape(self) -> tuple[int, ...]:
-        return (2,) if self.image_size is None else (3, self.image_size, self.image_size)
+        sides = () if self.image_size is None else (self.image_size, self.image_size)
+        return (self.channels or 3, *sides)
 
     @property
     def name(self) -> str:
-        return f"{Path(self.data).stem}-{self.network}-{self.method}-seed{self.seed}"
+        network = re.sub(r"\W", "_", self.network.rpartition(":")[2])
+        return f"{Path(self.data).stem}-{network}-{self.method}-seed{self.seed}"
+
+    def settings(self) -> dict[str, Any]:
+        """The fields, with the method's options among them."""
+        return {name: value for name, value in asdict(self).items() if name != "options"} | self.options
+
+    def changed(self, **choices: Any) -> Config:
+        """With other values for some `settings`."""
+        own = {item.name: choices.pop(item.name) for item in fields(self) if item.name in choices}
+        return replace(self, **own, options=self.options | choices)
 
 
 def locate_data(data: str) -> str:
@@ -73,16 +95,31 @@ def locate_data(data: str) -> str:
     return str(path.resolve())
 
 
+def preset_row(data: str, array: str | None) -> str:
+    """The name of the data in `PRESETS`."""
+    if data not in NAMED_DATA and not Path(data).is_dir():
+        return OWN_POINTS if len(arrays.choose(Path(data), array).shape) == 2 else OWN_IMAGES
+    if array is not None:
+        raise UserError(f"--array names an array in an .npz file, and {data} is not one.")
+    return data if data in NAMED_DATA else OWN_IMAGES
+
+
 def configure(data: str = "grid", network: str | None = None, **choices: Any) -> Config:
-    """The preset for `data` and `network`, overridden by `choices`."""
+    """The preset for `data` and `network`, overridden by `choices`. An own network takes the default row."""
     data = locate_data(data)
-    row = data if data in NAMED_DATA else OWN_IMAGES
+    row = preset_row(data, choices.get("array"))
     networks = [name for preset_data, name in PRESETS if preset_data == row]
     network = network or networks[0]
-    if network not in networks:
-        raise UserError(f"--network for {row} must be one of {', '.join(networks)}, not '{network}'.")
-    preset = PRESETS[row, network]
+    if network not in networks and not is_own_network(network):
+        raise UserError(
+            f"--network for {row} must be one of {', '.join(networks)}, or package.module:Class, "
+            f"not '{network}'."
+        )
+    preset = PRESETS[row, network if network in networks else networks[0]]
     resized = choices.get("image_size", preset.image_size) != preset.image_size
-    if resized and row in ("ring", "grid", "stacked-mnist"):
-        raise UserError(f"--image-size does not apply to {row}.")
-    return Config(data=data, network=network, **{**asdict(preset), **choices})
+    if resized and (preset.image_size is None or row == "stacked-mnist"):
+        hint = " An array of images has 3 or 4 dimensions, and this one has 2." * (row == OWN_POINTS)
+        raise UserError(f"--image-size does not apply to {row}.{hint}")
+    if choices.get("pixel_range") and row != OWN_IMAGES:
+        raise UserError(f"--pixel-range does not apply to {row}.")
+    return Config(data=data, network=network, **asdict(preset)).changed(**choices)

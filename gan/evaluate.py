@@ -7,11 +7,14 @@ from typing import Annotated
 from typer import Option
 
 from gan import cli
+from gan.kinds import kind_of
+from gan.kinds.base import Kind
 from gan.presets import NAMED_DATA
 from gan.run import checkpoint
 from gan.run.folder import RunFolder
-from gan.run.sampling import restore_generator
+from gan.run.sampling import Sampler
 from gan.run.scoring import Scorer
+from gan.system.console import note
 from gan.system.errors import UserError
 from gan.system.runtime import choose_device, choose_runtime
 
@@ -22,23 +25,58 @@ def evaluate(
     extractor: cli.ExtractorName = None,
     extractor_weights: cli.ExtractorWeights = None,
     data: Annotated[
-        Path | None, Option(exists=True, help="Where your own training images are now, if they moved.")
+        Path | None,
+        Option(exists=True, help="Where your own training data is now, or other data to score against."),
     ] = None,
+    array: cli.ArrayName = None,
+    pixel_range: cli.PixelRange = None,
+    network: cli.Network = None,
     data_root: cli.DataRoot = None,
     device: cli.Device = "auto",
 ) -> None:
-    """Score a run's latest checkpoint. The result goes to scores.json, and joins scores.jsonl."""
-    folder = RunFolder(run)
-    config, state = checkpoint.load(folder.checkpoint)
-    if data and config.data in NAMED_DATA:
-        raise UserError(f"--data is for runs on your own images, and this one is on {config.data}.")
-    config = replace(config, **cli.given(score_samples=samples, data=data and str(data.resolve())))
-    setup = state.get("setup")
-    runtime = choose_runtime(choose_device(device), data_root, extractor, extractor_weights, setup)
-    generator = restore_generator(config, state, runtime.device)
-    scores = Scorer(config, runtime).score(folder, state["step"], generator)
+    """Score a run. Every score joins scores.jsonl, and scores.json has the latest on its own data."""
+    run = run.expanduser()
+    saved = checkpoint.load(run)
+    folder = RunFolder(saved.path.parent)
+    changes = cli.given(data=data and str(data.resolve()), array=array, pixel_range=pixel_range)
+    if changes and saved.config.data in NAMED_DATA:
+        raise UserError(
+            f"--data, --array and --pixel-range are for runs on your own data, and this one is on "
+            f"{saved.config.data}. gan.score compares a run with anything."
+        )
+    config = saved.config.changed(**changes, **cli.given(score_samples=samples))
+    runtime = choose_runtime(
+        choose_device(device), data_root, extractor, extractor_weights, saved.state.get("setup")
+    )
+    kind = kind_of(config, replace(runtime, network=network), saved.state)
+    cli.require_extractor_applies(kind, extractor, extractor_weights)
+    sampler = Sampler(kind, saved.state)
+    try:
+        kind.load_scoring()
+    except UserError:
+        if runtime.extractor_is_chosen:
+            raise
+    else:  # otherwise the failure comes again as one part of the score, beside those that work
+        if cost := kind.scoring_cost():
+            note(cost)
+    own = _is_training_data(kind, saved)
+    latest = run.is_dir() or saved.path == folder.checkpoint
+    scores = Scorer(kind, folder).score(sampler, None if own else "other data", latest)
+    if not own:
+        note(f"That is not the data that the run trained on, so the score is only in {folder.score_history}.")
     if "errors" in scores:
         raise UserError("\n".join(scores["errors"]))
+
+
+def _is_training_data(kind: Kind, saved: checkpoint.Saved) -> bool:
+    """By content. Without a digest, by the path or, if the data has left that, by the count."""
+    if "data_digest" in saved.state:
+        return bool(saved.state["data_digest"] == kind.digest)
+    before, now = saved.config, kind.config
+    if before.data in NAMED_DATA:
+        return True
+    same_place = (now.data == before.data or not Path(before.data).exists()) and now.array == before.array
+    return same_place and saved.state["data_count"] in (None, len(kind.real))
 
 
 app = cli.command(evaluate)

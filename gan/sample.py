@@ -1,22 +1,26 @@
 """python -m gan.sample"""
 
+import zipfile
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
-import numpy as np
+from numpy.lib import format as npy
+from numpy.typing import NDArray
 from PIL import Image
 from typer import Option
 
+from bures_ops import atomic
 from gan import cli
-from gan.run import checkpoint, pictures
-from gan.run.folder import RunFolder
-from gan.run.sampling import generate, restore_generator
-from gan.system.console import say
+from gan.kinds import pictures
+from gan.run.sampling import Sampler, open_sampler
+from gan.system.console import progress, say
 from gan.system.errors import UserError
-from gan.system.files import first_unused, replacing
+from gan.system.files import first_unused, write_bytes
 from gan.system.runtime import choose_device
 
-MOST_IN_A_SHEET = 4_096
+# With Pillow's, the endings of files that someone may hope for. Any other is part of a folder's name.
+OTHER_FORMATS = (".npy", ".pt", ".pth", ".csv", ".txt", ".json", ".zip", ".svg")
 
 
 def sample(
@@ -34,37 +38,75 @@ def sample(
         Option(min=1, max=10**6, help="How many samples.", show_default="64 images or 3000 points"),
     ] = None,
     seed: Annotated[int, Option(min=0, max=2**32 - 1, help="Decides the latents.")] = 0,
+    network: cli.Network = None,
     device: cli.Device = "auto",
 ) -> None:
-    """Draw samples from a run's latest checkpoint."""
-    config, state = checkpoint.load(RunFolder(run).checkpoint)
-    count = count or pictures.picture_count(config)
-    out = out.expanduser() if out else first_unused(run / f"sample-seed{seed}", ".png")
-    kind = out.suffix.lower()
-    if kind not in (".png", ".npz") and (kind or config.is_points):
-        raise UserError(f"--out must end in .png or .npz, or for images have no ending: {out}")
-    if out.is_file() or (out.is_dir() and (kind or any(out.iterdir()))):
+    """Draw samples from a run."""
+    run = run.expanduser()
+    sampler = open_sampler(run, choose_device(device), network)
+    kind, folder = sampler.kind, run if run.is_dir() else run.parent
+    count = count or kind.picture_count
+    out = out.expanduser() if out else first_unused(folder / f"sample-seed{seed}", ".png")
+    ending = out.suffix.lower()
+    is_file = ending in (".png", ".npz")
+    if not is_file and not kind.has_file_per_sample:
+        raise UserError(f"--out must end in .png or .npz: {out}")
+    if not is_file and not out.is_dir() and ending in (*OTHER_FORMATS, *Image.registered_extensions()):
+        raise UserError(f"--out takes a .png, an .npz or a folder's name, not a {ending} file: {out}")
+    if out.is_file() or (out.is_dir() and (is_file or any(out.iterdir()))):
         raise UserError(f"{out} exists and would be overwritten. Change --out.")
-    among_data = Path(config.data).is_absolute() and out.resolve().is_relative_to(config.data)
-    if among_data and not out.resolve().is_relative_to(run.resolve()):
+    data = sampler.config.data
+    if (
+        Path(data).is_absolute()
+        and out.resolve().is_relative_to(data)
+        and not out.resolve().is_relative_to(folder.resolve())
+    ):
         raise UserError(
             f"{out} is inside the training data, where samples would pass for real. Change --out."
         )
-    if kind == ".png" and not config.is_points and count > MOST_IN_A_SHEET:
-        raise UserError(f"One picture holds at most {MOST_IN_A_SHEET:,} images. Use an .npz or a folder.")
+    if ending == ".png" and count > kind.most_in_a_picture:
+        raise UserError(
+            f"One picture holds at most {kind.most_in_a_picture:,} {sampler.config.kind}. Use an .npz."
+        )
 
-    samples = generate(restore_generator(config, state, choose_device(device)), config, count, seed).numpy()
-    (out.parent if kind else out).mkdir(parents=True, exist_ok=True)
-    if kind == ".png":
-        pictures.draw_samples(out, config, state["step"], samples)
-    elif kind == ".npz":
-        arrays: dict[str, Any] = {"points" if config.is_points else "images": samples}
-        with replacing(out) as stream:
-            np.savez(stream, **arrays)
+    (out.parent if is_file else out).mkdir(parents=True, exist_ok=True)
+    if ending == ".png":
+        write_bytes(out, kind.picture(sampler.step, sampler.view(count, seed)))
+    elif ending == ".npz":
+        _write_array(out, sampler.config.kind, count, _batches(sampler, count, seed))
     else:
-        for number, image in enumerate(samples):
-            Image.fromarray(image).save(out / f"{number:06d}.png")
-    say(f"{count:,} samples from step {state['step']:,}: {out}")
+        images = (image for batch in _batches(sampler, count, seed) for image in batch)
+        for number, image in enumerate(images):
+            with atomic.naming(path := out / f"{number:06d}.png"):
+                path.write_bytes(pictures.png(image))
+    averaged = " (averaged weights)" if sampler.config.ema else ""
+    say(f"{count:,} samples from step {sampler.step:,}{averaged}: {out}")
+
+
+def _batches(sampler: Sampler, count: int, seed: int) -> Iterator[NDArray]:
+    done = 0
+    with progress("Sampling", count) as report:
+        for batch in sampler.batches(count, seed):
+            yield batch.numpy()
+            report(done := done + len(batch), "")
+
+
+def _write_array(path: Path, name: str, count: int, batches: Iterator[NDArray]) -> None:
+    """What `np.savez` would write, one batch at a time."""
+    with (
+        atomic.replacing(path) as stream,
+        zipfile.ZipFile(stream, "w") as archive,
+        archive.open(f"{name}.npy", "w", force_zip64=True) as member,
+    ):
+        for number, batch in enumerate(batches):
+            if number == 0:
+                layout = {
+                    "descr": batch.dtype.str,
+                    "fortran_order": False,
+                    "shape": (count, *batch.shape[1:]),
+                }
+                npy.write_array_header_1_0(member, layout)
+            member.write(batch.tobytes())
 
 
 app = cli.command(sample)

@@ -3,19 +3,20 @@
 import os
 import re
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
 from gan import cli
+from gan.kinds import kind_of
 from gan.methods import METHODS
 from gan.paper import timing
 from gan.paper.published import TABLES, Case, chosen_cases
 from gan.paper.report import render
 from gan.paper.sweep import Sweep
-from gan.run.scoring import Scorer
-from gan.system.console import plain_console, say
+from gan.system.console import note, plain_console, say
 from gan.system.errors import UserError
 from gan.system.runtime import STANDARD_EXTRACTOR, choose_device, choose_runtime
 
@@ -67,6 +68,10 @@ def tables(
     runtime = replace(runtime, compile=compile)
     sweep = Sweep(out.expanduser(), runtime, cli.given(steps=steps, score_samples=samples, amp=amp), report)
     timed = table.scores == ("ms",)
+    due = [] if timed else [run for run in product(cases, names, seed_list) if sweep.is_due(*run)]
+    for place, run in enumerate(due, start=1):
+        note(f"Run {place:,} of the {len(due):,} that this table still needs.")
+        sweep.train(*run, later_runs=len(due) - place)
     measure = sweep.timing if timed else sweep.scores
     results = {c: {m: [measure(c, m, seed) for seed in seed_list] for m in names} for c in cases}
 
@@ -93,7 +98,7 @@ def _basis(sweep: Sweep, case: Case, timed: bool) -> tuple[str, bool]:
     length = f"{config.steps:,} steps" + (
         f" (the paper: {paper_steps:,})" if config.steps != paper_steps else ""
     )
-    extractor = Scorer(config, sweep.runtime).basis.get("extractor")
+    extractor = kind_of(config, sweep.runtime).basis().get("extractor")
     scored = f"{config.score_samples:,} samples" + (f", {extractor}" if extractor else "")
     return f"{length}{precision}, {scored}", extractor == STANDARD_EXTRACTOR
 

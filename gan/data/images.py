@@ -16,8 +16,8 @@ def to_pixels(samples: Tensor) -> Tensor:
     return (samples.float() * 127.5 + 127.5).round().clamp(0, 255).to(torch.uint8)
 
 
-class Images:
-    """`pixels` is (N, side, side, 3) uint8, in memory or mapped from disk. It moves to a GPU if it fits."""
+class ImageSource:
+    """`pixels` is (N, side, side, 1 or 3) uint8, in memory or on disk. It moves to a GPU if it fits."""
 
     def __init__(self, pixels: Tensor, device: torch.device, pixel_noise: bool = False) -> None:
         fits = device.type == "cuda" and pixels.nbytes < torch.cuda.mem_get_info(device)[0] // 2
@@ -37,7 +37,7 @@ class Images:
         return from_pixels(pixels)
 
 
-class StackedDigits(Images):
+class StackedSource(ImageSource):
     """`pixels` is (N, 28, 28). Each channel of each sample is a digit drawn afresh."""
 
     def pick(self, draws: Draws) -> Tensor:

@@ -1,4 +1,4 @@
-"""Ring and Grid: mixtures of Gaussians in the plane."""
+"""Batches from a table of points, and Ring and Grid: mixtures of Gaussians in the plane."""
 
 from __future__ import annotations
 
@@ -8,9 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gan.data.draws import Draws, seed_for
-
-TRAINING_POINTS = 10_000
+from gan.data.draws import Draws
 
 
 class Mixture(NamedTuple):
@@ -31,11 +29,9 @@ MIXTURES = {
 }
 
 
-class Points:
-    """A training set that is drawn once from a mixture."""
-
-    def __init__(self, name: str, seed: int, device: torch.device) -> None:
-        self.points = MIXTURES[name].sample(TRAINING_POINTS, seed_for("data", seed)).to(device)
+class PointSource:
+    def __init__(self, points: Tensor, device: torch.device) -> None:
+        self.points = points.to(device)
 
     def batch(self, draws: Draws) -> Tensor:
         return self.points.index_select(0, draws.indices(self.points))

@@ -40,7 +40,8 @@ def mnist(root: Path, train: bool = True) -> tuple[Tensor, Tensor]:
     return digits.data, digits.targets
 
 
-COLOUR_SETS: dict[str, Callable[[Path], NDArray[np.uint8]]] = {
+IMAGE_SETS: dict[str, Callable[[Path], NDArray[np.uint8]]] = {
+    "mnist": lambda root: mnist(root)[0].numpy()[..., None],
     "cifar10": lambda root: _open("CIFAR10", root, train=True).data,
     "cifar100": lambda root: _open("CIFAR100", root, train=True).data,
     "stl10": lambda root: _open("STL10", root, split="unlabeled").data.transpose(0, 2, 3, 1),

@@ -1,16 +1,20 @@
-"""The table of square RGB images that training draws from, in memory or on disk."""
+"""The table of square 8-bit images that training draws from, in memory or on disk."""
 
 from __future__ import annotations
 
+import hashlib
 import os
 import shutil
 import tempfile
+from collections.abc import Iterable
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
+from torch import Tensor
 
-from gan.system.console import progress, say
+from gan.system.console import note, progress
 from gan.system.errors import UserError
 from gan.system.files import cache_folder
 
@@ -30,55 +34,48 @@ def allocate(count: int, side: int) -> NDArray[np.uint8]:
             f"Streaming {count:,} images needs {size / 1e9:.1f} GB free in {folder}. "
             "Set XDG_CACHE_HOME to a folder on a larger disk."
         )
-    say(f"{count:,} images will stream from a temporary file of {size / 1e9:.1f} GB in {folder}.")
+    note(f"{count:,} images will stream from a temporary file of {size / 1e9:.1f} GB in {folder}.")
     with tempfile.TemporaryFile(dir=folder) as file:
         return np.memmap(file, np.uint8, "w+", shape=shape)
 
 
-def square_rgb(image: Image.Image, side: int) -> NDArray[np.uint8]:
-    """Transparency over white, the central square, and a Lanczos resize."""
+def fitted(image: Image.Image, side: int | None) -> NDArray[np.uint8]:
+    """(H, W, 1 or 3): transparency over white and, given a side, the central square resized by Lanczos."""
     if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return np.asarray(ImageOps.fit(image.convert("RGB"), (side, side), Image.Resampling.LANCZOS))
+        image = image if image.mode == "RGBA" else image.convert("RGBA")
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
+    if image.mode not in ("L", "RGB"):
+        image = image.convert("RGB")
+    if side:
+        image = ImageOps.fit(image, (side, side), Image.Resampling.LANCZOS)
+    return np.atleast_3d(np.asarray(image))
 
 
-def resized(images: NDArray[np.uint8], side: int) -> NDArray[np.uint8]:
-    """A table from grey, RGB or RGBA images with their channels last."""
-    if images.shape[1:] == (side, side, 3):
-        return np.ascontiguousarray(images)
-    table = allocate(len(images), side)
-    with progress("Resizing", len(images)) as report:
-        for row, image in enumerate(images):
-            table[row] = square_rgb(Image.fromarray(image), side)
-            report(row + 1, "")
-    return table
+def fitted_array(pixels: NDArray[np.uint8], side: int | None) -> NDArray[np.uint8]:
+    if pixels.shape[2] != 4 and (side is None or pixels.shape[:2] == (side, side)):
+        return pixels
+    return fitted(Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels), side)
 
 
-def as_bytes(values: NDArray) -> NDArray[np.uint8]:
-    """Pixel values in any of the usual ranges, as 0 to 255. Raises ValueError for any other range."""
-    if values.dtype.kind not in "buif":
-        raise ValueError(f"its values are {values.dtype}, not real numbers")
-    low, high = float(values.min()), float(values.max())
-    if not np.isfinite([low, high]).all():
-        raise ValueError("it holds NaN or infinite values")
-    # Resampling overshoots a little, so a slightly negative value does not mean the range -1 to 1.
-    if low >= -0.1 and high <= (1.001 if values.dtype.kind != "f" else 1.2):
-        offset, scale = 0, 255.0
-    elif -1.2 <= low <= -0.4 and high <= 1.2:
-        offset, scale = 1, 127.5
-    elif values.dtype == np.uint8:
-        return values
-    # Below 32 the values are more likely standardised or scaled features than very dark pictures.
-    elif low >= 0 and 32 <= high < 255.5:
-        offset, scale = 0, 1.0
-    elif low >= 0 and values.dtype.kind == "u" and values.dtype.itemsize == 2 and high > 255:
-        if high < 4096:
-            raise ValueError(f"its 16-bit values end at {high:g}; scale 10- or 12-bit data to 0 to 1")
-        offset, scale = 0, 1 / 257
-    else:
-        raise ValueError(f"its values run from {low:g} to {high:g}, not 0 to 255, 0 to 1 or -1 to 1")
-    result = np.empty(values.shape, np.uint8)
-    for start in range(0, len(values), 256):
-        part = values[start : start + 256].astype(np.float32)
-        result[start : start + 256] = ((part + offset) * scale).round().clip(0, 255)
-    return result
+def collect(images: Iterable[NDArray[np.uint8]], most: int, side: int, channels: int | None) -> Tensor:
+    """Up to `most` fitted images as (N, side, side, C). Unless told, C is 1 if no image has colour."""
+    table, count, grey = allocate(most, side), 0, channels != 3
+    with progress("Reading images", most) as report:
+        for image in images:
+            if grey and image.shape[2] == 3 and (image != image[..., :1]).any():
+                if channels == 1:
+                    raise UserError("This run is on grey images, and these have colour.")
+                grey = False
+            table[count] = image
+            count += 1
+            report(count, "")
+    pixels = torch.from_numpy(table[:count, ..., : 1 if grey else 3])
+    return pixels if isinstance(table, np.memmap) else pixels.contiguous()
+
+
+def digest(rows: Tensor) -> str:
+    """Names a data set by its content."""
+    content = hashlib.sha256(repr(tuple(rows.shape)).encode())
+    for part in rows.split(256):
+        content.update(part.contiguous().cpu().numpy().data)
+    return content.hexdigest()[:16]

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from gan.config import Config
+from dataclasses import replace
+
+from gan.config import Config, flag, require_within
 from gan.methods.alt_bures import AltBuresGan
-from gan.methods.base import Method
+from gan.methods.base import Method, Option
 from gan.methods.bures import BuresGan
 from gan.methods.frobenius import FrobeniusGan
 from gan.methods.gdpp import Gdpp
@@ -32,12 +34,20 @@ METHODS: dict[str, type[Method]] = {
 }
 
 
-def method_for(config: Config) -> type[Method]:
+def owners(option: str) -> dict[str, Option]:
+    """An option as each method that has it declares it."""
+    return {name: method.options[option] for name, method in METHODS.items() if option in method.options}
+
+
+def with_options(config: Config) -> Config:
+    """`config` with every option of its method checked and spelled out, so that a run keeps them."""
     if config.method not in METHODS:
         raise UserError(f"--method must be one of {', '.join(METHODS)}, not '{config.method}'.")
     method = METHODS[config.method]
-    if config.weight is not None and method.default_weight is None:
-        raise UserError(f"--weight does not apply to {config.method}, which has no lambda.")
-    if config.critic_steps is not None and method.default_critic_steps is None:
-        raise UserError(f"--critic-steps does not apply to {config.method}, which has no critic.")
-    return method
+    for name, value in config.options.items():
+        if name not in method.options:
+            raise UserError(
+                f"{flag(name)} does not apply to {config.method}, only to {', '.join(owners(name))}."
+            )
+        require_within(name, value, method.options[name].low, method.options[name].high)
+    return replace(config, options=method.settings_for(config))

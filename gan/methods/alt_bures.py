@@ -11,6 +11,8 @@ from gan.methods.standard import StandardGan
 
 
 class AltBuresGan(BuresTerm, StandardGan):
+    uses_features = True
+
     def phases(self) -> list[Phase]:
         return [Phase(self.match_features, {"bures": ("generator",)}), *super().phases()]
 

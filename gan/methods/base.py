@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import ClassVar, NamedTuple
@@ -29,9 +30,22 @@ MOVE_G: dict[str, tuple[str, ...]] = {"generator": ("generator",)}
 MOVE_D: dict[str, tuple[str, ...]] = {"discriminator": ("discriminator",)}
 
 
+class Option(NamedTuple):
+    """A setting that a method owns. It becomes a flag of `gan.train`, of the type of its default."""
+
+    meaning: str
+    default: float
+    on_points: float | None = None  # the default there, if it differs
+    low: float = 0
+    high: float = math.inf
+
+    def default_for(self, config: Config) -> float:
+        return self.on_points if self.on_points is not None and config.kind == "points" else self.default
+
+
 class Method(ABC):
-    default_weight: ClassVar[float | None] = None  # the lambda that --weight overrides, if there is one
-    default_critic_steps: ClassVar[int | None] = None  # likewise for --critic-steps
+    options: ClassVar[dict[str, Option]] = {}
+    uses_features: ClassVar[bool] = False  # the discriminator's, beside its logits
     differentiated_twice: ClassVar[tuple[str, ...]] = ()  # networks that torch.compile must leave alone
 
     def __init__(self, config: Config, networks: Networks, optimizers: dict[str, Adam]) -> None:
@@ -40,7 +54,11 @@ class Method(ABC):
         self.optimizers = optimizers
         self.generator = networks["generator"]
         self.discriminator = networks["discriminator"]
-        self.weight = (self.default_weight or 0.0) if config.weight is None else config.weight
+        self.settings = self.settings_for(config)
+
+    @classmethod
+    def settings_for(cls, config: Config) -> dict[str, float]:
+        return {name: option.default_for(config) for name, option in cls.options.items()} | config.options
 
     @staticmethod
     def build(architecture: Architecture) -> Networks:

@@ -7,7 +7,7 @@ from functools import cached_property
 from torch import Tensor, nn
 
 import bures_ops
-from gan.methods.standard import StandardGan
+from gan.methods.standard import DiverseGan
 from gan.system import ranks
 
 
@@ -23,6 +23,5 @@ class BuresTerm:
         return term
 
 
-class BuresGan(BuresTerm, StandardGan):
-    default_weight = 1.0
+class BuresGan(BuresTerm, DiverseGan):
     term_name = "bures"

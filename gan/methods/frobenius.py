@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from gan.methods.standard import StandardGan
+from gan.methods.standard import DiverseGan
 from gan.system import ranks
 
 
@@ -24,8 +24,7 @@ def frobenius_term(phi_real: Tensor, phi_fake: Tensor) -> Tensor:
     return ((x @ x.mT).square() + (y @ y.mT).square() - 2 * (x @ y.mT).square()).sum((-2, -1))
 
 
-class FrobeniusGan(StandardGan):
-    default_weight = 1.0
+class FrobeniusGan(DiverseGan):
     term_name = "frobenius"
 
     def diversity(self, phi_real: Tensor, phi_fake: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize, pad
 
-from gan.methods.standard import StandardGan
+from gan.methods.standard import DiverseGan
 from gan.system import ranks
 
 # Eigenvalues, and gaps between them, below this count as zero. Rows have unit norm, so it needs no scale.
@@ -59,8 +59,7 @@ def gdpp_term(phi_real: Tensor, phi_fake: Tensor) -> Tensor:
     return (1e-4 * (fake_values - real_values).square().mean(-1) - structure).float()
 
 
-class Gdpp(StandardGan):
-    default_weight = 1.0
+class Gdpp(DiverseGan):
     term_name = "gdpp"
 
     def diversity(self, phi_real: Tensor, phi_fake: Tensor) -> Tensor:

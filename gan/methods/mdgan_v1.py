@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from gan.data.draws import Draws
 from gan.methods.base import (
@@ -17,21 +17,6 @@ from gan.methods.base import (
     squared_error,
 )
 from gan.networks.base import Architecture
-
-
-def reconstruct(networks: Networks, real: Tensor) -> Tensor:
-    """G(E(x)). Samples use G's running statistics, which must follow the prior and not E's wider codes."""
-    generator = networks["generator"]
-    norms = [layer for layer in generator.modules() if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d)]
-    tracking = [norm for norm in norms if norm.track_running_stats]
-    for norm in tracking:
-        norm.track_running_stats = False
-    try:
-        rebuilt: Tensor = generator(networks["encoder"](real))
-    finally:
-        for norm in tracking:
-            norm.track_running_stats = True
-    return rebuilt
 
 
 class MdganV1(Method):
@@ -59,5 +44,5 @@ class MdganV1(Method):
         return {"generator": fooling_loss(self.discriminator(self._fake)[0]) + self._regulariser()}
 
     def _regulariser(self) -> Tensor:
-        rebuilt = reconstruct(self.networks, self._real)
+        rebuilt = self.generator(self.networks["encoder"](self._real))
         return 0.2 * squared_error(self._real, rebuilt) + 0.4 * fooling_loss(self.discriminator(rebuilt)[0])

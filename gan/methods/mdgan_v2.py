@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import ClassVar
+
 import torch
 
 from gan.data.draws import Draws
@@ -11,17 +13,17 @@ from gan.methods.base import (
     Losses,
     Method,
     Networks,
+    Option,
     Phase,
     fooling_loss,
     separating_loss,
     squared_error,
 )
-from gan.methods.mdgan_v1 import reconstruct
 from gan.networks.base import Architecture
 
 
 class MdganV2(Method):
-    default_weight = 0.01
+    options: ClassVar = {"weight": Option("Lambda", 0.01)}
 
     @staticmethod
     def build(architecture: Architecture) -> Networks:
@@ -41,17 +43,17 @@ class MdganV2(Method):
 
     def judge_manifold(self, draws: Draws) -> Losses:
         self._real, judge = draws.real(), self.networks["manifold_discriminator"]
-        self._rebuilt = reconstruct(self.networks, self._real)
+        self._rebuilt = self.generator(self.networks["encoder"](self._real))
         real_logits, rebuilt_logits = judge(self._real)[0], judge(self._rebuilt.detach())[0]
         return {"manifold_discriminator": separating_loss(real_logits, rebuilt_logits)}
 
     def fit_manifold(self, draws: Draws) -> Losses:
         fooling = fooling_loss(self.networks["manifold_discriminator"](self._rebuilt)[0])
-        return {"autoencoder": squared_error(self._real, self._rebuilt) + self.weight * fooling}
+        return {"autoencoder": squared_error(self._real, self._rebuilt) + self.settings["weight"] * fooling}
 
     def judge_diffusion(self, draws: Draws) -> Losses:
         with torch.no_grad():
-            rebuilt = reconstruct(self.networks, draws.real())
+            rebuilt = self.generator(self.networks["encoder"](draws.real()))
         self._fake = self.generator(draws.latents())
         rebuilt_logits, fake_logits = (self.discriminator(x)[0] for x in (rebuilt, self._fake.detach()))
         return {"discriminator": separating_loss(rebuilt_logits, fake_logits)}

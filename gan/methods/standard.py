@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gan.data.draws import Draws
-from gan.methods.base import MOVE_D, MOVE_G, Losses, Method, Phase, fooling_loss, separating_loss
+from gan.methods.base import MOVE_D, MOVE_G, Losses, Method, Option, Phase, fooling_loss, separating_loss
 
 
 class StandardGan(Method):
@@ -56,4 +56,11 @@ class StandardGan(Method):
         if self.term_name is None:
             return {"generator": fooling / 2 if self.config.alternate else fooling}
         term = self.diversity(phi_real, phi_fake)
-        return {"generator": (fooling + self.weight * term) / 2, self.term_name: term}
+        return {"generator": (fooling + self.settings["weight"] * term) / 2, self.term_name: term}
+
+
+class DiverseGan(StandardGan):
+    """Adds `diversity` to the generator's loss."""
+
+    options: ClassVar = {"weight": Option("Lambda", 1.0)}
+    uses_features = True

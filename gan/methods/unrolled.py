@@ -37,7 +37,7 @@ class UnrolledGan(Method):
 
     def _logits(self, theta: Tensor, x: Tensor) -> Tensor:
         """D(x) with the flat weights `theta` in place of its own."""
-        own = dict(self.discriminator.named_parameters())
+        own = {name: p for name, p in self.discriminator.named_parameters() if p.requires_grad}
         parts = theta.split([p.numel() for p in own.values()])
         weights = {name: part.view(p.shape) for (name, p), part in zip(own.items(), parts, strict=True)}
         logits: Tensor = functional_call(self.discriminator, weights, (x,), tie_weights=False)[0]

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+from typing import ClassVar
+
 import torch
 
 from gan.data.draws import Draws
-from gan.methods.base import MOVE_D, MOVE_G, Losses, Method, Networks, Phase
+from gan.methods.base import MOVE_D, MOVE_G, Losses, Method, Networks, Option, Phase
 from gan.networks.base import Architecture
 
 
 class WganGp(Method):
-    default_weight = 10.0
-    default_critic_steps = 5
+    # On points the usual 10 and 5 never gather clusters, and the authors of BuresGAN swap them too.
+    options: ClassVar = {
+        "weight": Option("Lambda", 10.0, on_points=5.0),
+        "critic_steps": Option("The critic's steps to each of G's", 5, on_points=10, low=1, high=1_000),
+    }
     differentiated_twice = ("discriminator",)
 
     @staticmethod
@@ -20,7 +25,7 @@ class WganGp(Method):
         return {"generator": generator, "discriminator": architecture.discriminator(with_batch_norm=False)}
 
     def phases(self) -> list[Phase]:
-        critic_steps = self.config.critic_steps or self.default_critic_steps
+        critic_steps = int(self.settings["critic_steps"])
         return [Phase(self.critic_losses, MOVE_D)] * critic_steps + [Phase(self.generator_losses, MOVE_G)]
 
     def critic_losses(self, draws: Draws) -> Losses:
@@ -33,7 +38,7 @@ class WganGp(Method):
         # With no batch norm, one pass over both batches equals two.
         real_scores, fake_scores = self.discriminator(torch.cat([real, fake]))[0].chunk(2)
         return {
-            "discriminator": (fake_scores - real_scores).mean() + self.weight * penalty,
+            "discriminator": (fake_scores - real_scores).mean() + self.settings["weight"] * penalty,
             "penalty": penalty,
         }
 

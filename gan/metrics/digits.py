@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
 from gan.data import published
+from gan.data.draws import layers_seeded
 from gan.data.images import from_pixels
 from gan.metrics.precision import full_float32
 from gan.networks.classifier import digit_classifier
-from gan.run.checkpoint import read_tensors
 from gan.system.console import progress, say
-from gan.system.errors import UserError
-from gan.system.files import cache_folder, replacing
+from gan.system.errors import Damaged, UserError
+from gan.system.files import cache_folder, read_tensors, write_tensors
 
 REQUIRED_ACCURACY = 0.984
 MAX_EPOCHS = 10
@@ -33,17 +34,16 @@ def classify(classifier: nn.Module, pixels: Tensor) -> Tensor:
 def cached_classifier(data_root: Path, device: torch.device) -> tuple[nn.Module, float]:
     """The classifier and its accuracy on the 10,000 test digits."""
     path = cache_folder() / "mnist-classifier-1.pt"
-    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
-        torch.manual_seed(0)
+    with layers_seeded(0, device):
         classifier = digit_classifier().to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        if not path.exists():
-            accuracy = _fit(classifier, data_root, device)
-            with replacing(path) as stream:
-                torch.save({"weights": classifier.state_dict(), "accuracy": accuracy}, stream)
-            say(f"The MNIST classifier reached {accuracy:.2%} on the test digits. It is kept in {path}.")
-    saved = read_tensors(path)
-    classifier.load_state_dict(saved["weights"])
-    return classifier, saved["accuracy"]
+        with suppress(FileNotFoundError, Damaged):
+            saved = read_tensors(path)
+            classifier.load_state_dict(saved["weights"])
+            return classifier, saved["accuracy"]
+        accuracy = _fit(classifier, data_root, device)
+    write_tensors(path, {"weights": classifier.state_dict(), "accuracy": accuracy})
+    say(f"The MNIST classifier reached {accuracy:.2%} on the test digits. It is kept in {path}.")
+    return classifier, accuracy
 
 
 @full_float32()

@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
-from gan.run.checkpoint import read_tensors
 from gan.system.errors import UserError
+from gan.system.files import read_tensors
 from gan.system.runtime import STANDARD_EXTRACTOR
 
 # From uint8 images (n, 3, H, W) to features, and logits if the network has a classifier.
-Extractor = Callable[[Tensor], tuple[Tensor, Tensor | None]]
+Extractor = nn.Module
 
 STANDARD_SHA256 = "6726825d"  # how the digest of the published weights begins, as in their file name
 
@@ -29,6 +28,14 @@ def label(name: str, weights: Path | None) -> str:
         return name
     digest = hashlib.sha256(weights.read_bytes()).hexdigest()[:8]
     return name if (name, digest) == (STANDARD_EXTRACTOR, STANDARD_SHA256) else f"{name}@{digest}"
+
+
+def fingerprint(extractor: Extractor) -> str:
+    """A digest of the weights themselves: what a name stands for can change with the library or the hub."""
+    digest = hashlib.sha256()
+    for tensor in extractor.state_dict().values():
+        digest.update(tensor.double().cpu().contiguous().numpy().data)
+    return digest.hexdigest()
 
 
 def load(name: str, weights: Path | None, device: torch.device) -> Extractor:
@@ -60,26 +67,29 @@ def _standard_inception(weights: Path | None, device: torch.device) -> Extractor
     return extractor
 
 
+class _TimmModel(nn.Module):
+    def __init__(self, model: Any, inputs: dict[str, Any]) -> None:
+        super().__init__()
+        self.model, self.size = model, inputs["input_size"][1:]
+        self.mean, self.std = (nn.Buffer(torch.tensor(inputs[key])[:, None, None]) for key in ("mean", "std"))
+
+    def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor | None]:
+        images = interpolate(pixels / 255, self.size, mode="bilinear", antialias=True)
+        maps = self.model.forward_features((images - self.mean) / self.std)
+        logits = self.model.forward_head(maps) if self.model.num_classes else None
+        return self.model.forward_head(maps, pre_logits=True), logits
+
+
 def _timm_model(name: str, weights: Path | None, device: torch.device) -> Extractor:
     import timm
     from timm.data.config import resolve_model_data_config
 
     overlay = None if weights is None else {"file": str(weights)}
     try:
-        model: Any = timm.create_model(name, pretrained=True, pretrained_cfg_overlay=overlay)
+        model = timm.create_model(name, pretrained=True, pretrained_cfg_overlay=overlay)
     except Exception as error:
         raise UserError(
-            f"The timm model '{name}' could not be loaded: {error}\n"
-            "Check its name, or pass its weights file as --extractor-weights."
+            f"--extractor '{name}' is not {STANDARD_EXTRACTOR}, and could not be loaded as a timm model: "
+            f"{str(error)[:300]}\nCheck its name, or pass its weights file as --extractor-weights."
         ) from error
-    inputs = resolve_model_data_config(model.eval().to(device))
-    mean, std = (torch.tensor(inputs[key], device=device)[:, None, None] for key in ("mean", "std"))
-
-    def extract(pixels: Tensor) -> tuple[Tensor, Tensor | None]:
-        images = interpolate(pixels / 255, inputs["input_size"][1:], mode="bilinear", antialias=True)
-        maps = model.forward_features((images - mean) / std)
-        return model.forward_head(maps, pre_logits=True), model.forward_head(
-            maps
-        ) if model.num_classes else None
-
-    return extract
+    return _TimmModel(model, resolve_model_data_config(model)).eval().to(device)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
+
 import torch
 from torch import Tensor
 from torch.nn.functional import conv2d, normalize, pad
@@ -12,6 +14,9 @@ SMALLEST_SIDE = 16
 PATCH = 7
 PATCHES_PER_IMAGE = 64
 DIRECTIONS = 147
+PIXELS_AT_ONCE = 1 << 16
+BINS = 4_096
+BIN_WIDTH = 0.006  # a standardised patch has length sqrt(147), so the bins hold every projection
 
 
 def _blur(images: Tensor) -> Tensor:
@@ -43,24 +48,33 @@ def _patches(level: Tensor, random: torch.Generator) -> Tensor:
     return (rows - mean) / std.clamp_min(0.01)
 
 
-def _projections(pixels: Tensor, directions: Tensor, random: torch.Generator) -> list[Tensor]:
-    """For each level, a matrix with one row for each direction and one column for each patch."""
-    parts = []
-    for batch in pixels.split(250):
-        levels = laplacian_pyramid(batch.to(directions.device).permute(0, 3, 1, 2).double())
-        parts.append([(directions @ _patches(level.float(), random).T).cpu() for level in levels])
-    return [torch.cat(level, dim=1) for level in zip(*parts, strict=True)]
+def projections(batches: Iterable[Tensor], seed: int, device: torch.device) -> Iterator[Tensor]:
+    """For a few images at a time: (levels, directions, patches). Grey counts as three equal channels."""
+    directions = torch.randn(DIRECTIONS, 3 * PATCH**2, generator=torch.Generator().manual_seed(0))
+    directions, random = normalize(directions, dim=1).to(device), torch.Generator().manual_seed(seed)
+    for batch in batches:
+        for part in batch.split(max(1, min(64, PIXELS_AT_ONCE // batch.shape[1] ** 2))):
+            levels = laplacian_pyramid(part.to(device).permute(0, 3, 1, 2).expand(-1, 3, -1, -1).double())
+            yield torch.stack([directions @ _patches(level.float(), random).T for level in levels])
 
 
 @full_float32()
-def sliced_wasserstein(real: Tensor, fake: Tensor, device: torch.device) -> float:
-    """100 times the mean over levels, for two equally large sets of pixels (N, side, side, 3)."""
-    random = torch.Generator().manual_seed(0)
-    directions = normalize(torch.randn(DIRECTIONS, 3 * PATCH**2, generator=random), dim=1).to(device)
-    levels = zip(_projections(real, directions, random), _projections(fake, directions, random), strict=True)
-    gaps = []
-    for real_level, fake_level in levels:
-        real_level.numpy().sort()
-        fake_level.numpy().sort()
-        gaps.append(float(real_level.sub_(fake_level).abs_().mean()))
-    return 100 * sum(gaps) / len(gaps)
+def distributions(batches: Iterable[Tensor], seed: int, device: torch.device) -> Tensor:
+    """The distribution function of each level and direction, for pixels (n, side, side, 1 or 3).
+
+    Histograms take the place of sorting, which would have to hold every patch.
+    """
+    counts = None
+    for values in projections(batches, seed, device):
+        if counts is None:
+            counts = torch.zeros(*values.shape[:2], BINS, dtype=torch.int32, device=device)
+        bins = (values / BIN_WIDTH + BINS // 2).round_().long()
+        counts.scatter_add_(2, bins, counts.new_ones(()).expand(bins.shape))
+    assert counts is not None
+    totals = counts.cumsum(2)
+    return totals / totals[..., -1:]
+
+
+def sliced_wasserstein(first: Tensor, second: Tensor) -> float:
+    """100 times the mean over levels and directions of the area between two `distributions`."""
+    return 100 * BIN_WIDTH * float((first - second).abs().sum(2).mean())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
@@ -37,8 +38,26 @@ class JointDiscriminator(nn.Module):
         return logits
 
 
-class Architecture(ABC):
-    """Builds fresh networks for samples of one shape. The defaults are those for images."""
+class Architecture(Protocol):
+    """Builds fresh networks for samples of one shape, as a method asks for them."""
+
+    memory_format: torch.memory_format
+
+    def generator(self) -> nn.Module: ...
+
+    def discriminator(self, pack: int = 1, with_batch_norm: bool = True) -> nn.Module: ...
+
+    def encoder(self) -> nn.Module: ...
+
+    def reconstructor(self) -> nn.Module: ...
+
+    def joint_discriminator(self) -> nn.Module: ...
+
+
+class Family(ABC):
+    """An architecture that makes all its parts from a generator and a body. The defaults suit images."""
+
+    memory_format = torch.channels_last
 
     def __init__(self, shape: tuple[int, ...], latent_size: int) -> None:
         self.shape = shape
@@ -59,7 +78,7 @@ class Architecture(ABC):
         """MDGAN's encoder (Tables 18, 20 and 22)."""
         widths = (3, 64, 128) if self.side <= 48 else (3, 64, 128, 256)
         layers: list[nn.Module] = []
-        for inputs, outputs in zip((3, *widths), widths, strict=False):
+        for inputs, outputs in zip((self.shape[0], *widths), widths, strict=False):
             stride = 1 if outputs == widths[-1] else 2
             layers += [conv(inputs, outputs, stride=stride), nn.ReLU(), batch_norm(outputs)]
         flat = widths[-1] * halved(self.side, len(widths) - 1) ** 2

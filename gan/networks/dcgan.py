@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from gan.networks.base import Architecture
+from gan.networks.base import Family
 from gan.networks.layers import batch_norm, conv, dense, glorot, halved
 
 
@@ -26,8 +26,8 @@ LAYOUTS = {
 }
 
 
-class Dcgan(Architecture):
-    def __init__(self, shape: tuple[int, ...], latent_size: int, network: str) -> None:
+class Dcgan(Family):
+    def __init__(self, shape: tuple[int, ...], latent_size: int, network: str = "dcgan") -> None:
         super().__init__(shape, latent_size)
         if network == "dcgan":
             network = "cifar" if self.side <= 48 else "stl"
@@ -41,7 +41,7 @@ class Dcgan(Architecture):
         flat = widths[0] * side**2
         layers = [dense(self.latent_size, flat, bias), nn.ReLU(), batch_norm(flat, spatial=False)]
         layers.append(nn.Unflatten(1, (widths[0], side, side)))
-        for inputs, outputs, stride in zip(widths, (*widths[1:], 3), strides, strict=True):
+        for inputs, outputs, stride in zip(widths, (*widths[1:], self.shape[0]), strides, strict=True):
             doublings -= stride == 2
             # A stride-2 layer gives an odd side, unless the output is padded.
             even = stride == 2 and halved(self.side, doublings) % 2 == 0

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
+
+from gan.system.errors import UserError
 
 Layer = TypeVar("Layer", nn.Linear, nn.Conv2d, nn.ConvTranspose2d)
 
@@ -32,3 +34,22 @@ def batch_norm(width: int, spatial: bool = True) -> nn.Module:
 def halved(side: int, times: int) -> int:
     """A side after `times` convolutions of stride 2."""
     return -(-side // (1 << times))
+
+
+def batch_norms(network: nn.Module) -> list[Any]:
+    kinds = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
+    return [layer for layer in network.modules() if isinstance(layer, kinds)]
+
+
+def load_weights(network: nn.Module, weights: dict[str, Tensor], name: str) -> None:
+    """Loads all of `weights`, or none."""
+    ours, theirs = (
+        {key: tuple(t.shape) for key, t in state.items()} for state in (network.state_dict(), weights)
+    )
+    for key in ours | theirs:
+        if ours.get(key) != theirs.get(key):
+            raise UserError(
+                f"The stored {name} does not fit: its {key} is {theirs.get(key, 'missing')}, "
+                f"and the network's is {ours.get(key, 'missing')}."
+            )
+    network.load_state_dict(weights)

@@ -1,4 +1,4 @@
-"""The networks for Ring and Grid (Tables 12 and 13)."""
+"""The networks for points, as on Ring and Grid (Tables 12 and 13)."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gan.networks.base import Architecture, Discriminator, JointDiscriminator
+from gan.networks.base import Discriminator, Family, JointDiscriminator
 from gan.networks.layers import dense
 
 WIDTH = 128
@@ -36,16 +36,16 @@ class Tanh(nn.Module):
         return x.tanh()
 
 
-class Mlp(Architecture):
+class Mlp(Family):
     def generator(self) -> nn.Module:
         hidden, _ = self.body(self.latent_size)
-        return nn.Sequential(*hidden, dense(WIDTH, 2))
+        return nn.Sequential(*hidden, dense(WIDTH, self.shape[0]))
 
     def body(self, channels: int, with_batch_norm: bool = False) -> tuple[nn.Sequential, int]:
         return nn.Sequential(dense(channels, WIDTH), Tanh(), dense(WIDTH, WIDTH), Tanh()), WIDTH
 
     def encoder(self) -> nn.Module:
-        return nn.Sequential(dense(2, WIDTH), Tanh(), dense(WIDTH, self.latent_size))
+        return nn.Sequential(dense(self.shape[0], WIDTH), Tanh(), dense(WIDTH, self.latent_size))
 
     def joint_discriminator(self) -> JointDiscriminator:
-        return JointDiscriminator(nn.Identity(), Discriminator(*self.body(self.latent_size + 2)))
+        return JointDiscriminator(nn.Identity(), Discriminator(*self.body(self.latent_size + self.shape[0])))

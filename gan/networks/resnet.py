@@ -6,7 +6,7 @@ import math
 
 from torch import Tensor, nn
 
-from gan.networks.base import Architecture
+from gan.networks.base import Family
 from gan.networks.layers import conv, dense
 from gan.system.errors import UserError
 
@@ -56,7 +56,7 @@ def _discriminator_residual() -> list[nn.Module]:
     return [*_group_norm_relu(), _conv3(), *_group_norm_relu(), _conv3()]
 
 
-class ResNet(Architecture):
+class ResNet(Family):
     def __init__(self, shape: tuple[int, ...], latent_size: int) -> None:
         super().__init__(shape, latent_size)
         self.ups = 3 if self.side <= 48 else 4
@@ -68,7 +68,9 @@ class ResNet(Architecture):
         side = self.side >> self.ups
         start = dense(self.latent_size, WIDTH * side**2), nn.Unflatten(1, (WIDTH, side, side))
         blocks = [_up_block() for _ in range(self.ups)]
-        return nn.Sequential(*start, *blocks, *_batch_norm_relu(), conv(WIDTH, 3, kernel=3), nn.Tanh())
+        return nn.Sequential(
+            *start, *blocks, *_batch_norm_relu(), conv(WIDTH, self.shape[0], kernel=3), nn.Tanh()
+        )
 
     def body(self, channels: int, with_batch_norm: bool) -> tuple[nn.Module, int]:
         blocks = [_down_block(channels, [_conv3(channels), nn.ReLU(), _conv3()])]

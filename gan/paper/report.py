@@ -7,9 +7,9 @@ import statistics
 from rich import box
 from rich.table import Table as RichTable
 
+from gan.kinds.base import Scores
 from gan.paper.published import Case, Table
 from gan.paper.sweep import DIVERGED
-from gan.run.scoring import Scores
 
 _COLUMNS = {  # heading, factor, decimals
     "modes": ("modes", 1, 1),

@@ -7,16 +7,19 @@ from pathlib import Path
 from typing import Any
 
 from gan.config import Config, configure
+from gan.kinds import kind_of
+from gan.kinds.base import Scores
+from gan.methods import METHODS, with_options
 from gan.paper import timing
 from gan.paper.published import Case
 from gan.run import checkpoint
 from gan.run.folder import RunFolder
-from gan.run.scoring import Scorer, Scores
+from gan.run.scoring import Scorer
 from gan.system.console import say, warn
 from gan.system.errors import Diverged, UserError
-from gan.system.files import read_rows, write_rows
+from gan.system.files import read_rows, write_bytes, write_rows
 from gan.system.runtime import Runtime
-from gan.training import loop
+from gan.training import start
 
 DIVERGED: Scores = {"diverged": True}
 
@@ -30,43 +33,57 @@ class Sweep:
 
     def config(self, case: Case, method: str, seed: int) -> Config:
         size = {"batch_size": case.batch_size} if case.batch_size else {}
-        return configure(case.data, case.network, method=method, seed=seed, **size, **self.overrides)
+        return with_options(
+            configure(case.data, case.network, method=method, seed=seed, **size, **self.overrides)
+        )
 
     def folder(self, case: Case, config: Config) -> Path:
         """Tables that share a case share its runs. Runs of another length or precision lie apart."""
         steps = f"-{config.steps}steps" if config.steps != configure(case.data, case.network).steps else ""
         return self.out / f"{case.name}{steps}{'-amp' * config.amp}" / f"{config.method}-seed{config.seed}"
 
+    def scorer(self, case: Case, method: str, seed: int) -> Scorer:
+        config = self.config(case, method, seed)
+        return Scorer(kind_of(config, self.runtime), RunFolder(self.folder(case, config)))
+
+    def is_due(self, case: Case, method: str, seed: int) -> bool:
+        """Whether the run has work left. One with other settings in its place is refused."""
+        scorer = self.scorer(case, method, seed)
+        config, run = scorer.kind.config, scorer.run
+        if run.started:
+            _require_same(run, config)
+        return not (self.report_only or scorer.known(config.steps) or (run.path / "diverged").exists())
+
+    def train(self, case: Case, method: str, seed: int, later_runs: int) -> None:
+        scorer = self.scorer(case, method, seed)
+        config, run = scorer.kind.config, scorer.run
+        try:
+            if config.score_every:
+                scorer.kind.load_scoring()
+        except UserError as error:
+            raise UserError(f"This table needs scores during training, which would fail: {error}") from None
+        saved = checkpoint.load(run.path) if run.started else None
+        try:
+            start.train(config, run, self.runtime, saved, later_runs=later_runs)
+        except Diverged as error:
+            warn(str(error))
+            write_bytes(run.path / "diverged", f"{error}\n".encode())
+
     def scores(self, case: Case, method: str, seed: int) -> Scores | None:
         """The finished run's scores; None if it has not run or could not be scored."""
-        config = self.config(case, method, seed)
-        run = RunFolder(self.folder(case, config))
-        scorer, started, diverged = (
-            Scorer(config, self.runtime),
-            run.checkpoint.exists(),
-            run.path / "diverged",
-        )
-        if started:
-            _require_same(run, config)
-        if not scorer.known(run, config.steps) and not self.report_only and not diverged.exists():
-            if obstacle := scorer.obstacle_to_best():
-                raise UserError(f"This table needs scores during training, which would fail: {obstacle}")
-            try:
-                loop.train(config, run, self.runtime, resume=started)
-            except Diverged as error:
-                warn(str(error))
-                diverged.write_text(f"{error}\n", encoding="utf-8")
-        if scores := scorer.known(run, config.steps):
-            if missed := scorer.missed_steps(run):
-                warn(f"{run.path}: its best score leaves out {len(missed)} steps with no such score.")
+        scorer = self.scorer(case, method, seed)
+        if scores := scorer.known(scorer.kind.config.steps):
+            if missed := scorer.missed_steps():
+                warn(f"{scorer.run.path}: its best score leaves out {len(missed)} steps with no such score.")
             return scores | scores.get("best", {})
-        return DIVERGED if diverged.exists() else None
+        return DIVERGED if (scorer.run.path / "diverged").exists() else None
 
     def timing(self, case: Case, method: str, seed: int) -> Scores | None:
         config, path = self.config(case, method, seed), self.out / "timings.jsonl"
         steps = self.overrides.get("steps", timing.TIMED_STEPS)
         key = {"case": case.name, "method": method, "seed": seed, "steps": steps, "amp": config.amp}
         key["hardware"] = timing.hardware(self.runtime)
+        key |= {name: v for name, v in config.options.items() if v != METHODS[method].options[name].default}
         row = next((row for row in read_rows(path) if key.items() <= row.items()), None)
         if row is None and not self.report_only:
             row = key | {"ms": timing.milliseconds_per_step(config, self.runtime, steps)}
@@ -76,9 +93,7 @@ class Sweep:
 
 
 def _require_same(run: RunFolder, config: Config) -> None:
-    saved, state = checkpoint.load(run.checkpoint)
-    if checkpoint.method_has_changed(saved, state):
-        raise UserError(f"{run.path} was trained by an older {saved.method}. Move it, or change --out.")
-    different = [field for field, value in vars(config).items() if getattr(saved, field) != value]
-    if different := [field for field in different if field != "score_samples"]:
-        raise UserError(f"{run.path} holds a run with another {different[0]}. Move it, or change --out.")
+    saved = with_options(checkpoint.load(run.path).config).settings()
+    for name, value in config.settings().items():
+        if saved.get(name) != value and name != "score_samples":
+            raise UserError(f"{run.path} holds a run with another {name}. Move it, or change --out.")

@@ -7,7 +7,7 @@ import time
 import torch
 
 from gan.config import Config
-from gan.data import load_source
+from gan.kinds import kind_of
 from gan.system.runtime import Runtime
 from gan.training.trainer import Trainer
 
@@ -25,7 +25,9 @@ def hardware(runtime: Runtime) -> str:
 
 
 def milliseconds_per_step(config: Config, runtime: Runtime, steps: int) -> float:
-    trainer = Trainer(config, load_source(config, runtime), runtime.device)
+    kind = kind_of(config, runtime)
+    source = kind.load()
+    trainer = Trainer(kind.config, source, runtime.device)
     if runtime.compile:
         trainer.compile()
 

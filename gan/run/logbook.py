@@ -1,64 +1,63 @@
-"""What a run records as it goes: the loss log, TensorBoard events and snapshots. Only rank 0 writes."""
+"""What a run records as it goes: the loss log, TensorBoard events, snapshots and pictures."""
 
 from __future__ import annotations
 
-from pathlib import Path
+from typing import Any
 
-import numpy as np
-from PIL import Image
-from torch import nn
-from torch.utils.tensorboard import SummaryWriter
+from numpy.typing import NDArray
 
-from gan.config import Config
 from gan.data.draws import seed_for
-from gan.run import pictures
+from gan.kinds import pictures
+from gan.kinds.base import Kind
+from gan.run.events import Events
 from gan.run.folder import RunFolder
-from gan.run.sampling import generate
-from gan.system.files import append_row, read_rows, replacing, write_rows
+from gan.run.sampling import Sampler
+from gan.system.console import warn
+from gan.system.files import append_row, read_rows, write_bytes, write_json, write_rows
+
+PANELS = 6
+SETTLING_ROWS = 256  # fewer than for a score: enough for the eye, and a save stays quick
 
 
 class Logbook:
-    def __init__(self, run: RunFolder, config: Config, step: int) -> None:
+    def __init__(self, run: RunFolder, kind: Kind, step: int) -> None:
         """Open the records at `step`, dropping rows that a run which never stopped would not have."""
-        self.run = run
-        self.config = config
-        self.suffix = ".npy" if config.is_points else ".png"
-        kept = [
-            row for row in read_rows(run.log) if row["step"] <= step and row["step"] % config.log_every == 0
-        ]
-        write_rows(run.log, kept)
-        self.events = SummaryWriter(str(run.tensorboard.resolve()), purge_step=step + 1 if step else None)
+        self.run, self.kind = run, kind
+        every = kind.config.log_every
+        write_json(run.config, kind.config.settings())
+        write_rows(
+            run.log, [row for row in read_rows(run.log) if row["step"] <= step and row["step"] % every == 0]
+        )
+        for later, path in run.snapshot_files().items():
+            if later > step:
+                path.unlink()
+        self.events = Events(run.tensorboard, step)
 
     def losses(self, step: int, means: dict[str, float]) -> None:
         append_row(self.run.log, {"step": step} | {name: float(f"{v:.7g}") for name, v in means.items()})
-        self.scalars("loss", step, means)
+        self.events.scalars("loss", step, means)
 
-    def scalars(self, group: str, step: int, values: dict[str, float]) -> None:
-        for name, value in values.items():
-            self.events.add_scalar(f"{group}/{name}", value, step)
+    def snapshot(self, state: dict[str, Any]) -> None:
+        """Keep the samples of the run's fixed latents, for a trainer's `state`."""
+        kind, step = self.kind, state["step"]
+        seed = seed_for("pictures", kind.config.seed)
+        view = Sampler(kind, state, SETTLING_ROWS).view(kind.picture_count, seed)
+        content = kind.view_bytes(view)
+        write_bytes(self.run.snapshots / f"{step:07d}{kind.view_suffix}", content)
+        if kind.view_suffix == ".png":
+            self.events.image(step, content, *view.shape[:2])
 
-    def snapshot(self, step: int, generator: nn.Module) -> None:
-        """Keep the samples of the run's fixed latents."""
-        samples = self._fixed_samples(generator)
-        with replacing(self.run.snapshots / f"{step:07d}{self.suffix}") as stream:
-            if self.config.is_points:
-                np.save(stream, samples)
-            else:
-                sheet = pictures.tile(samples)
-                Image.fromarray(sheet).save(stream, "PNG")
-                self.events.add_image("samples", sheet, step, dataformats="HWC")
-
-    def draw(self, step: int, generator: nn.Module) -> None:
-        pictures.draw_samples(self.run.samples_picture, self.config, step, self._fixed_samples(generator))
-        pictures.draw_progress(self.run.progress_picture, self.config, self._snapshots())
-
-    def close(self) -> None:
-        self.events.close()
-
-    def _fixed_samples(self, generator: nn.Module) -> np.ndarray:
-        count, seed = pictures.picture_count(self.config), seed_for("pictures", self.config.seed)
-        return generate(generator, self.config, count, seed).numpy()
-
-    def _snapshots(self) -> dict[int, Path]:
-        paths = self.run.snapshots.glob(f"*{self.suffix}")
-        return {int(path.stem): path for path in paths if path.stem.isdecimal()}
+    def draw(self) -> None:
+        """The last snapshot, and up to six from first to last, closer together early on."""
+        files = self.run.snapshot_files()
+        steps = sorted(files)
+        if len(steps) > PANELS:
+            steps = [steps[max(i, round((len(steps) - 1) * (i / (PANELS - 1)) ** 2))] for i in range(PANELS)]
+        views: dict[int, NDArray] = {}
+        for step in steps:
+            try:
+                views[step] = self.kind.read_view(files[step])
+            except (OSError, ValueError, EOFError):
+                warn(f"{files[step]} is damaged, and left out of the pictures.")
+        write_bytes(self.run.samples_picture, self.kind.picture(max(views), views[max(views)]))
+        write_bytes(self.run.progress_picture, pictures.panels(self.kind.draw, views))

@@ -1,39 +1,80 @@
-"""Samples from a generator, live or saved."""
+"""Samples from a trainer's state, live or saved."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor, nn
+from numpy.typing import NDArray
+from torch import Tensor
 
-from gan.config import Config
-from gan.data.images import to_pixels
+from gan.data.draws import layers_seeded, seed_for
+from gan.kinds import kind_of
+from gan.kinds.base import Kind
 from gan.networks import architecture
+from gan.networks.layers import batch_norms, load_weights
+from gan.run import checkpoint
+from gan.system.errors import UserError
+from gan.system.runtime import Runtime
+
+BATCH_SIZE = 64
+SETTLING_ROWS = 1_024
 
 
-def restore_generator(config: Config, state: dict[str, Any], device: torch.device) -> nn.Module:
-    generator = architecture(config).generator()
-    generator.load_state_dict(state["networks"]["generator"])
-    return generator.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload,no-any-return]
+class Sampler:
+    """A copy of the generator, with the averaged weights if there are any, and fresh batch-norm statistics.
+
+    The running statistics of training lag some hundred steps behind the weights, and never fit an average.
+    """
+
+    def __init__(self, kind: Kind, state: dict[str, Any], settling_rows: int = SETTLING_ROWS) -> None:
+        self.kind, self.config, self.device = kind, kind.config, kind.runtime.device
+        self.step: int = state["step"]
+        with layers_seeded(0, self.device):
+            family = architecture(self.config, kind.runtime.network)
+            self.generator = family.generator()
+        load_weights(self.generator, state["networks"]["generator"] | state.get("average", {}), "generator")
+        self.generator.to(self.device, memory_format=family.memory_format).eval()  # type: ignore[call-overload]
+        norms = batch_norms(self.generator)
+        tracking = [norm for norm in norms if norm.track_running_stats]
+        # A layer that normalises by batch statistics needs whole batches of the size it trained on.
+        self.batch_size = BATCH_SIZE if tracking == norms else self.config.batch_size
+        if tracking:
+            for norm in tracking:
+                norm.reset_running_stats()
+                norm.train().momentum = None
+            for _ in self._outputs(settling_rows, seed_for("statistics", self.config.seed)):
+                pass
+            self.generator.eval()
+
+    def batches(self, count: int, seed: int) -> Iterator[Tensor]:
+        """Points (n, k) or pixels (n, side, side, C), on the CPU. A larger count extends a smaller."""
+        for output in self._outputs(count, seed):
+            if not output.isfinite().all():
+                raise UserError(f"The generator of step {self.step:,} gives values that are not finite.")
+            yield self.kind.finished(output)
+
+    def scored(self, count: int) -> Iterator[Tensor]:
+        """The samples that scores are computed on."""
+        return self.batches(count, seed_for("scores", self.config.seed))
+
+    def view(self, count: int, seed: int) -> NDArray:
+        samples = torch.cat([self.kind.finished(output) for output in self._outputs(count, seed)])
+        return np.asarray(self.kind.view(samples))
+
+    def _outputs(self, count: int, seed: int) -> Iterator[Tensor]:
+        random = torch.Generator().manual_seed(seed)
+        for start in range(0, count, self.batch_size):
+            latents = torch.randn(self.batch_size, self.config.latent_size, generator=random)
+            with torch.no_grad(), layers_seeded(seed_for("layers", seed) + start, self.device):
+                output = self.generator(latents.to(self.device))
+            yield output[: count - start]
 
 
-@torch.no_grad()
-def generate(generator: nn.Module, config: Config, count: int, seed: int) -> Tensor:
-    """Points (count, 2) or pixels (count, side, side, 3), on the CPU. A larger count extends a smaller."""
-    device = next(generator.parameters()).device
-    random = torch.Generator().manual_seed(seed)
-    # The ResNets normalise by batch statistics, so they need whole batches of the size they trained on.
-    size = config.batch_size if config.network.startswith("resnet") else 64
-    was_training = generator.training
-    generator.eval()
-    try:
-        shape = config.sample_shape if config.is_points else (*config.sample_shape[1:], 3)
-        samples = torch.empty(count, *shape, dtype=torch.float32 if config.is_points else torch.uint8)
-        for part in samples.split(size):
-            # `forward` skips the compiled version, which would have to compile again for eval mode.
-            batch = generator.forward(torch.randn(size, config.latent_size, generator=random).to(device))
-            part.copy_((batch if config.is_points else to_pixels(batch).permute(0, 2, 3, 1))[: len(part)])
-    finally:
-        generator.train(was_training)
-    return samples
+def open_sampler(path: Path, device: torch.device, network: str | None = None) -> Sampler:
+    """Of a run folder or a checkpoint file. `network` is --network, which a run with its own one needs."""
+    _, config, state = checkpoint.load(path.expanduser())
+    return Sampler(kind_of(config, Runtime(device, network=network), state), state)

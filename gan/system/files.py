@@ -2,36 +2,64 @@
 
 from __future__ import annotations
 
+import io
 import itertools
 import json
 import os
+import zipfile
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
+
+import torch
 
 from bures_ops import atomic
-from gan.system.errors import UserError
+from gan.system.errors import Damaged, UserError
 
 
 def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "bures-ops"
 
 
-def replacing(path: Path) -> AbstractContextManager[IO[bytes]]:
-    """The library's atomic write, into a folder that may not exist yet."""
+def write_bytes(path: Path, content: bytes, keep_as: Path | None = None) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    return atomic.replacing(path)
+    with atomic.replacing(path, keep_as) as stream:
+        stream.write(content)
+
+
+def write_tensors(path: Path, value: Any, keep_as: Path | None = None) -> None:
+    # Through memory, because torch reports a full disk as a RuntimeError that does not say so.
+    content = io.BytesIO()
+    torch.save(value, content)
+    write_bytes(path, content.getvalue(), keep_as)
+
+
+def read_tensors(path: Path) -> Any:
+    """The content of a torch file, read without running any code from it."""
+    with path.open("rb") as stream:
+        try:
+            # torch writes checksums, and never checks them.
+            if zipfile.is_zipfile(stream) and (member := zipfile.ZipFile(stream).testzip()):
+                raise zipfile.BadZipFile(member)
+            stream.seek(0)
+            return torch.load(stream, map_location="cpu", weights_only=True)
+        except MemoryError:
+            raise
+        except Exception as error:  # a damaged file fails in the zip reader or the unpickler, in many ways
+            raise Damaged(f"{path} is damaged, or holds more than tensors and plain values.") from error
 
 
 def write_json(path: Path, value: Any) -> None:
-    with replacing(path) as stream:
-        stream.write(json.dumps(value, indent=2).encode() + b"\n")
+    write_bytes(path, json.dumps(value, indent=2).encode() + b"\n")
+
+
+def append_bytes(path: Path, content: bytes) -> None:
+    with atomic.naming(path), path.open("ab") as stream:
+        stream.write(content)
 
 
 def append_row(path: Path, row: dict[str, Any]) -> None:
-    with atomic.naming(path), path.open("a", encoding="utf-8") as stream:
-        stream.write(json.dumps(row) + "\n")
+    append_bytes(path, json.dumps(row).encode() + b"\n")
 
 
 def read_rows(path: Path) -> list[dict[str, Any]]:
@@ -48,8 +76,7 @@ def read_rows(path: Path) -> list[dict[str, Any]]:
 
 
 def write_rows(path: Path, rows: list[dict[str, Any]]) -> None:
-    with replacing(path) as stream:
-        stream.writelines(json.dumps(row).encode() + b"\n" for row in rows)
+    write_bytes(path, b"".join(json.dumps(row).encode() + b"\n" for row in rows))
 
 
 def numbered(stem: Path, suffix: str = "") -> Iterator[Path]:

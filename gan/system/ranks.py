@@ -42,14 +42,14 @@ def joined(device: torch.device) -> Iterator[None]:
 
 
 def from_first(action: Callable[[], T]) -> T:
-    """Run `action` on rank 0 alone and give every rank its result or its UserError."""
+    """Run `action` on rank 0 alone and give every rank its result, or its failure as a UserError."""
     if count() == 1:
         return action()
     outcome: list[Any] = [None, None]
     if index() == 0:
         try:
             outcome[0] = action()
-        except UserError as error:
+        except (UserError, OSError) as error:
             outcome[1] = str(error)
     dist.broadcast_object_list(outcome, device=torch.device("cpu"))
     if outcome[1] is not None:

@@ -24,7 +24,14 @@ class Runtime:
     score: bool = True
     extractor: str = STANDARD_EXTRACTOR
     extractor_weights: Path | None = None
-    data_may_differ: bool = False  # from what a resumed run trained on
+    network: str | None = None  # --network as typed: the only name that is ever imported
+
+    @property
+    def extractor_is_chosen(self) -> bool:
+        return self.extractor != STANDARD_EXTRACTOR or self.extractor_weights is not None
+
+    def network_flag(self) -> list[str]:
+        return ["--network", self.network] if self.network and ":" in self.network else []
 
     def flags(self) -> list[str]:
         """The options that no checkpoint remembers."""
@@ -34,6 +41,7 @@ class Runtime:
             + ["--compile"] * self.compile
             + ["--no-score"] * (not self.score)
         )
+        flags += self.network_flag()
         return flags + (["--save-every", str(self.save_every)] if self.save_every else [])
 
     def setup(self) -> dict[str, str | None]:

@@ -9,28 +9,33 @@ from torch import Tensor
 from torch.optim import Adam
 
 from gan.config import Config
-from gan.data.draws import Draws, Source, seed_for
-from gan.methods import method_for
+from gan.data.draws import Draws, Source, layers_seeded, seed_for
+from gan.methods import METHODS
 from gan.methods.base import Losses, Phase
 from gan.networks import architecture
+from gan.networks.layers import load_weights
 from gan.system import ranks
+from gan.training.average import Average
 
 
 class Trainer:
-    def __init__(self, config: Config, source: Source, device: torch.device) -> None:
+    def __init__(
+        self, config: Config, source: Source, device: torch.device, network: str | None = None
+    ) -> None:
+        """`network` is --network, which a config with the user's own one needs."""
         self.config = config
         self.device = device
         self.step = 0
-        self.draws = Draws(source, config, device)
-        method = method_for(config)
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed_for("weights", config.seed))
-            self.networks = method.build(architecture(config))
+        self.draws = Draws(source, config.batch_size, config.latent_size, config.seed, device)
+        method = METHODS[config.method]
+        family = architecture(config, network, method.uses_features)
+        with layers_seeded(seed_for("weights", config.seed), device):
+            self.networks = method.build(family)
         self.parameters: dict[str, list[Tensor]] = {}
         self.optimizers: dict[str, Adam] = {}
-        for name, network in self.networks.items():
-            network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-            self.parameters[name] = list(network.parameters())
+        for name, module in self.networks.items():
+            module.to(device, memory_format=family.memory_format)  # type: ignore[call-overload]
+            self.parameters[name] = [p for p in module.parameters() if p.requires_grad]
             self.optimizers[name] = Adam(
                 self.parameters[name],
                 config.learning_rate,
@@ -40,14 +45,15 @@ class Trainer:
             )
         self.method = method(config, self.networks, self.optimizers)
         self.phases = self.method.phases()
+        self.average = Average(self.networks["generator"], config.ema) if config.ema else None
+        self._compiled = False
 
     def compile(self, **options: Any) -> None:
         """Compile the networks in place, which leaves the names in a checkpoint as they are."""
-        # G's and D's losses both run backward through one pass of D, so its buffers cannot be reused.
-        torch._functorch.config.donated_buffer = False
+        self._compiled = True
         for name, network in self.networks.items():
             if name not in self.method.differentiated_twice:
-                network.compile(**options)
+                network.compile(dynamic=False, **options)
 
     def advance(self) -> Losses:
         """Take one step and return its losses, still on the device. A repeated phase reports its last."""
@@ -61,6 +67,8 @@ class Trainer:
         for phase in self.phases:
             losses |= self.run_phase(phase)
         self.step += 1
+        if self.average:
+            self.average.update(self.step)
         return losses
 
     def run_phase(self, phase: Phase) -> Losses:
@@ -70,8 +78,10 @@ class Trainer:
         gradients: list[Tensor] = []
         for position, (loss, names) in enumerate(phase.moves.items(), start=1):
             parameters = [p for name in names for p in self.parameters[name]]
+            # A compiled backward that first runs without keeping its graph can never keep it, and D's must.
+            keep = self._compiled or position < len(phase.moves)
             gradients += torch.autograd.grad(
-                losses[loss], parameters, retain_graph=position < len(phase.moves)
+                losses[loss], parameters, retain_graph=keep, materialize_grads=True
             )
             moved += parameters
         for p, gradient in zip(moved, ranks.mean_of_each(gradients), strict=True):
@@ -95,12 +105,15 @@ class Trainer:
             "step": self.step,
             "networks": {name: network.state_dict() for name, network in self.networks.items()},
             "optimizers": {name: adam.state_dict()["state"] for name, adam in self.optimizers.items()},
+            "average": self.average.weights if self.average else {},
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.step = state["step"]
         for name, network in self.networks.items():
-            network.load_state_dict(state["networks"][name])
+            load_weights(network, state["networks"][name], name)
             # The hyperparameters come from the config, so the file does not depend on torch's version.
             adam = self.optimizers[name]
             adam.load_state_dict({**adam.state_dict(), "state": state["optimizers"][name]})
+        if self.average:
+            self.average.load(state["average"])

@@ -2,15 +2,16 @@
 
 import json
 import os
-from dataclasses import asdict
+import subprocess
+import sys
 from pathlib import Path
 
 import torch
 
-from gan.config import Config
-from gan.data.images import Images
-from gan.data.points import Points
-from gan.presets import PRESETS
+from gan.config import configure
+from gan.data.images import ImageSource
+from gan.kinds import kind_of
+from gan.system.runtime import Runtime
 from gan.training.trainer import Trainer
 
 CPU = torch.device("cpu")
@@ -31,13 +32,36 @@ FAMILIES = {
 
 def small_trainer(method, family="mlp", device=CPU, **choices):
     data, network, side = FAMILIES[family]
-    settings = asdict(PRESETS[data, network]) | {"image_size": side, "batch_size": 4} | choices
-    config = Config(data=data, network=network, method=method, **settings)
+    config = configure(data, network).changed(method=method, image_size=side, **{"batch_size": 4} | choices)
     if side is None:
-        return Trainer(config, Points(data, 0, device), device)
+        return Trainer(config, kind_of(config, Runtime(device)).load(), device)
     random = torch.Generator().manual_seed(0)
-    pixels = torch.randint(256, (50, side, side, 3), dtype=torch.uint8, generator=random)
-    return Trainer(config, Images(pixels, device, config.pixel_noise), device)
+    pixels = torch.randint(256, (50, side, side, config.channels), dtype=torch.uint8, generator=random)
+    return Trainer(config, ImageSource(pixels, device, config.pixel_noise), device)
+
+
+def load(data, side=8, **choices):
+    """The table that a run would train on."""
+    return kind_of(configure(str(data), image_size=side, **choices), Runtime()).real.numpy()
+
+
+def given(pixels):
+    """Samples for a kind's measures."""
+    return lambda count: iter([torch.as_tensor(pixels[:count])])
+
+
+class Projection(torch.nn.Module):
+    """An extractor whose features and logits are the first ten values, and which counts its images."""
+
+    num_features = 10
+
+    def __init__(self):
+        super().__init__()
+        self.scale, self.seen = torch.nn.Buffer(torch.ones(())), 0
+
+    def forward(self, images):
+        self.seen += len(images)
+        return (self.scale * images.flatten(1)[:, :10].double(),) * 2
 
 
 def flat_weights(network):
@@ -77,3 +101,30 @@ class Trap:
 
     def __reduce__(self):
         return Path.touch, (Path("code-ran"),)
+
+
+def as_version(version, folder, **settings):
+    """Rewrite a run's checkpoint with the keys of format version 1 or 2."""
+    state = saved(folder)
+    config = state["config"] | {"weight": None, "critic_steps": None} | state["config"]["options"] | settings
+    new = {"options", "channels", "array", "pixel_range", "ema", "init"}
+    old = {key: state[key] for key in ("step", "networks", "optimizers", "window", "setup")}
+    old["config"] = {name: value for name, value in config.items() if name not in new}
+    old["images"] = config["image_size"] and state["data_count"]
+    torch.save(old | {"format_version": version}, Path(folder, "checkpoint.pt"))
+
+
+def peak_megabytes(setup, work):
+    """How far `work` raises the peak memory of a fresh Python that has run `setup`."""
+    peak = "int(re.search(r'VmHWM:\\s*(\\d+)', open('/proc/self/status').read())[1])"
+    program = f"import re\n{setup}\nbefore = {peak}\n{work}\nprint(({peak} - before) // 1024)"
+    result = subprocess.run(
+        [sys.executable, "-c", program], capture_output=True, text=True, env=child_environment()
+    )
+    assert result.returncode == 0, result.stderr
+    return int(result.stdout.split()[-1])
+
+
+def child_environment():
+    """With the test's own cache folders."""
+    return CHILD_ENVIRONMENT | {name: os.environ[name] for name in ("XDG_CACHE_HOME", "TORCH_HOME")}

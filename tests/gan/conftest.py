@@ -1,3 +1,4 @@
+import importlib
 import os
 import urllib.error
 import urllib.request
@@ -8,11 +9,12 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from gan import evaluate, sample, tables, train
+from gan.metrics import extractors
+from gan.training.trainer import Trainer
+from tests.gan.builders import Projection
 
 # Models from the hub stay in the usual cache, so that they are fetched once.
 HF_HOME = os.environ.get("HF_HOME") or Path.home() / ".cache" / "huggingface"
-COMMANDS = {"train": train.app, "sample": sample.app, "evaluate": evaluate.app, "tables": tables.app}
 
 
 @pytest.fixture(autouse=True)
@@ -37,7 +39,9 @@ def run():
     def call(line, *more, status=0):
         name, *words = line.split()
         result = CliRunner().invoke(
-            COMMANDS[name], ["--device", "cpu", *words, *map(str, more)], catch_exceptions=False
+            importlib.import_module(f"gan.{name}").app,
+            ["--device", "cpu", *words, *map(str, more)],
+            catch_exceptions=False,
         )
         assert result.exit_code == status, result.output
         return result.output
@@ -55,3 +59,29 @@ def own(pixels):
     """The options for a quick run on twelve small images."""
     np.savez("own.npz", images=pixels)
     return "--data own.npz --image-size 8 --batch-size 4"
+
+
+@pytest.fixture
+def extractor(monkeypatch):
+    """A stand-in for whichever extractor is asked for."""
+    stand_in = Projection()
+    monkeypatch.setattr(extractors, "load", lambda *_: stand_in)
+    return stand_in
+
+
+@pytest.fixture
+def after_step(monkeypatch):
+    """Make something happen once, when a trainer has finished the given step."""
+
+    def arrange(step, event):
+        advance, pending = Trainer.advance, [event]
+
+        def watched(trainer):
+            losses = advance(trainer)
+            if trainer.step == step and pending:
+                pending.pop()(trainer)
+            return losses
+
+        monkeypatch.setattr(Trainer, "advance", watched)
+
+    return arrange

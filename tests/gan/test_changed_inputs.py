@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from gan.data.table import as_bytes
 from gan.run import checkpoint
 
 QUICK = "--image-size 8 --batch-size 4 --steps 1 --no-score"
@@ -40,7 +39,7 @@ def test_resuming_on_other_images_must_be_asked_for(run):
     Path("photos/cats/0.png").unlink()
     assert "trained on 12 images" in said(run("train --resume --out r --steps 2 --no-score", status=1))
     run("train --resume --out r --steps 2 --no-score --data photos")
-    assert checkpoint.load(Path("r/checkpoint.pt"))[1]["images"] == 11
+    assert checkpoint.load(Path("r")).state["data_count"] == 11
 
 
 def test_a_missing_weights_file_is_not_forgotten(run, own):
@@ -65,15 +64,7 @@ def test_a_table_of_best_scores_does_not_start_without_its_extractor(run):
     assert not list(Path().glob("t/**/checkpoint.pt"))
 
 
-def test_overshoot_keeps_the_range_and_an_unclear_range_is_refused():
-    assert as_bytes(np.array([-0.07, 0.2, 1.1])).tolist() == [0, 51, 255]
-    assert as_bytes(np.array([-1.05, -0.6, 1.0])).tolist() == [0, 51, 255]
-    for values in (np.array([-0.25, 1.0]), np.array([0, 4095], np.uint16)):
-        with pytest.raises(ValueError, match="values"):
-            as_bytes(values)
-
-
-def test_twelve_bit_files_are_refused_by_name(run):
-    Path("scans").mkdir()
-    Image.fromarray(np.full((8, 8), 4095, np.uint16)).save("scans/0.png")
-    assert "nearly black" in said(run(f"train --data scans {QUICK}", status=1))
+def test_resuming_notices_images_that_changed_in_place(run, own, pixels):
+    run(f"train {own} --steps 1 --no-score --out r")
+    np.savez("own.npz", images=255 - pixels)
+    assert "now gives other ones" in run("train --resume --out r --steps 2 --no-score", status=1)

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 from PIL import Image
 from rich.text import Text
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -18,7 +17,7 @@ from gan.config import configure
 from gan.paper.published import TABLES
 from gan.paper.report import render
 from gan.training.trainer import Trainer
-from tests.gan.builders import CHILD_ENVIRONMENT, read_json, read_log, saved
+from tests.gan.builders import CHILD_ENVIRONMENT, as_version, read_json, read_log, saved
 
 
 def test_the_defaults_are_the_papers():
@@ -78,12 +77,21 @@ def test_seeds_differ(run):
         ("train --steps 0", "--steps must be from 1"),
         ("train --batch-size 1", "--batch-size must be from 2"),
         ("train --weight nan", "--weight must be finite"),
-        ("train --method gan --weight 1", "has no lambda"),
-        ("train --critic-steps 2", "bures, which has no critic"),
+        ("train --method gan --weight 1", "--weight does not apply to gan, only to bures, frobenius"),
+        ("train --critic-steps 2", "does not apply to bures, only to wgan-gp"),
         ("train --method wgan-gp --critic-steps 0", "--critic-steps must be from 1"),
         ("train --image-size 32", "does not apply to grid"),
         ("train --data cifar10 --image-size 5000", "--image-size must be from 8 to 256"),
         ("train --data cifar10 --network resnet --image-size 40", "multiple of 16"),
+        ("train --ema 1", "--ema must be from 0"),
+        ("train --pixel-range 0 1", "--pixel-range does not apply to grid"),
+        ("train --pixel-range 1 1", "the lower first"),
+        ("train --array x", "grid is not one"),
+        ("train --extractor resnet18", "--extractor does not apply to grid"),
+        ("train --data cifar10 --extractor resnet81", "--extractor 'resnet81' is not"),
+        ("train --init nowhere", "There is no run in"),
+        ("train --network nowhere:Net", "No module named 'nowhere'"),
+        ("train --network nets/mine.py:Net", "with no / or .py"),
         ("train --samples 1", "--samples must be from 2"),
         ("train --device gpu", "--device must be"),
         ("train --device cuda:99", "no GPU number 99"),
@@ -156,22 +164,13 @@ def test_a_table_counts_diverged_runs(run, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("method", "status", "text"),
-    [("bures", 1, "another weight"), ("mdgan-v2", 1, "an older mdgan-v2"), ("gan", 0, "Table 1")],
+    ("version", "method", "status", "text"),
+    [(1, "bures", 1, "another weight"), (2, "wgan-gp", 1, "another weight"), (2, "bures", 0, "Table 1")],
 )
-def test_a_table_keeps_a_version_1_run_only_if_it_is_the_papers_row(run, method, status, text):
-    line, folder = (
-        f"tables 1 --data grid --methods {method} --seeds 0 --steps 1",
-        "runs/tables/grid-mlp-1steps",
-    )
+def test_a_table_keeps_an_old_run_only_if_it_is_the_papers_row(run, version, method, status, text):
+    line = f"tables 1 --data grid --methods {method} --seeds 0 --steps 1"
     run(line)
-    folder += f"/{method}-seed0"
-    state = saved(folder) | {"format_version": 1}
-    del state["first_format_version"]
-    torch.save(state, f"{folder}/checkpoint.pt")
-    assert text in run(line, status=status)
-    for _ in range(2):  # each resume saves the run in the current format
-        run(f"train --resume --out {folder}")
+    as_version(version, f"runs/tables/grid-mlp-1steps/{method}-seed0", weight=None, critic_steps=None)
     assert text in run(line, status=status)
 
 
@@ -228,7 +227,7 @@ def test_the_default_run_finds_every_mode_of_the_grid(run):
     assert scores["high_quality"] > 0.75
 
 
-@pytest.mark.parametrize(("option", "critic_steps"), [("", 5), ("--critic-steps 3", 3)])
+@pytest.mark.parametrize(("option", "critic_steps"), [("", 10), ("--critic-steps 3", 3)])
 def test_critic_steps_are_taken_and_kept_on_resume(run, option, critic_steps):
     run(f"train --method wgan-gp {option} --steps 1 --batch-size 8 --out r")
     run("train --resume --steps 2 --out r")

@@ -10,19 +10,16 @@ import torch
 from PIL import Image
 
 from gan.config import configure
-from gan.data import load_pixels, load_source, table
+from gan.data import table
 from gan.data.draws import Draws
-from gan.data.images import Images, StackedDigits, from_pixels, to_pixels
+from gan.data.images import ImageSource, StackedSource, from_pixels, to_pixels
 from gan.data.points import MIXTURES
-from gan.presets import OWN_IMAGES, PRESETS
+from gan.kinds import kind_of
+from gan.presets import OWN_IMAGES, OWN_POINTS, PRESETS
 from gan.system.errors import UserError
 from gan.system.runtime import Runtime
 from gan.training.trainer import Trainer
-from tests.gan.builders import CPU, read_log, writable_mnist
-
-
-def load(data, side=8):
-    return load_pixels(configure(str(data), image_size=side), Path("unused")).numpy()
+from tests.gan.builders import CPU, load, read_log, writable_mnist
 
 
 def test_the_mixtures_are_the_papers():
@@ -42,14 +39,14 @@ def test_pixels_map_to_the_unit_range_and_back():
 
 
 def test_pixel_noise_is_one_level_wide():
-    source = Images(torch.full((3, 32, 32, 3), 100, dtype=torch.uint8), CPU, pixel_noise=True)
-    levels = Draws(source, configure("cifar10"), CPU).real() * 127.5 + 127.5
+    source = ImageSource(torch.full((3, 32, 32, 3), 100, dtype=torch.uint8), CPU, pixel_noise=True)
+    levels = Draws(source, 256, 100, 0, CPU).real() * 127.5 + 127.5
     assert (levels.min().item(), levels.max().item()) == pytest.approx((99.5, 100.5), abs=1e-3)
 
 
 def test_stacked_digits_are_independent_and_fresh_at_every_step():
     digits = torch.arange(10, dtype=torch.uint8)[:, None, None].expand(10, 28, 28)
-    draws, seen = Draws(StackedDigits(digits, CPU), configure("stacked-mnist"), CPU), set()
+    draws, seen = Draws(StackedSource(digits, CPU), 256, 100, 0, CPU), set()
     for step in range(50):
         draws.seek(step)
         seen |= set(map(tuple, to_pixels(draws.real()[..., 0, 0]).tolist()))
@@ -59,6 +56,8 @@ def test_stacked_digits_are_independent_and_fresh_at_every_step():
 ARCHIVES = {
     "another key": lambda p: {"arr_0": p, "labels": np.arange(len(p))},
     "images among others": lambda p: {"images": p, "masks": p[..., 0]},
+    "keras": lambda p: {"x_test": p[:3], "x_train": p, "y_train": np.eye(12)},
+    "medmnist": lambda p: {"val_images": p[:3], "train_images": p, "train_masks": p[..., 0]},
     "object labels": lambda p: {"x": p, "names": np.array([{}], dtype=object)},
     "channels first": lambda p: {"x": p.transpose(0, 3, 1, 2)},
     "column-major": lambda p: {"x": np.asfortranarray(p)},
@@ -79,21 +78,21 @@ def test_archives_in_other_forms_give_the_same_images(form, pixels):
 
 
 @pytest.mark.parametrize("shape", [(12, 8, 8), (12, 8, 8, 1), (12, 1, 8, 8)])
-def test_grey_archives_fill_three_channels(shape, pixels):
+def test_grey_archives_have_one_channel(shape, pixels):
     np.savez("a.npz", pixels[..., 0].reshape(shape))
-    np.testing.assert_array_equal(load("a.npz"), pixels[..., [0, 0, 0]])
+    np.testing.assert_array_equal(load("a.npz"), pixels[..., :1])
 
 
 @pytest.mark.parametrize(
     ("make", "cause"),
     [
-        (lambda p: {"x_train": p, "x_test": p}, r"x_train \(12, 8, 8, 3\), x_test"),
+        (lambda p: {"cats": p, "dogs": p}, r"--array. It holds cats \(12, 8, 8, 3\), dogs"),
         (lambda p: {"images": p.reshape(12, -1)}, r"shape \(12, 192\)"),
         (lambda p: {"images": p[0]}, r"shape \(8, 8, 3\)"),
-        (lambda p: {"images": p[:0]}, "no images"),
-        (lambda p: {"images": (p - p.mean()) / p.std()}, r"values run from -1\.\d+ to 1\.\d+"),
+        (lambda p: {"images": p[:0]}, "is empty"),
+        (lambda p: {"images": (p - p.mean()) / p.std()}, r"values run from -1\.\d+ to 1\.\d+.*--pixel-range"),
         (lambda p: {"images": np.where(p > 9, p, np.nan)}, "NaN"),
-        (lambda p: {"images": p.astype(object)}, "Object arrays"),
+        (lambda p: {"images": p.astype(object)}, "object, not real numbers"),
         (lambda p: {"images": p.astype(str)}, "not real numbers"),
     ],
 )
@@ -137,7 +136,7 @@ def odd_folder():
 
 def test_odd_images_are_converted():
     folder, wanted = odd_folder()
-    np.testing.assert_allclose(load(folder).astype(int), np.stack([wanted] * 9), atol=3)
+    np.testing.assert_allclose(load(folder).astype(int), np.stack([wanted[..., :1]] * 9), atol=3)
 
 
 def test_unreadable_files_are_named_before_training(run):
@@ -236,10 +235,11 @@ def test_stl10_is_upright_and_resized_by_lanczos(published, data_dir):
     [pytest.param(*key, marks=[pytest.mark.slow] if "resnet" in key[1] else []) for key in PRESETS],
 )
 def test_every_preset_trains(published, data_dir, data, network):
-    config = configure(
-        str(data_dir / "cifar100_1k.npz") if data == OWN_IMAGES else data, network, batch_size=2
-    )
-    trainer = Trainer(config, load_source(config, published), CPU)
+    np.save("points.npy", np.load(data_dir / "mixed_units.npz")["breast_cancer"])
+    data = {OWN_IMAGES: str(data_dir / "cifar100_1k.npz"), OWN_POINTS: "points.npy"}.get(data, data)
+    kind = kind_of(configure(data, network, batch_size=2), published)
+    source, config = kind.load(), kind.config
+    trainer = Trainer(config, source, CPU)
     assert trainer.draws.real().shape == (2, *config.sample_shape)
     first, second = trainer.advance(), trainer.advance()
     assert 0 < second["bures"] <= 4

@@ -94,13 +94,13 @@ def expected(method, phase, nets, x, z, uniform):
         case "pacgan2", 0:
             real, fake = np.hstack(x), np.hstack([g(z[0]), g(z[1])])
             return {"generator": sp(-d(fake)), "discriminator": halved(d, real, fake)}
-        case "wgan-gp", 5:
+        case "wgan-gp", 10:
             return {"generator": -d(g(z[0])).mean()}
         case "wgan-gp", _:
             between = x[0] + uniform[0] * (g(z[0]) - x[0])
             slope = d.backward(between, np.ones((len(between), 1)))[1]
             penalty = ((np.linalg.norm(slope, axis=1) - 1) ** 2).mean()
-            return {"discriminator": d(g(z[0])).mean() - d(x[0]).mean() + 10 * penalty, "penalty": penalty}
+            return {"discriminator": d(g(z[0])).mean() - d(x[0]).mean() + 5 * penalty, "penalty": penalty}
         case "mdgan-v1", 0:
             return {"discriminator": halved(d, x[0], g(z[0]))}
         case "mdgan-v1", 1 | 2:

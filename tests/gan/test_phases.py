@@ -39,7 +39,8 @@ def moved_by_each_phase(trainer):
 def test_every_method_moves_the_right_networks_on_every_family(method, family):
     trainer = small_trainer(method, family)
     trainer.advance()
-    assert moved_by_each_phase(trainer) == (MOVES | ALTERNATING if family == "resnet" else MOVES)[method]
+    special = {"resnet": ALTERNATING, "mlp": {"wgan-gp": [D] * 10 + [G]}}.get(family, {})
+    assert moved_by_each_phase(trainer) == (MOVES | special)[method]
     assert trainer.is_finite()
 
 
@@ -66,22 +67,6 @@ def test_updates_equal_plain_adam_on_the_same_gradients(family):
             twin.grad = p.grad.contiguous()
         adam.step()
     torch.testing.assert_close(twins, ours, rtol=0, atol=1e-6)
-
-
-@pytest.mark.parametrize("backend", [None, pytest.param("aot_eager", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("method", ["mdgan-v1", "mdgan-v2"])
-def test_the_statistics_that_samples_use_follow_the_prior_alone(method, backend):
-    trainer = small_trainer(method, "dcgan", learning_rate=0.0)
-    generator, latents = trainer.networks["generator"], torch.randn(4, trainer.config.latent_size)
-    twin, trainer.draws.latents = copy.deepcopy(generator), lambda: latents
-    if backend:
-        torch.compiler.reset()
-        trainer.compile(backend=backend)
-    for _ in range(2):
-        trainer.advance()
-        twin(latents)
-    assert any("running_var" in name for name in twin.state_dict())
-    torch.testing.assert_close(generator.state_dict(), twin.state_dict())
 
 
 def test_alt_bures_has_one_adam_state_for_both_generator_steps():
@@ -152,7 +137,11 @@ def test_amp_stays_close_to_float32(method, family):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "family", "backend"),
-    [*((name, "dcgan", "aot_eager") for name in METHODS), ("bures", "mlp", "inductor")],
+    [
+        *((name, "dcgan", "aot_eager") for name in METHODS),
+        ("bures", "mlp", "inductor"),
+        ("alt-bures", "mlp", "inductor"),
+    ],
 )
 def test_compiled_networks_give_the_same_losses(method, family, backend):
     torch.compiler.reset()

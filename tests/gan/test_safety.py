@@ -12,28 +12,9 @@ import torch
 
 from gan.methods import METHODS
 from gan.run.folder import RunFolder
-from gan.training.trainer import Trainer
-from tests.gan.builders import Trap, assert_same_run, read_json, read_log, saved
+from tests.gan.builders import Trap, as_version, assert_same_run, read_json, read_log, saved
 
 QUICK = "train --batch-size 8 --log-every 4"
-
-
-@pytest.fixture
-def after_step(monkeypatch):
-    """Make something happen once, when a trainer has finished the given step."""
-
-    def arrange(step, event):
-        advance, pending = Trainer.advance, [event]
-
-        def watched(trainer):
-            losses = advance(trainer)
-            if trainer.step == step and pending:
-                pending.pop()(trainer)
-            return losses
-
-        monkeypatch.setattr(Trainer, "advance", watched)
-
-    return arrange
 
 
 def test_200_steps_equal_100_and_a_resume(run):
@@ -53,8 +34,12 @@ def test_every_method_resumes_exactly_in_the_middle_of_a_log_row(run, method):
     assert_same_run("whole", "parts")
 
 
-@pytest.mark.parametrize(("stop", "network"), [(signal.SIGINT, "dcgan"), (signal.SIGTERM, "resnet")])
+@pytest.mark.parametrize(
+    ("stop", "network"), [(signal.SIGINT, "dcgan"), (signal.SIGHUP, "dcgan"), (signal.SIGTERM, "resnet")]
+)
 def test_a_signal_saves_and_the_run_resumes_exactly(run, own, after_step, stop, network):
+    if signal.getsignal(stop) == signal.SIG_IGN and stop == signal.SIGHUP:
+        pytest.skip("under nohup")
     line, handler = f"train {own} --network {network} --steps 3 --no-score", signal.getsignal(stop)
     run(f"{line} --out whole")
     after_step(2, lambda _: os.kill(os.getpid(), stop))
@@ -91,7 +76,7 @@ def test_a_full_disk_is_reported_and_keeps_the_last_checkpoint(run, after_step, 
         raise OSError(28, "No space left on device")
 
     after_step(10, lambda _: monkeypatch.setattr(os, "fsync", full))
-    assert "No space left" in run(f"{QUICK} --steps 20 --save-every 5 --out r", status=1)
+    assert "r/checkpoint.pt: No space left" in run(f"{QUICK} --steps 20 --save-every 5 --out r", status=1)
     assert saved("r")["step"] == 5
 
 
@@ -160,7 +145,7 @@ def test_a_run_follows_its_data_to_a_new_place(run, own):
     ("write", "cause"),
     [
         (lambda path: torch.save({"format_version": 1, "config": Trap()}, path), "more than tensors"),
-        (lambda path: torch.save({"format_version": 3}, path), "format version 3"),
+        (lambda path: torch.save({"format_version": 4}, path), "format version 4"),
         (lambda path: torch.save([1], path), "not a checkpoint"),
         (lambda path: path.write_bytes(b"PK\x03\x04 cut"), "damaged"),
         (lambda path: None, "There is no run in"),
@@ -211,10 +196,8 @@ def test_a_version_1_run_goes_on_with_the_loss_it_had(run, method, stored, weigh
     settings = f"{QUICK} --method {method} --no-score" + ("" if weight is None else f" --weight {weight}")
     run(f"{settings} --steps 12 --out whole")
     run(f"{settings} --steps 4 --out old")
-    state = saved("old")
-    state["config"]["weight"], state["format_version"] = stored, 1
-    torch.save(state, "old/checkpoint.pt")
+    as_version(1, "old", weight=stored, critic_steps=10 if method == "wgan-gp" else None)
     for steps in (8, 12):  # the second resume must not convert the weight again
         run(f"train --resume --no-score --steps {steps} --out old")
     assert_same_run("whole", "old")
-    assert read_json("old/config.json")["weight"] == weight
+    assert read_json("old/config.json").get("weight") == weight

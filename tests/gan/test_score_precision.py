@@ -4,15 +4,17 @@ import pytest
 import torch
 
 from gan.metrics import digits
-from gan.metrics.features import extract
-from gan.metrics.swd import sliced_wasserstein
+from gan.metrics.features import moments_of
+from gan.metrics.swd import distributions
 from tests.gan.builders import CPU
 
 PIXELS = torch.randint(256, (4, 16, 16, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
 SCORES = {
-    "features": lambda: extract(lambda x: (x.float().flatten(1) @ torch.ones(768, 2), None), PIXELS, CPU, ""),
+    "features": lambda: moments_of(
+        lambda x: (x.float().flatten(1) @ torch.ones(768, 2), None), [PIXELS], 4, CPU, ""
+    ),
     "digits": lambda: digits.classify(digits.digit_classifier(), torch.zeros(2, 28, 28, dtype=torch.uint8)),
-    "swd": lambda: sliced_wasserstein(PIXELS, PIXELS.flip(1), CPU),
+    "swd": lambda: distributions([PIXELS], 0, CPU),
 }
 
 

@@ -12,32 +12,42 @@ from scipy import ndimage
 from gan.config import configure
 from gan.data import published
 from gan.data.points import MIXTURES
-from gan.metrics import digits, extractors
-from gan.metrics.features import inception_score
+from gan.kinds import kind_of
+from gan.metrics import digits, extractors, swd
+from gan.metrics.features import InceptionScore as OurScore
 from gan.metrics.modes import mixture_scores, stacked_scores
-from gan.metrics.swd import laplacian_pyramid, sliced_wasserstein
-from gan.run.scoring import Scorer
+from gan.metrics.swd import laplacian_pyramid
 from gan.system.runtime import Runtime
-from tests.gan.builders import CPU, Trap, assert_same_run, read_json, read_log, saved, writable_mnist
+from tests.gan.builders import (
+    CPU,
+    Projection,
+    Trap,
+    assert_same_run,
+    given,
+    read_json,
+    read_log,
+    saved,
+    writable_mnist,
+)
 
 
 @pytest.mark.parametrize(("name", "modes"), [("ring", 8), ("grid", 25)])
 def test_true_data_scores_as_a_chi_squared_predicts(name, modes):
-    scores = mixture_scores(MIXTURES[name].sample(50_000, 1), MIXTURES[name])
+    scores = mixture_scores(MIXTURES[name].sample(50_000, 1).split(999), MIXTURES[name])
     assert scores == {"modes": modes, "high_quality": pytest.approx(1 - math.exp(-4.5), abs=2e-3)}
 
 
 def test_only_a_good_sample_finds_a_mode():
     points = torch.tensor([[0.0, 0.149], [0.1, 0.1], [2.11, 2.11], [4.0, -4.0], [math.nan, 0.0]])
-    assert mixture_scores(points, MIXTURES["grid"]) == {"modes": 2, "high_quality": 0.6}
+    assert mixture_scores([points], MIXTURES["grid"]) == {"modes": 2, "high_quality": 0.6}
 
 
 def test_stacked_modes_and_kl():
-    assert stacked_scores(torch.cartesian_prod(*[torch.arange(10)] * 3)) == {
+    assert stacked_scores(torch.cartesian_prod(*[torch.arange(10)] * 3).split(64)) == {
         "modes": 1000,
         "kl": pytest.approx(0),
     }
-    scores = stacked_scores(torch.tensor([[1, 2, 3]] * 3 + [[3, 2, 1]]))
+    scores = stacked_scores([torch.tensor([[1, 2, 3]] * 3 + [[3, 2, 1]])])
     assert scores == {"modes": 2, "kl": pytest.approx(0.75 * math.log(750) + 0.25 * math.log(250))}
 
 
@@ -50,33 +60,41 @@ def test_inception_score_equals_torchmetrics(splits, monkeypatch):
     reference.update(logits)
     monkeypatch.setattr(torch, "randperm", torch.arange)  # torchmetrics shuffles before it splits
     wanted_mean, wanted_std = reference.compute()
-    mean, std = inception_score(logits, splits)
+    ours = OurScore(200, splits)
+    for batch in logits.split(33):
+        ours.add(batch)
+    mean, std = ours.mean_and_std()
     assert mean == pytest.approx(wanted_mean.item(), rel=1e-9)
     assert std == pytest.approx(wanted_std.nan_to_num().item() * math.sqrt(1 - 1 / splits), rel=1e-6)
 
 
-class Projection(torch.nn.Module):
-    num_features = 10
-
-    def forward(self, images):
-        return images.flatten(1)[:, :10].double()
+def scores_of(fake, data, runtime=None, **choices):
+    kind = kind_of(configure(data, score_samples=len(fake), **choices), runtime or Runtime())
+    return kind.measures()[-1](given(fake))
 
 
-def test_fid_equals_torchmetrics_on_the_same_features(monkeypatch):
+def swd_between(first, second):
+    return swd.sliced_wasserstein(swd.distributions([first], 0, CPU), swd.distributions([second], 1, CPU))
+
+
+def test_fid_equals_torchmetrics_on_the_same_features(extractor):
     from torchmetrics.image.fid import FrechetInceptionDistance
 
     real, fake = (
         np.random.default_rng(0).integers(0, [[[[[256]]]], [[[[200]]]]], (2, 130, 8, 8, 3)).astype(np.uint8)
     )
     np.savez("real.npz", real)
-    monkeypatch.setattr(extractors, "load", lambda *_: lambda images: (Projection()(images), None))
-    scores = Scorer(configure("real.npz", image_size=8), Runtime())._feature_scores(
-        torch.from_numpy(fake[:70])
-    )
-    reference = FrechetInceptionDistance(feature=Projection())
+    scores = scores_of(fake[:70], "real.npz", image_size=8)
+
+    class Features(Projection):
+        def forward(self, images):
+            return super().forward(images)[0]
+
+    reference = FrechetInceptionDistance(feature=Features())
     reference.update(torch.from_numpy(real).permute(0, 3, 1, 2), real=True)
     reference.update(torch.from_numpy(fake[:70]).permute(0, 3, 1, 2), real=False)
-    assert scores == {"fid": pytest.approx(reference.compute().item(), rel=1e-6), "real_samples": 130}
+    assert scores["fid"] == pytest.approx(reference.compute().item(), rel=1e-6)
+    assert scores["real_samples"] == 130
 
 
 @pytest.mark.parametrize(("side", "sides"), [(8, [8]), (32, [32, 16]), (96, [96, 48, 24]), (37, [37, 19])])
@@ -100,20 +118,21 @@ def test_swd_of_noise_against_flat_images_is_the_mean_size_of_a_unit_normal():
     noise = torch.randint(
         256, (200, 16, 16, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0)
     )
-    swd = sliced_wasserstein(noise, torch.full_like(noise, 77), CPU)
-    assert swd == pytest.approx(100 * math.sqrt(2 / math.pi), rel=0.01)
+    assert swd_between(noise, torch.full_like(noise, 77)) == pytest.approx(
+        100 * math.sqrt(2 / math.pi), rel=0.01
+    )
 
 
 @pytest.mark.slow
 def test_swd_ranks_real_images_above_blurred_ones(data_dir):
     real, other = torch.from_numpy(np.load(data_dir / "cifar10_10k.npz")["images"][:4000]).chunk(2)
     blurred = torch.from_numpy(ndimage.gaussian_filter(other.numpy(), (0, 1.5, 1.5, 0)))
-    assert sliced_wasserstein(real, other, CPU) < sliced_wasserstein(real, blurred, CPU) / 3
+    assert swd_between(real, other) < swd_between(real, blurred) / 3
 
 
 def test_a_scoring_failure_keeps_the_run_and_the_other_scores(run, own):
     output = run(f"train {own} --steps 2 --samples 8 --out r")
-    assert "weights-inception-2015-12-05-6726825d.pth at" in output
+    assert "weights-inception-2015-12-05-6726825d.pth at" in output[: output.index("Training")]
     assert "python -m gan.evaluate r" in output
     scores = read_json("r/scores.json")
     assert saved("r")["step"] == 2
@@ -122,11 +141,7 @@ def test_a_scoring_failure_keeps_the_run_and_the_other_scores(run, own):
     assert "no network in tests" in run("evaluate r", status=1)
 
 
-def test_scoring_as_it_trains_reports_the_best_and_changes_no_weight(run, own, monkeypatch):
-    def load(*_):
-        return lambda images: (Projection()(images), Projection()(images))
-
-    monkeypatch.setattr(extractors, "load", load)
+def test_scoring_as_it_trains_reports_the_best_and_changes_no_weight(run, own, extractor):
     run(f"train {own} --steps 6 --score-every 2 --samples 20 --out r")
     run(f"train {own} --steps 6 --no-score --out unscored")
     history, best = read_log("r", "scores.jsonl"), read_json("r/scores.json")["best"]
@@ -135,15 +150,14 @@ def test_scoring_as_it_trains_reports_the_best_and_changes_no_weight(run, own, m
     assert_same_run("r", "unscored")
 
 
-def test_a_run_remembers_its_data_root_and_extractor(run, pixels, monkeypatch):
+def test_a_run_remembers_its_data_root_and_extractor(run, pixels, monkeypatch, extractor):
     asked = []
 
     def cifar(root):
         asked.append(root.resolve())
         return pixels
 
-    monkeypatch.setitem(published.COLOUR_SETS, "cifar10", cifar)
-    monkeypatch.setattr(extractors, "load", lambda *_: lambda images: (Projection()(images), None))
+    monkeypatch.setitem(published.IMAGE_SETS, "cifar10", cifar)
     Path("store").mkdir()
     options = "--image-size 8 --batch-size 4 --samples 4 --data-root store --extractor tiny"
     run(f"train --data cifar10 {options} --steps 1 --out r")
@@ -155,7 +169,7 @@ def test_a_run_remembers_its_data_root_and_extractor(run, pixels, monkeypatch):
 
 def test_a_weights_file_cannot_run_code(run, own):
     torch.save({"weights": Trap()}, "weights.pth")
-    assert "more than tensors" in run(f"train {own} --steps 1 --samples 4 --extractor-weights weights.pth")
+    assert "more than tensors" in run(f"train {own} --steps 1 --extractor-weights weights.pth", status=1)
     assert not Path("code-ran").exists()
 
 
@@ -184,9 +198,8 @@ def test_torch_fidelitys_network_is_wired_as_torch_fidelity_wires_it(run, pixels
     assert not {"fid", "is"} & other.keys()
 
     monkeypatch.setattr(extractors, "STANDARD_SHA256", digest)
-    scorer = Scorer(configure("own.npz", image_size=8), Runtime(extractor_weights=Path("random.pth")))
     fake = pixels[4:8] // np.array([1, 2, 4, 8], np.uint8)[:, None, None, None]
-    scores = scorer._feature_scores(torch.from_numpy(fake))
+    scores = scores_of(fake, "own.npz", Runtime(extractor_weights=Path("random.pth")), image_size=8)
 
     class Pictures(torch.utils.data.TensorDataset):
         def __getitem__(self, index):
@@ -211,9 +224,7 @@ def test_a_timm_model_stands_in_under_its_own_name(run, data_dir, model):
     scores = read_json("r/scores.json")
     assert (scores["extractor"], scores["samples"], scores["real_samples"]) == (model, 8, 16), scores
     assert not {"fid", "is", "errors"} & scores.keys()
-    real = Scorer(configure("own.npz"), Runtime(extractor=model))._feature_scores(
-        torch.from_numpy(images[16:24, ::3, ::3].copy())
-    )
+    real = scores_of(images[16:24, ::3, ::3].copy(), "own.npz", Runtime(extractor=model))
     assert real["frechet_distance"] < scores["frechet_distance"]
     assert real["classifier_score"] > scores["classifier_score"]
 
@@ -233,5 +244,5 @@ def test_the_classifier_is_trained_once_and_reads_stacked_real_digits(run, data_
     assert accuracy >= 0.984
 
     rows = torch.randint(10_000, (500, 3), generator=torch.Generator().manual_seed(0))
-    scores = Scorer(configure("stacked-mnist"), Runtime())._digit_modes(test_pixels[rows].permute(0, 2, 3, 1))
-    assert scores["kl"] == pytest.approx(stacked_scores(labels[rows])["kl"], abs=0.03)
+    scores = scores_of(test_pixels[rows].permute(0, 2, 3, 1), "stacked-mnist")
+    assert scores["kl"] == pytest.approx(stacked_scores([labels[rows]])["kl"], abs=0.03)

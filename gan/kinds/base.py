@@ -1,0 +1,102 @@
+"""All that the rest of the package needs to know about a kind of sample."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from numpy.typing import NDArray
+from torch import Tensor
+
+from gan.config import Config
+from gan.data import table
+from gan.data.draws import Source
+from gan.system.runtime import Runtime
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+Scores = dict[str, Any]
+Samples = Callable[[int], Iterator[Tensor]]  # the first so many generated samples, in batches
+
+
+class Kind(ABC):
+    picture_count: ClassVar[int]
+    most_in_a_picture: ClassVar[int]
+    view_suffix: ClassVar[str]
+    takes_extractor: ClassVar[bool] = False
+    has_file_per_sample: ClassVar[bool] = False
+
+    def __init__(self, config: Config, runtime: Runtime, frame: dict[str, Tensor]) -> None:
+        self.config, self.runtime = config, runtime
+        self.frame = frame  # what sampling must know about the data; checkpoints keep it
+
+    # Data
+
+    @cached_property
+    def real(self) -> Tensor:
+        """The training set, in the form that samples take."""
+        return self._read()
+
+    @cached_property
+    def digest(self) -> str:
+        return table.digest(self.real)
+
+    def load(self) -> Source:
+        """Batches to train on. Completes `config` and `frame` from the data."""
+        if self.config.channels is None:
+            self.config = self.config.changed(channels=self.real.shape[-1])
+        return self._source()
+
+    @abstractmethod
+    def _read(self) -> Tensor: ...
+
+    @abstractmethod
+    def _source(self) -> Source: ...
+
+    @abstractmethod
+    def finished(self, output: Tensor) -> Tensor:
+        """A generator's output as users get it, on the CPU."""
+
+    # Pictures
+
+    @abstractmethod
+    def view(self, samples: Tensor) -> NDArray:
+        """What a picture shows of these samples."""
+
+    @abstractmethod
+    def view_bytes(self, view: NDArray) -> bytes: ...
+
+    @abstractmethod
+    def read_view(self, path: Path) -> NDArray: ...
+
+    @abstractmethod
+    def draw(self, axes: Axes, view: NDArray) -> None: ...
+
+    @abstractmethod
+    def picture(self, step: int, view: NDArray) -> bytes:
+        """A PNG of one view."""
+
+    # Scores
+
+    def basis(self) -> Scores:
+        """What two scores of a run must share to be compared, beside their data."""
+        return {"samples": self.config.score_samples}
+
+    def load_scoring(self) -> None:  # noqa: B027
+        """Load what scoring needs beside the data. Raises UserError if that fails."""
+
+    def scoring_cost(self) -> str | None:
+        """A sentence on the time that scoring will take, if that is long."""
+        return None
+
+    @abstractmethod
+    def measures(self) -> list[Callable[[Samples], Scores]]:
+        """The parts of a score. Each may fail by itself."""
+
+    @abstractmethod
+    def merit(self, scores: Scores) -> tuple[float, ...]:
+        """Greater for the better of two scores, and empty if the deciding figure is missing."""

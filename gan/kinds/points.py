@@ -1,0 +1,138 @@
+"""Samples that are rows of numbers: Ring, Grid, and the user's own (N, k) array."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn.functional import pad
+
+from bures_ops import Moments, frechet_distance
+from gan.config import locate_data
+from gan.data.draws import Source, seed_for
+from gan.data.own import read_points
+from gan.data.points import MIXTURES, PointSource
+from gan.kinds import pictures
+from gan.kinds.base import Kind, Samples, Scores
+from gan.metrics.modes import mixture_scores
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+MIXTURE_POINTS = 10_000
+
+
+class Points(Kind):
+    picture_count = 3_000
+    most_in_a_picture = 100_000
+    view_suffix = ".npy"
+
+    def view_bytes(self, view: NDArray) -> bytes:
+        content = io.BytesIO()
+        np.save(content, view)
+        return content.getvalue()
+
+    def read_view(self, path: Path) -> NDArray:
+        return np.asarray(np.load(path))
+
+    def picture(self, step: int, view: NDArray) -> bytes:
+        return pictures.panels(self.draw, {step: view})
+
+
+def _scatter(axes: Axes, real: NDArray | None, generated: NDArray, reach: float) -> None:
+    # Real points lie below and are wider, so that a missed mode shows as green with no blue in it.
+    if real is not None:
+        axes.scatter(real[:, 0], real[:, 1], s=30, c="#8fd694", linewidths=0, label="real")
+    axes.scatter(
+        generated[:, 0], generated[:, 1], s=3, c="#1450a0", alpha=0.5, linewidths=0, label="generated"
+    )
+    axes.set(xlim=(-reach, reach), ylim=(-reach, reach))
+
+
+class MixturePoints(Points):
+    @property
+    def digest(self) -> str:
+        """The points follow from the name and the seed, up to a rounding that differs between machines."""
+        return self.config.data
+
+    def _read(self) -> Tensor:
+        return MIXTURES[self.config.data].sample(MIXTURE_POINTS, seed_for("data", self.config.seed))
+
+    def _source(self) -> Source:
+        return PointSource(self.real, self.runtime.device)
+
+    def finished(self, output: Tensor) -> Tensor:
+        return output.float().cpu()
+
+    def view(self, samples: Tensor) -> NDArray:
+        return samples.numpy()
+
+    def draw(self, axes: Axes, view: NDArray) -> None:
+        mixture = MIXTURES[self.config.data]
+        _scatter(
+            axes, mixture.sample(self.picture_count, seed=0).numpy(), view, 1.3 * float(mixture.means.max())
+        )
+
+    def measures(self) -> list[Callable[[Samples], Scores]]:
+        return [
+            lambda samples: mixture_scores(samples(self.config.score_samples), MIXTURES[self.config.data])
+        ]
+
+    def merit(self, scores: Scores) -> tuple[float, ...]:
+        return (scores["modes"], scores["high_quality"]) if "modes" in scores else ()
+
+
+class OwnPoints(Points):
+    """The networks see standardised columns. Samples and scores are in the data's own units."""
+
+    _real_view: NDArray | None = None  # known once the data is loaded; a checkpoint holds none of its points
+
+    def _read(self) -> Tensor:
+        return read_points(Path(locate_data(self.config.data)), self.config.array, self.config.channels)
+
+    def _source(self) -> Source:
+        if not self.frame:
+            spread, centre = torch.std_mean(self.real, dim=0)
+            self.frame = {"centre": centre, "spread": spread}
+            rows = self._standardised(self.real)
+            plane = torch.linalg.eigh(rows.T @ rows).eigenvectors.flip(1)[:, :2]
+            self.frame["plane"] = pad(plane, (0, 2 - plane.shape[1]))
+            self.frame["reach"] = 1.3 * (rows @ plane).abs().amax(1)[: 10**6].quantile(0.995).clamp_min(1)
+        shown = torch.randperm(len(self.real), generator=torch.Generator().manual_seed(0))[
+            : self.picture_count
+        ]
+        self._real_view = self.view(self.real[shown])
+        return PointSource(self._standardised(self.real).float(), self.runtime.device)
+
+    def _standardised(self, points: Tensor) -> Tensor:
+        spread = self.frame["spread"]
+        return (points - self.frame["centre"]) / spread.where(spread > 0, 1)
+
+    def finished(self, output: Tensor) -> Tensor:
+        return output.cpu().double() * self.frame["spread"] + self.frame["centre"]
+
+    def view(self, samples: Tensor) -> NDArray:
+        return (self._standardised(samples) @ self.frame["plane"]).numpy()
+
+    def draw(self, axes: Axes, view: NDArray) -> None:
+        _scatter(axes, self._real_view, view, float(self.frame["reach"]))
+        axes.plot([], [], " ", label="on the first two principal axes")
+
+    def measures(self) -> list[Callable[[Samples], Scores]]:
+        return [self._frechet]
+
+    def _frechet(self, samples: Samples) -> Scores:
+        generated = Moments()
+        for batch in samples(self.config.score_samples):
+            generated.update(batch)
+        distance = frechet_distance(Moments().update(self.real), generated)
+        return {"frechet_distance": float(distance), "real_samples": len(self.real)}
+
+    def merit(self, scores: Scores) -> tuple[float, ...]:
+        return (-scores["frechet_distance"],) if "frechet_distance" in scores else ()
