@@ -17,7 +17,7 @@ RESULTS, PAGE, PLOT = (
 # The page's tables of contests, by how their names start.
 SECTIONS = {
     "distance": ("distance", "BuresLoss", "ops.distance"),
-    "frechet": ("frechet_distance", "Moments"),
+    "frechet": ("frechet_distance", "Moments", "FrechetLoss", "fid"),
     "covariances": ("covariance_distance",),
     "roots": ("sqrtm", "inv_sqrtm"),
 }

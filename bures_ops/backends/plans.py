@@ -29,6 +29,8 @@ class RootTerms(NamedTuple):
     definite_cut: float
     singular_cut: float
     left_out: float  # what a singular matrix's factor may miss, as a share of its least kept eigenvalue
+    # Eigenvalues down to 4^-deepest of the largest are resolved. Down to 4^-18 each has five digits.
+    deepest: int = 18
 
 
 class RowTerms(NamedTuple):

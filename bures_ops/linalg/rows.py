@@ -35,7 +35,9 @@ from .schedule import polar_schedule
 # X Y^T is not graded, so below this share of its norm it holds only float64's rounding.
 KERNEL_FLOOR = 1e-14
 # A covariance serves float64 rows while its pivots keep this share of their variances. Others need a QR.
-LEAST_PIVOT, LEAST_PIVOT_OF_LOSS = 1e-8, 1e-12
+LEAST_PIVOT = {torch.float32: 0, torch.float64: 1e-12}
+# The same for a backend that tests a tiny covariance for definiteness, and does not pivot.
+LANE_MARGIN = {torch.float32: 1e-11, torch.float64: 1e-8}
 
 
 class Options(NamedTuple):
@@ -118,10 +120,9 @@ class RowsRoute(PairRoute):
 
     def problem(self, inputs: Sequence[Spec], options: Options) -> Problem:
         (x, dtype), (y, _) = inputs
-        features = isinstance(self, FeatureRoute)
-        least_pivot = (LEAST_PIVOT if options.measures else LEAST_PIVOT_OF_LOSS) * (dtype == torch.float64)
+        features, least_pivot = isinstance(self, FeatureRoute), LEAST_PIVOT[dtype]
         how, cutoff = preparations(x[-2], y[-2], options), _cutoff(x[-1], dtype, options)
-        rule = rank_rule(torch.float64, x[-1])._replace(margin=max(least_pivot, 1e-11))
+        rule = rank_rule(torch.float64, x[-1])._replace(margin=LANE_MARGIN[dtype])
         aim = _aim(dtype, FAINTEST if features else KERNEL_FLOOR, options)
         terms = RowTerms(features, how, options.means, cutoff, least_pivot)
         return Problem("rows", (x, y), dtype, rule, aim, rows=terms)

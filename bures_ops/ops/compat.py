@@ -33,8 +33,8 @@ _transforms_are_active = _find("torch._C", "_are_functorch_transforms_active")
 _no_dynamo = _find("torch", "_disable_dynamo")
 
 
-def _ordinary_keys() -> tuple[int, set[int]] | None:
-    """The dispatch keys of a thread and of a dense tensor that nothing watches.
+def _ordinary_keys() -> tuple[int, int, set[int]] | None:
+    """The dispatch keys of a thread, of one in inference mode, and of dense tensors that nothing watches.
 
     Subclasses, transforms, lazy negation, zero tensors, modes and tracers each add a key to one of these.
     """
@@ -47,9 +47,11 @@ def _ordinary_keys() -> tuple[int, set[int]] | None:
         return None
     try:
         dense = {
-            bits(kind, "ADInplaceOrView", f"Autograd{kind}", f"Autocast{kind}") for kind in ("CPU", "CUDA")
+            bits(kind, f"Autocast{kind}", *autograd)
+            for kind in ("CPU", "CUDA")
+            for autograd in ((), ("ADInplaceOrView", f"Autograd{kind}"))
         }
-        return bits("BackendSelect", "ADInplaceOrView"), dense
+        return bits("BackendSelect", "ADInplaceOrView"), bits("BackendSelect"), dense
     except (AttributeError, TypeError):
         return None
 
@@ -61,10 +63,10 @@ def is_unobserved(tensors: Sequence[Tensor]) -> bool:
     """True only if the dispatcher would just find the kernel, which takes longer than a small problem."""
     if _ORDINARY is None or torch.compiler.is_compiling() or forward_ad._current_level >= 0:
         return False
-    thread, dense = _ORDINARY
-    return _keys_of_thread().raw_repr() == thread and dense.issuperset(
-        [_keys_of_tensor(t).raw_repr() for t in tensors]
-    )
+    (usual, inferring, dense), thread = _ORDINARY, _keys_of_thread().raw_repr()
+    if thread != usual and (thread != inferring or torch.is_grad_enabled()):
+        return False
+    return dense.issuperset([_keys_of_tensor(t).raw_repr() for t in tensors])
 
 
 def is_transformed() -> bool:

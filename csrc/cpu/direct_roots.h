@@ -30,7 +30,7 @@ class DirectRoots {
     if (!(input.skew <= job_.rule.skew * input.norm && input.norm <= d_ + 1 && input.norm > 0)) return false;
     scale_ = input.scale, rank_ = d_;
     tridiagonalize(team_, f, tridiagonal());
-    const bool is_resolved = survey();
+    const bool is_resolved = survey(std::max(deepest(), has_like_units(input) * kDeepestEven));
     // The largest variance is 1, so an eigenvalue bounds those of the correlations from below.
     if (is_resolved &&
         (least() > 2 * job_.rule.margin || (are_all_live(input) && input.is_definite(team_, job_.rule)))) {
@@ -44,54 +44,37 @@ class DirectRoots {
   void backward() {
     // Nothing in a state is trusted as a size.
     auto whole = [](double kept, Index most) { return kept >= 1 && kept <= most ? Index(kept) : most; };
-    scale_ = memory_[0], top_ = memory_[1], depth_ = whole(memory_[2], kDeepest), rank_ = whole(memory_[3], d_);
-    const double gain = std::pow(scale_, inverse_ ? -1.5 : -0.5);
-    if (rank_ == d_)
-      return is_narrow(MatrixInput(operands_.inputs[0])) ? definite_backward<float>(gain)
-                                                         : definite_backward<double>(gain);
-    const Matrix<double> g = doubled_upstream<double>(1);
-    // With C = B U B^T and H the power -1/2 or -3/2 of G, the gradient is B^T (slope(C) B + 2 H (B U - C B)).
-    const Source b = basis();
-    const Matrix<double> turned = multiply<double>(team_, scratch_, b.flipped(), source_of(g.block(0, 0, d_, d_)));
-    const Matrix<double> core = multiply<double>(team_, scratch_, source_of(turned.block(0, 0, rank_, d_)), b);
-    const Matrix<double> rows = transposed_copy(team_, scratch_, b).block(0, 0, rank_, turned.columns);
-    const Matrix<double> h = scratch_.matrix<double>(rank_, rank_), other = scratch_.matrix<double>(rank_, d_);
-    product(team_, plain(core), rows, turned, {-1, 1, turned.data});
-    original_power(team_, tridiagonal(), top_, rule(), true, h);
-    Matrix<double> from = turned, to = other;
-    for (int power = 0; power < (inverse_ ? 3 : 1); power++, std::swap(from, to)) {
-      team_.barrier();
-      product(team_, plain(h), from.block(0, 0, rank_, from.columns), to);
-    }
-    add_twins(core);
-    product(team_, plain(slope(core)), rows, from, {0.5, 2, from.data});
-    team_.barrier();
-    product(team_, transposed(rows), from.block(0, 0, rank_, from.columns), g);
-    team_.barrier();
-    write_symmetric(g, operands_.gradients[0], gain / 2);
+    scale_ = memory_[0], top_ = memory_[1], depth_ = whole(memory_[2], kRungs), rank_ = whole(memory_[3], d_);
+    is_narrow(MatrixInput(operands_.inputs[0])) ? gradient<float>() : gradient<double>();
   }
 
  private:
-  // Down to this rung an eigenvalue has five digits.
-  static constexpr int kDeepest = 18, kDeepestNarrow = 9, kSmallestNarrow = 48;
-  static constexpr double kNarrowVariances = 16;
+  // In like units, an eigenvalue down to this rung is found to all the digits that the input holds of it.
+  static constexpr int kDeepestEven = 23;
+  static constexpr int kDeepestNarrow = 9, kSmallestNarrow = 48;
+  static constexpr double kLikeVariances = 16;
 
+  int deepest() const { return std::clamp<int>(job_.root.deepest, 1, kRungs); }
   Tridiagonal tridiagonal() const { return Tridiagonal::in(memory_ + 4, rank_); }
   Source basis() const { return {{memory_ + 4 + Tridiagonal::doubles(rank_), true, false, d_, rank_}}; }  // B^T
   const Rule& rule() const { return rule_down_to(depth_, job_.is_double ? kDouble : kSingle); }
   double least() const { return top_ * rung(depth_); }
 
-  bool survey() {
+  bool survey(int deepest) {
     Census census(tridiagonal());
-    top_ = census.top, depth_ = census.depth(0, kDeepest);
-    return depth_ <= kDeepest && top_ > 0;
+    top_ = census.top, depth_ = census.depth(0, deepest);
+    return depth_ <= deepest && top_ > 0;
+  }
+
+  bool has_like_units(const MatrixInput& input) const {
+    for (Index j = 0; j < d_; j++)
+      if (!(input.variance(j) * kLikeVariances >= 1)) return false;
+    return true;
   }
 
   // A float32 result in like units is rounded by about as much as float32 reflections would move it.
   bool is_narrow(const MatrixInput& input) const {
-    bool is_even = !job_.is_double && d_ >= kSmallestNarrow && depth_ <= kDeepestNarrow;
-    for (Index j = 0; j < d_ && is_even; j++) is_even = input.variance(j) * kNarrowVariances >= 1;
-    return is_even;
+    return !job_.is_double && d_ >= kSmallestNarrow && depth_ <= kDeepestNarrow && has_like_units(input);
   }
 
   template <class T>
@@ -101,10 +84,39 @@ class DirectRoots {
   }
 
   template <class T>
-  void definite_backward(double gain) {
-    double size = 1;
-    if (sizeof(T) == 4) size = safe_norm(static_cast<const float*>(operands_.result.data), d_ * d_);
-    write_symmetric(slope(doubled_upstream<T>(reciprocal_or_zero(size))), operands_.gradients[0], gain * size / 2);
+  void gradient() {
+    Source upstream{operands_.result};
+    const double size = sizeof(T) == 4 ? safe_norm(static_cast<const float*>(upstream.data), d_ * d_) : 1;
+    upstream.scale = reciprocal_or_zero(size);
+    const Matrix<T> g = scratch_.matrix<T>(d_, d_);
+    pack(team_, upstream, d_, d_, g);
+    add_twins(g);
+    const double gain = std::pow(scale_, inverse_ ? -1.5 : -0.5) * size / 2;
+    write_symmetric(rank_ == d_ ? slope(g) : singular_slope(g), operands_.gradients[0], gain);
+  }
+
+  // With C = B U B^T and H the power -1/2 or -3/2 of G, it is the symmetric part of B^T (slope(C) B + 2 H (B U - C B)).
+  template <class T>
+  Matrix<T> singular_slope(Matrix<T> u) {
+    const Source b = basis();
+    const Matrix<T> turned = multiply<T>(team_, scratch_, b.flipped(), source_of(u.block(0, 0, d_, d_)));
+    const Matrix<T> core = symmetric_product<T>(team_, scratch_, source_of(turned.block(0, 0, rank_, d_)), b);
+    const Matrix<T> padded = scratch_.matrix<T>(rank_, d_), rows = padded.block(0, 0, rank_, padded.columns);
+    const Matrix<T> h = scratch_.matrix<T>(rank_, rank_);
+    pack(team_, b.flipped(), rank_, d_, padded);
+    product(team_, plain(core), rows, turned, {-1, 1, turned.data});
+    original_power(team_, tridiagonal(), top_, rule(), true, h);
+    Matrix<T> from = turned, to = scratch_.matrix<T>(rank_, d_);
+    for (int power = 0; power < (inverse_ ? 3 : 1); power++, std::swap(from, to)) {
+      team_.barrier();
+      product(team_, plain(h), from.block(0, 0, rank_, from.columns), to);
+    }
+    add_twins(core);
+    product(team_, plain(slope(core)), rows, from, {0.5, 2, from.data});
+    team_.barrier();
+    product(team_, transposed(rows), from.block(0, 0, rank_, from.columns), u);
+    team_.barrier();
+    return u;
   }
 
   bool are_all_live(const MatrixInput& input) const {
@@ -122,11 +134,8 @@ class DirectRoots {
     const Matrix<double> f = scratch_.matrix<double>(rank_, rank_), b = scratch_.matrix<double>(d_, rank_);
     tridiagonalize_gram(team_, columns, d_, f, tridiagonal());
     // B is orthonormal only to the rounding times the root of the condition.
-    if (!survey() || (job_.is_double && depth_ > 11)) return false;
-    // The inverse must cut between the two parts of the spectrum, and magnifies what the factor left out.
-    const double cut = job_.root.singular_cut, left_out = std::sqrt(found.misfit);
-    if (inverse_ && !(least() > cut * top_ && left_out <= cut * top_ / 3 && left_out <= job_.root.left_out * least()))
-      return false;
+    if (!survey(job_.is_double ? 11 : deepest())) return false;
+    if (inverse_ && !job_.root.inverts(least(), top_, std::sqrt(found.misfit))) return false;
     original_power(team_, tridiagonal(), top_, rule(), true, f);
     product(team_, plain(columns), f.block(0, 0, rank_, f.columns), b);
     team_.barrier();
@@ -134,8 +143,10 @@ class DirectRoots {
     // S = B^T R, and its inverse is B^T G^(-1/2) B.
     if (inverse_) product(team_, plain(b), f.block(0, 0, rank_, f.columns), columns);
     team_.barrier();
-    finish(multiply<double>(team_, scratch_, source_of(b.block(0, 0, d_, rank_)),
-                            source_of(columns.block(0, 0, d_, rank_)).flipped()));
+    const Source left = source_of(b.block(0, 0, d_, rank_)),
+                 right = source_of(columns.block(0, 0, d_, rank_)).flipped();
+    is_narrow(input) ? finish(symmetric_product<float>(team_, scratch_, left, right))
+                     : finish(symmetric_product<double>(team_, scratch_, left, right));
     return true;
   }
 
@@ -153,16 +164,6 @@ class DirectRoots {
     Resolvents(team_, tridiagonal(), top_, rule(), inverse_).derivative(team_, g, z);
     change_basis(team_, tridiagonal(), z, Basis::kOriginal);
     return z;
-  }
-
-  template <class T>
-  Matrix<T> doubled_upstream(double scale) {
-    const Matrix<T> g = scratch_.matrix<T>(d_, d_);
-    Source upstream{operands_.result};
-    upstream.scale = scale;
-    pack(team_, upstream, d_, d_, g);
-    add_twins(g);
-    return g;
   }
 
   // A becomes A + A^T.

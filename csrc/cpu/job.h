@@ -14,7 +14,14 @@ struct Job {
   Aim aim;
   RankRule rule;
   struct {
-    double inverse, definite_cut, singular_cut, left_out;
+    double inverse, definite_cut, singular_cut, most_left_out, deepest;
+
+    // A singular matrix's inverse must cut between the two parts of its spectrum, and magnifies what its factor left
+    // out. The range's eigenvalues lie between `least` and `top`.
+    template <class Number>
+    auto inverts(Number least, Number top, Number left_out) const {
+      return (least > singular_cut * top) & (left_out <= singular_cut * top / 3) & (left_out <= most_left_out * least);
+    }
   } root;
   struct {
     double features, center, eps, weights[2], means, least_pivot;

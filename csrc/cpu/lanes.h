@@ -122,6 +122,9 @@ struct Square {
   explicit Square(Size size) : d(size) {}
   BURES_INLINE Wide* operator[](int row) { return elements + row * d; }
   BURES_INLINE const Wide* operator[](int row) const { return elements + row * d; }
+  BURES_INLINE void take(Mask where, const Square& other) {
+    for (int e = 0; e < d * d; e++) elements[e] = where ? other.elements[e] : elements[e];
+  }
   BURES_INLINE Wide dot_rows(int i, int j) const {
     return sum_to(d, [&](int k) { return (*this)[i][k] * (*this)[j][k]; });
   }
@@ -171,10 +174,46 @@ BURES_INLINE Mask definite_factor(const Square<Size>& a, double margin, Square<S
   return is_definite;
 }
 
+// The pivoted factor of an A that is not definite, with zero rows past its rank. True where that rank is plain by
+// the rules of linalg/factor.py. A becomes what the factor leaves out, whose norm is `left_out`.
+template <class Size>
+BURES_INLINE Mask singular_factor(Square<Size>& a, const RankRule& rule, Square<Size>& r, Wide& left_out) {
+  const Size d = a.d;
+  auto norm = [&] { return root_of(sum_to(d, [&](int i) { return a.dot_rows(i, i); })); };
+  const Wide whole = norm();
+  Wide largest = {}, floors[kRoom<Size>], weights[kRoom<Size>];
+  for (int j = 0; j < d; j++) largest = larger(a[j][j], largest);
+  Mask has_dead = {};
+  for (int j = 0; j < d; j++) {
+    const Mask is_live = a[j][j] > rule.faintest * largest;
+    has_dead |= ~is_live, floors[j] = a[j][j] * rule.level;
+    weights[j] = is_live ? 1 / (a[j][j] + rule.lift * largest) : Wide{};
+  }
+  for (int i = 0; i < d; i++) {
+    Wide best = {}, pivot = broadcast(1), place = broadcast(-1);
+    for (int j = 0; j < d && i + 1 < d; j++) {
+      const Mask wins = (a[j][j] > floors[j]) & (a[j][j] * weights[j] > best);
+      best = wins ? a[j][j] * weights[j] : best, pivot = wins ? a[j][j] : pivot, place = wins ? broadcast(j) : place;
+    }
+    const Wide inverse = 1 / root_of(pivot);
+    for (int j = 0; j < d; j++) r[i][j] = sum_to(d, [&](int k) { return place == k ? a[k][j] : Wide{}; }) * inverse;
+    for (int j = 0; j < d; j++) {
+      for (int k = 0; k < d; k++) a[j][k] -= r[i][j] * r[i][k];
+      weights[j] = place == j ? Wide{} : weights[j];
+    }
+    // Beside a dead variable the others may be definite, and only large pivots settle that.
+    largest = has_dead & (best > 0) & (best < 4 * d * rule.margin) ? Wide{} : largest;
+  }
+  Mask is_plain = largest > 0;
+  for (int j = 0; j < d; j++) is_plain &= ~has_dead | (weights[j] == 0);
+  left_out = norm();
+  return is_plain & (left_out <= rule.skew * whole);
+}
+
 // Rotates the rows of X until they are orthogonal (one-sided Jacobi), and those of any `twins` with them.
-// `squares` gets their squared lengths. True where the shortest is at least `span` of the longest.
+// `squares` gets their squared lengths. True where the rotations came to an end.
 template <class Size, class... Twins>
-BURES_INLINE Mask orthogonalize(Square<Size>& x, bool is_double, double span, Wide* squares, Twins&... twins) {
+BURES_INLINE Mask orthogonalize(Square<Size>& x, bool is_double, Wide* squares, Twins&... twins) {
   const double tolerance = is_double ? 2e-15 : 1e-10;
   for (int i = 0; i < kRoom<Size>; i++) squares[i] = i < x.d ? x.dot_rows(i, i) : Wide{};
   Mask moved = Wide{} == 0;
@@ -201,9 +240,20 @@ BURES_INLINE Mask orthogonalize(Square<Size>& x, bool is_double, double span, Wi
         squares[i] = x.dot_rows(i, i), squares[j] = x.dot_rows(j, j);
       }
   }
-  Wide least = squares[0], largest = squares[0];
-  for (int i = 1; i < x.d; i++) least = smaller(least, squares[i]), largest = larger(largest, squares[i]);
-  return ~moved & (least > span * span * largest);
+  return ~moved;
 }
+
+// The least and the largest of the squares. Zeros do not count in lanes that may have them.
+struct Extremes {
+  Wide least = broadcast(INFINITY), largest = {};
+
+  BURES_INLINE Extremes(const Wide* squares, int count, Mask has_zeros = Mask{}) {
+    for (int i = 0; i < count; i++) {
+      least = has_zeros & (squares[i] == 0) ? least : smaller(least, squares[i]);
+      largest = larger(largest, squares[i]);
+    }
+  }
+  BURES_INLINE Mask are_within(double share) const { return least > share * largest; }
+};
 
 }  // namespace bures

@@ -32,7 +32,7 @@ BURES_INLINE Mask closed_form_root(const Job& job, Mask is_taken, Square<Size>& 
     const Wide for_det =
         (g[0][0] + g[1][1] + 2 * for_trace - (job.root.inverse ? along * over_s : Wide{})) * over_s * 0.5;
     if (job.root.inverse) std::swap(g[0][0], g[1][1]);
-    g[0][0] = (g[0][0] + for_trace + for_det * a[1][1]) * scale,
+    g[0][0] = (g[0][0] + for_trace + for_det * a[1][1]) * scale;
     g[1][1] = (g[1][1] + for_trace + for_det * a[0][0]) * scale;
     g[0][1] = g[1][0] = ((job.root.inverse ? -corner : corner) - for_det * q) * scale;
   } else {
@@ -41,34 +41,49 @@ BURES_INLINE Mask closed_form_root(const Job& job, Mask is_taken, Square<Size>& 
   return is_taken;
 }
 
-// The same by rotations. With A = R^T R, orthogonal rows of R are the eigenvectors, each as long as its eigenvalue's
-// root.
+// The same by rotations, at any size and rank. With A = R^T R, orthogonal rows of R are the eigenvectors, each as
+// long as its eigenvalue's root.
 template <bool Backward, class Size>
 BURES_INLINE Mask rotated_root(const Job& job, Mask is_taken, Square<Size>& a, Square<Size>& g) {
   const Size d = a.d;
   Square r(d), half(d);
   Wide squares[kRoom<Size>], inverses[kRoom<Size>], weights[kRoom<Size>];
-  is_taken &= definite_factor(a, job.rule.margin, r);
-  is_taken &= orthogonalize(r, job.is_double, std::sqrt(least_share(job)), squares);
-  for (int i = 0; i < d; i++) inverses[i] = kept_or_nan(is_taken, 1 / root_of(squares[i]));
+  const Mask is_singular = is_taken & ~definite_factor(a, job.rule.margin, r);
+  Wide left_out = {};
+  if (any(is_singular)) {
+    is_taken &= ~is_singular | singular_factor(a, job.rule, half, left_out);
+    r.take(is_singular, half);
+  }
+  is_taken &= orthogonalize(r, job.is_double, squares);
+  const Extremes range(squares, d, is_singular);
+  is_taken &= range.are_within(least_share(job));
+  if (job.root.inverse) is_taken &= ~is_singular | job.root.inverts(range.least, range.largest, left_out);
+  for (int i = 0; i < d; i++) inverses[i] = kept_or_nan(is_taken, squares[i] > 0 ? 1 / root_of(squares[i]) : Wide{});
   if constexpr (!Backward) {
     for (int i = 0; i < d; i++) weights[i] = job.root.inverse ? inverses[i] * inverses[i] * inverses[i] : inverses[i];
     weigh_rows(r, weights, a);
     return is_taken;
   }
-  // The table in linalg/roots.py, between two changes of basis.
+  // The table in linalg/roots.py, between two changes of basis. Its range-null part is added to whole rows, and so
+  // is taken off the range-range part.
+  for (int i = 0; i < d; i++)
+    weights[i] = is_singular ? inverses[i] * (job.root.inverse ? inverses[i] * inverses[i] : broadcast(1)) : Wide{};
   for (int i = 0; i < d; i++)
     for (int j = 0; j < d; j++) half[i][j] = sum_to(d, [&](int k) { return r[i][k] * (g[k][j] + g[j][k]); });
   for (int i = 0; i < d; i++)
     for (int j = 0; j <= i; j++) {
-      const Wide both = inverses[i] * inverses[j], slope = 0.5 / (squares[i] * inverses[i] + squares[j] * inverses[j]);
+      const Wide both = inverses[i] * inverses[j], sum = squares[i] * inverses[i] + squares[j] * inverses[j];
+      const Wide slope = sum == 0 ? Wide{} : 1 / sum;
       const Wide entry = sum_to(d, [&](int k) { return half[i][k] * r[j][k]; }) * both;
-      g[i][j] = g[j][i] = entry * (job.root.inverse ? -slope * both : slope) * both;
+      g[i][j] = g[j][i] = entry * ((job.root.inverse ? -slope * both : slope) - weights[i] - weights[j]) * both;
     }
+  for (int i = 0; i < d; i++) {
+    const Wide across = 2 * weights[i] * inverses[i] * inverses[i];
+    for (int j = 0; j < d; j++) half[i][j] = across * half[i][j] + sum_to(d, [&](int k) { return g[i][k] * r[k][j]; });
+  }
   for (int i = 0; i < d; i++)
-    for (int j = 0; j < d; j++) half[i][j] = sum_to(d, [&](int k) { return g[i][k] * r[k][j]; });
-  for (int i = 0; i < d; i++)
-    for (int j = 0; j <= i; j++) g[i][j] = g[j][i] = sum_to(d, [&](int k) { return r[k][i] * half[k][j]; });
+    for (int j = 0; j <= i; j++)
+      g[i][j] = g[j][i] = sum_to(d, [&](int k) { return r[k][i] * half[k][j] + r[k][j] * half[k][i]; }) * 0.25;
   return is_taken;
 }
 
@@ -78,10 +93,16 @@ BURES_INLINE Mask tiny_root(const Job& job, const Operands& operands, const Grou
   group.read(operands.inputs[0], d * d, a.elements);
   if constexpr (Backward) group.read(operands.result, d * d, g.elements);
   Mask is_taken = symmetrize(a, job.rule.skew);
-  if constexpr (kRoom<Size> == 2)
-    is_taken = closed_form_root<Backward>(job, is_taken, a, g);
-  else
+  if constexpr (kRoom<Size> == 2) {
+    Square given_a = a, given_g = Backward ? g : a;
+    const Mask is_closed = closed_form_root<Backward>(job, is_taken, a, g);
+    if (__builtin_expect(any(~is_closed), false)) {
+      is_taken = is_closed | rotated_root<Backward>(job, is_taken, given_a, given_g);
+      Backward ? g.take(~is_closed, given_g) : a.take(~is_closed, given_a);
+    }
+  } else {
     is_taken = rotated_root<Backward>(job, is_taken, a, g);
+  }
   group.write((Backward ? g : a).elements, d * d, Backward ? operands.gradients[0] : operands.result);
   return is_taken;
 }
@@ -96,7 +117,7 @@ BURES_INLINE Mask closed_form(double margin, Square<Size>& a, Square<Size>& b, W
   auto slope = [&](const Square<Size>& own, const Square<Size>& other) __attribute__((always_inline)) {
     const Wide inverse = 1 / nuclear, ratio = product / determinant(own);
     Square z(own.d);
-    z[0][0] = 1 - (other[0][0] + ratio * own[1][1]) * inverse,
+    z[0][0] = 1 - (other[0][0] + ratio * own[1][1]) * inverse;
     z[1][1] = 1 - (other[1][1] + ratio * own[0][0]) * inverse;
     z[0][1] = z[1][0] = (ratio * own[0][1] - other[0][1]) * inverse;
     return z;
@@ -124,7 +145,8 @@ BURES_INLINE Mask by_rotations(double margin, bool is_double, Square<Size>& a, S
   Mask is_taken = definite_factor(a, margin, ra) & definite_factor(b, margin, rb);
   for (int i = 0; i < d; i++)
     for (int j = 0; j < d; j++) m[i][j] = sum_to(d, [&](int k) { return rb[i][k] * ra[j][k]; });
-  is_taken &= orthogonalize(m, is_double, 1e-10, squares, rb);
+  is_taken &= orthogonalize(m, is_double, squares, rb);
+  is_taken &= Extremes(squares, d).are_within(1e-20);
   value = Wide{};
   for (int i = 0; i < d; i++) {
     inverses[i] = 1 / root_of(squares[i]);

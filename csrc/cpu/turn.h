@@ -45,6 +45,17 @@ struct Spectrum {
 // What rounding may add to an eigenvalue of M^T M, as a share of the largest.
 constexpr double kEigenvalueNoise = 4e-16;
 
+// Pivoted factors grade M, which usually keeps even its least eigenvalues to many digits. The determinant is their
+// product, and shows how many. NaN where it is not known.
+inline double determinant_error(const Tridiagonal& t, const Cross& cross) {
+  return std::isnan(cross.log_determinant) ? cross.log_determinant
+                                           : std::abs(log_determinant(t) - 2 * cross.log_determinant) + 1e-12;
+}
+
+// Eigenvalues that keep this many digits may be taken in one round down to this rung.
+constexpr double kGradedError = 1e-7;
+constexpr int kGradedRung = 23;
+
 // Tr T^(1/2), or NaN if it may be less accurate than the aim asks.
 inline double trusted_trace(const Tridiagonal& t, Census& census, const Cross& cross, const Aim& aim) {
   const Index null = cross.k - cross.rank;
@@ -62,10 +73,8 @@ inline double trusted_trace(const Tridiagonal& t, Census& census, const Cross& c
   };
   const double trace = within(census.safe_depth(census.depth(null, kRoundingRung - 1)), 1);
   if (!std::isnan(trace) || std::isnan(cross.log_determinant)) return trace;
-  // Pivoted factors grade M, which usually keeps even its least eigenvalues to many digits. The determinant is
-  // their product, and shows how many.
   const int depth = census.depth(0, kRungs);
-  const double error = std::abs(log_determinant(t) - 2 * cross.log_determinant) + 1e-12;
+  const double error = determinant_error(t, cross);
   return depth <= kRungs && error < 0.1 ? within(depth, 4 * error * std::sqrt(rung(depth))) : trace;
 }
 
@@ -107,14 +116,17 @@ inline double turn_in_rounds(const Team& team, const Cross& cross, const Aim& ai
     if (round == 0) nuclear = trusted_trace(t, census, cross, aim);
     if (!out.data && !std::isnan(nuclear)) return nuclear;
     // A value that was in doubt is taken from P, and only the rough round's narrower span keeps that accurate.
-    const int span = round == 0 && std::isnan(nuclear) ? 0 : last_rung, needed = census.depth(null, last_rung);
+    int span = round == 0 && std::isnan(nuclear) ? 0 : last_rung, needed = census.depth(null, last_rung);
+    if (round == 0 && span && needed > span && census.depth(null, kGradedRung) <= kGradedRung &&
+        determinant_error(t, cross) < kGradedError)
+      span = needed = census.depth(null, kGradedRung);
     if (cross.spectrum && round == 0 && needed <= span) {
       if (team.leads()) spectrum.top = census.top, spectrum.depth = needed;
       return nuclear;
     }
     const double floor = !std::isnan(nuclear) ? aim.floor : std::min(aim.floor, aim.value_error / k);
     const bool is_last = needed <= span || reached * std::sqrt(rung(span)) <= floor || round == 15;
-    const int depth = census.safe_depth(std::min(needed, is_last ? last_rung : rough_rung));
+    const int depth = census.safe_depth(std::min(needed, is_last ? std::max(span, last_rung) : rough_rung));
     const Accuracy accuracy = !is_last ? kRough : aim.is_double || std::isnan(nuclear) ? kDouble : kSingle;
     original_power(team, t, census.top, rule_down_to(depth, accuracy), true, g);
     Matrix<double>& next = places[round % 2];

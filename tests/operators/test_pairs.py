@@ -12,6 +12,7 @@ import torch
 
 import bures_ops
 from bures_ops.linalg import pairs
+from bures_ops.ops import choice
 from bures_ops.selection.table import load
 
 from ..subject import gradients
@@ -32,6 +33,7 @@ CALLS = {
 @pytest.fixture
 def small_blocks(monkeypatch):
     monkeypatch.setattr(pairs, "BLOCK_ELEMENTS", 600)
+    monkeypatch.setattr(choice, "COPIED_ELEMENTS", 0)
 
 
 @pytest.mark.parametrize("name", CALLS)
