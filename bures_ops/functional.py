@@ -5,7 +5,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from . import ops  # noqa: F401  (registers the operators)
+from .ops import compat, roots
 
 BackendName = Literal["auto", "torch", "cpp", "triton", "cupy"]
 Covariance = Literal["sum", "mean", "unbiased"]
@@ -91,6 +91,8 @@ def sqrtm(a: Tensor, *, backend: BackendName = "auto") -> Tensor:
     Returns:
         Shape (..., d, d); NaN where a matrix is not near such a one.
     """
+    if not compat.is_intercepted(a):  # the dispatcher would take as long as a small root
+        return roots.sqrtm(a, backend=backend)
     result: Tensor = torch.ops.bures.sqrtm.default(a, backend=backend)
     return result
 

@@ -48,7 +48,8 @@ class Shortcut(Route):
     def forward(self, backend: Backend, inputs: Sequence[Tensor], options: Any) -> list[Tensor]:
         first = inputs[0]
         plan, ((result_shape, _), (state_shape, wide)) = self._plan, self._outputs
-        result, state = first.new_empty(result_shape), first.new_empty(state_shape, dtype=wide)
+        # torch reads separate sizes faster than a tuple of them.
+        result, state = first.new_empty(*result_shape or [()]), first.new_empty(*state_shape, dtype=wide)
         if plan is not None and not plan.forward(inputs, result, state):
             return [result, state]
 

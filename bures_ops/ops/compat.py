@@ -30,6 +30,7 @@ _no_transforms = _find("torch._C", "_DisableFuncTorch")
 _no_modes = _find("torch.utils._python_dispatch", "_disable_current_modes")
 _forward_mode = _find("torch.autograd.forward_ad", "_set_fwd_grad_enabled")
 _transforms_are_active = _find("torch._C", "_are_functorch_transforms_active")
+_is_tracing, _is_profiling = _find("torch._C", "_is_tracing"), _find("torch.autograd", "_profiler_enabled")
 _no_dynamo = _find("torch", "_disable_dynamo")
 
 
@@ -67,6 +68,18 @@ def is_unobserved(tensors: Sequence[Tensor]) -> bool:
     if thread != usual and (thread != inferring or torch.is_grad_enabled()):
         return False
     return dense.issuperset([_keys_of_tensor(t).raw_repr() for t in tensors])
+
+
+def is_intercepted(t: Tensor) -> bool:
+    """Whether a subclass, a mode, a tracer or the profiler expects to see a public operator by its name."""
+    return (
+        torch.compiler.is_compiling()
+        or torch.overrides.has_torch_function_unary(t)
+        or _is_tracing is None
+        or _is_profiling is None
+        or _is_tracing()
+        or _is_profiling()
+    )
 
 
 def is_transformed() -> bool:

@@ -131,8 +131,9 @@ class Operator(ABC):
 
     def _run(self, inputs: Tensors, options: Any) -> Tensors:
         kernel = known_kernel(self, tuple([(t.shape, t.dtype, t.device) for t in inputs]), options)
-        outputs = list(kernel(checks.dense(self.name, self.inputs, inputs)))
-        outputs[: self.results] = map(compat.unaliased, outputs[: self.results])
+        outputs = [*kernel(checks.dense(self.name, self.inputs, inputs))]
+        for index in range(self.results):
+            outputs[index] = compat.unaliased(outputs[index])
         return outputs
 
     def _allocate(self, inputs: Tensors, options: Any) -> Tensors:
