@@ -8,6 +8,7 @@ import torch
 
 from .cases import PAPER_SHAPES, TINY_PROBLEMS, Case
 from .problems.base import Problem
+from .problems.geometry import Barycenter, Geodesic, Pairwise, TransportMap
 from .problems.matrices import CovarianceDistance, Fid, OnMatrices, Root
 from .problems.rows import Distance, Frechet
 from .problems.statistics import AgainstMoments, BetweenMoments, FewSamples, FidCall, LossStep, Update
@@ -104,6 +105,16 @@ CONTESTS = (
     Contest(InverseRoot(96, 1e4, dtype=F64)),
     Contest(InverseRoot(300, 1e2, rank=200, backward=False)),
     Contest(InverseRoot(512, 1e4, backward=False), headline=True),
+    Contest(TransportMap(10, 1e2, dtype=F64, backward=False)),
+    Contest(TransportMap(3, 1e2, count=20_000)),
+    Contest(TransportMap(512, 1e4, backward=False)),
+    Contest(Geodesic(22, 1e2, dtype=F64, backward=False)),
+    Contest(Geodesic(384, 1e4, dtype=F64, backward=False)),
+    Contest(Barycenter(3, 1e2, count=200, dtype=F64, backward=False)),
+    Contest(Barycenter(22, 1e4, count=50, dtype=F64, backward=False)),
+    Contest(Barycenter(128, 1e2, count=6)),
+    Contest(Pairwise(3, 1e2, count=300, dtype=F64, backward=False)),
+    Contest(Pairwise(64, 1e4, count=24, backward=False)),
 )
 
 

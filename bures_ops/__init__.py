@@ -7,6 +7,7 @@ from types import ModuleType
 from . import losses
 from .frechet import fid, frechet_distance
 from .functional import covariance_distance, distance, inv_sqrtm, sqrtm
+from .geometry.functional import barycenter, geodesic, pairwise, transport_map
 from .losses import BuresLoss, FrechetLoss
 from .statistics import moments
 from .statistics.moments import Moments
@@ -19,12 +20,16 @@ __all__ = [
     "BuresLoss",
     "FrechetLoss",
     "Moments",
+    "barycenter",
     "covariance_distance",
     "distance",
     "fid",
     "frechet_distance",
+    "geodesic",
     "inv_sqrtm",
+    "pairwise",
     "sqrtm",
+    "transport_map",
 ]
 
 

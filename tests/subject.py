@@ -10,6 +10,7 @@ import torch
 from hypothesis import HealthCheck, given, settings
 
 import bures_ops
+from bures_ops.geometry.definite import plan_for
 from bures_ops.ops.choice import known_choice
 from bures_ops.ops.registration import known_kernel
 from bures_ops.selection.table import load
@@ -44,6 +45,10 @@ class Subject:
     covariance_distance = functools.partialmethod(call, bures_ops.covariance_distance)
     sqrtm = functools.partialmethod(call, bures_ops.sqrtm)
     inv_sqrtm = functools.partialmethod(call, bures_ops.inv_sqrtm)
+    transport_map = functools.partialmethod(call, bures_ops.transport_map)
+    geodesic = functools.partialmethod(call, bures_ops.geodesic)
+    barycenter = functools.partialmethod(call, bures_ops.barycenter)
+    pairwise = functools.partialmethod(call, bures_ops.pairwise)
 
     def for_all(self, *strategies):
         """Decorates a property and checks it at once, on seeded examples."""
@@ -61,6 +66,7 @@ class Subject:
 def forget_decisions():
     known_choice.cache_clear()
     known_kernel.cache_clear()
+    plan_for.cache_clear()
 
 
 def gradients(function, *inputs, upstream=None, **options):

@@ -13,6 +13,7 @@ from bench import bounds, contests, oracle, referee, tables
 from bench.baselines import familiar, roots
 from bench.cases import Case
 from bench.contests import CONTESTS, OURS, Contest
+from bench.problems.geometry import Barycenter, Geodesic, Pairwise, TransportMap
 from bench.problems.matrices import CovarianceDistance, Fid, Root
 from bench.problems.rows import Distance, Frechet
 from bench.problems.statistics import AgainstMoments, BetweenMoments, FewSamples, FidCall, LossStep, Update
@@ -41,6 +42,11 @@ EASY = [
     Update(Case(6, 5, 4)),
     LossStep(Case(6, 5), 4),
     FidCall(6, 4),
+    *(
+        kind(4, 4, count=3, dtype=torch.float64, backward=backward)
+        for kind in (TransportMap, Geodesic, Barycenter, Pairwise)
+        for backward in (True, False)
+    ),
     Fid(4),
     CovarianceDistance(8, 4, rank=3, dtype=torch.float64, backward=False),
     Root(8, 4, rank=3, inverse=True, backward=False),

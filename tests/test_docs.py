@@ -15,6 +15,7 @@ PAGES = [
     "docs/fid.md",
     "docs/frechet-loss.md",
     "docs/roots.md",
+    "docs/transport.md",
     "docs/method.md",
 ]
 

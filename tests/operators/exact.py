@@ -42,12 +42,29 @@ def covariance_distance(a, b):
     return _distance(_lifted(a), _lifted(b))
 
 
+def _map(a, b):
+    root, inverse = _power(a, 0.5), _power(a, -0.5)
+    return inverse * _power(root * b * root, 0.5) * inverse
+
+
+def _midpoint(a, b):
+    cross = a * _map(a, b)
+    return (a + b + cross + cross.T) / 4
+
+
 @mpmath.workdps(DIGITS)
 def covariance_gradient(a, b):
     """For a definite A: the identity less the transport map."""
-    a, b = _lifted(a), _lifted(b)
-    root, inverse = _power(a, 0.5), _power(a, -0.5)
-    return _lowered(mpmath.eye(a.rows) - inverse * _power(root * b * root, 0.5) * inverse)
+    return _lowered(mpmath.eye(len(a)) - _map(_lifted(a), _lifted(b)))
+
+
+@mpmath.workdps(DIGITS)
+def geometry(name, a, b, da, db):
+    """The "map" or the "midpoint" from a definite A to B, and its derivative along (dA, dB)."""
+    function, step = {"map": _map, "midpoint": _midpoint}[name], mpmath.mpf(10) ** -30
+    a, b, da, db = map(_lifted, (a, b, da, db))
+    value = function(a, b)
+    return _lowered(value), _lowered((function(a + step * da, b + step * db) - value) / step)
 
 
 @mpmath.workdps(DIGITS)

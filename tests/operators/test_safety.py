@@ -1,5 +1,6 @@
 """No call can corrupt memory, hang past Ctrl-C, or be derailed by a change between its two passes."""
 
+import functools
 import itertools
 import pickle
 import re
@@ -56,6 +57,10 @@ def internal_calls():
                 (bures_ops.covariance_distance, a, b),
                 (bures_ops.sqrtm, a),
                 (bures_ops.inv_sqrtm, a),
+                (bures_ops.transport_map, a, b),
+                (functools.partial(bures_ops.geodesic, t=0.3), a, b),
+                (bures_ops.barycenter, torch.stack([a, b, a + b], 1), x[:, 0, :3].abs()),
+                (bures_ops.pairwise, torch.stack([a, b, a + b], 1)),
             ]:
                 for needs in ((True, False), (False, True), (True, True))[: 2 * len(inputs) - 1]:
                     function(
@@ -63,6 +68,8 @@ def internal_calls():
                         backend=backend,
                     ).sum().backward()
         factor = primitives.factor(a)
+        centre = [factor.r, torch.stack([factor.r] * 3, 1), torch.full((2, 3, 1, 1), 1 / 3, dtype=F64)]
+        torch.ops.bures._centre(*centre, "auto"), torch.ops.bures._response(*centre, factor.r, "auto")
         primitives.solve(factor, b), primitives.nuclear_norm(x), primitives.sylvester(a, b)
         torch.ops.bures._between_factors(*factor, *factor, "auto")
     return {

@@ -19,6 +19,10 @@ def _matrices(count, dtype):
     return tuple(rows.mT @ rows for rows in _batches(9, 4, dtype)[:count])
 
 
+def _stacks(dtype):
+    return torch.stack(_matrices(2, dtype), 1)
+
+
 CALLS = {
     "kernel": ("distance", lambda dtype: _batches(5, 12, dtype)),
     "feature": ("distance", lambda dtype: _batches(12, 5, dtype)),
@@ -26,6 +30,13 @@ CALLS = {
     "covariance": ("covariance_distance", lambda dtype: _matrices(2, dtype)),
     "sqrtm": ("sqrtm", lambda dtype: _matrices(1, dtype)),
     "inv_sqrtm": ("inv_sqrtm", lambda dtype: _matrices(1, dtype)),
+    "map": ("transport_map", lambda dtype: _matrices(2, dtype)),
+    "geodesic": (
+        "geodesic",
+        lambda dtype: (*_matrices(2, dtype), torch.tensor([0.2, 0.5, 1.5], dtype=dtype)),
+    ),
+    "barycenter": ("barycenter", lambda dtype: (_stacks(dtype), gaussian(2, 3, 2, dtype=dtype).exp())),
+    "pairwise": ("pairwise", lambda dtype: (_stacks(dtype),)),
 }
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -119,8 +130,8 @@ def test_vmap_and_grad_in_either_order(call):
     def total(*tensors, inner=function):
         return inner(*tensors).sum()
 
-    moved = [t.movedim(0, 1) for t in inputs]
-    assert_all_close([torch.vmap(function, in_dims=1)(*moved)], [value])
+    moved = [t.movedim(0, -1) for t in inputs]
+    assert_all_close([torch.vmap(function, in_dims=-1)(*moved)], [value])
     assert_all_close(torch.vmap(torch.func.grad(total, every))(*inputs), expected)
     assert_all_close(
         torch.func.grad(functools.partial(total, inner=torch.vmap(function)), every)(*inputs), expected

@@ -1,0 +1,1 @@
+"""Transport maps, geodesics, barycentres and distance matrices of covariances."""
