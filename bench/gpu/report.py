@@ -15,8 +15,9 @@ OPTIONAL = {contest.name for contest in CONTESTS if not contest.headline}
 TARGETS = (
     (OURS, (PAPER,), 10),
     (OURS, (SVDVALS,), 10),
-    (OURS + GRAPHED, (ITERATION + GRAPHED, TORCH + GRAPHED), 2),
+    (OURS + GRAPHED, (ITERATION + GRAPHED, TORCH + GRAPHED), 3),
 )
+GRAPHED_SECONDS = 100e-6
 
 
 def fault(row: Row) -> str | None:
@@ -77,6 +78,11 @@ def targets(rows: Sequence[Row]) -> Iterator[str]:
             if best := _speed_up(timed.get(problem.name, {}), ours, rivals):
                 verdict = "met" if best[0] >= aim else "missed"
                 yield f"{problem.case} over {best[1]}: {best[0]:.1f}x; the H100 target of {aim}x is {verdict}"
+        replayed = timed.get(problem.name, {}).get(OURS + GRAPHED, {})
+        if "seconds" in replayed and not fault(replayed):
+            verdict = "met" if replayed["seconds"] <= GRAPHED_SECONDS else "missed"
+            goal = f"the H100 target of {GRAPHED_SECONDS * 1e6:.0f} µs is {verdict}"
+            yield f"{problem.case} under graph replay: {_time(replayed)} µs; {goal}"
 
 
 def _by_problem(rows: Sequence[Row]) -> dict[str, dict[str, Row]]:

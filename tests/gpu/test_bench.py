@@ -90,10 +90,12 @@ def test_targets_count_the_fastest_rival_and_no_wrong_answer():
         row("paper", 30, accurate=False),
         row("svdvals f32", 9),
         row(ITERATION + GRAPHED, 8),
-        row(TORCH + GRAPHED, 1.5),
+        row(TORCH + GRAPHED, 2.9),
     ]
     verdicts = list(gpu_report.targets([row(OURS, 1), row(OURS + GRAPHED, 1), *rivals]))
-    assert [line.split()[-1] for line in verdicts] == ["met", "missed", "missed"]
+    assert [line.split()[-1] for line in verdicts] == ["met", "missed", "missed", "missed"]
+    verdicts = list(gpu_report.targets([row(OURS + GRAPHED, 9e-5), row(ITERATION + GRAPHED, 2.8e-4)]))
+    assert [line.split()[-1] for line in verdicts] == ["met", "met"]
     wrong = [row(name, 1, accurate=False) for name in (OURS, OURS + GRAPHED, TORCH)]
     assert list(gpu_report.targets([*wrong, *rivals])) == []
     assert [bool(gpu_report.fault(each)) for each in (*wrong, rivals[0])] == [True, True, True, False]

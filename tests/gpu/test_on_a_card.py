@@ -35,6 +35,9 @@ CALLS = {
     "covariance": (bures_ops.covariance_distance, matrices(2, 40)),
     "sqrtm": (bures_ops.sqrtm, matrices(1, 150)),
     "inv_sqrtm": (bures_ops.inv_sqrtm, matrices(1, 20)),
+    "covariance, 2 x 2": (bures_ops.covariance_distance, matrices(2, 2)),
+    "sqrtm, 3 x 3": (bures_ops.sqrtm, matrices(1, 3)),
+    "inv_sqrtm, 3 x 3": (bures_ops.inv_sqrtm, matrices(1, 3)),
 }
 
 
