@@ -8,8 +8,7 @@ from torch import Tensor
 from ..kernels.common import tuning
 from ..kernels.tiny import distance, roots
 from ..kernels.tiny.rank import Rule
-from ..linalg.factor import NEGATIVE
-from .plans import Plan, Problem
+from .plans import NEGATIVE, Plan, Problem
 
 
 class ThreadEach:
@@ -18,8 +17,10 @@ class ThreadEach:
     needs_state = False
 
     def __init__(self, problem: Problem, can_look: Callable[[Tensor], bool]) -> None:
-        level, margin, faintest, lift, skew, _ = map(float, problem.rule)
-        self.rule, self.can_look = Rule(level, margin, faintest, lift, skew, NEGATIVE), can_look
+        rule, self.can_look = problem.rule, can_look
+        self.rule = Rule(
+            *map(float, (rule.level, rule.margin, rule.faintest, rule.lift, rule.skew, NEGATIVE))
+        )
 
     def refuses(self, result: Tensor) -> bool:
         return self.can_look(result) and bool(result.isnan().any())
@@ -28,9 +29,11 @@ class ThreadEach:
 class Roots(ThreadEach):
     def __init__(self, problem: Problem, can_look: Callable[[Tensor], bool]) -> None:
         super().__init__(problem, can_look)
-        assert problem.root is not None
-        inverse, definite, singular, _ = problem.root
-        self.cuts = roots.Cuts(float(definite), float(singular)) if inverse else None
+        terms = problem.root
+        assert terms is not None
+        self.cuts = (
+            roots.Cuts(float(terms.definite_cut), float(terms.singular_cut)) if terms.inverse else None
+        )
 
     def forward(self, inputs: Sequence[Tensor], result: Tensor, state: Tensor) -> bool:
         roots.root(inputs[0], None, result, self.rule, self.cuts)

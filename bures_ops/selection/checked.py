@@ -9,15 +9,13 @@ from torch import Tensor
 
 from ..backends.operands import Batch, Factor
 from ..backends.plans import Plan, Problem
-from ..backends.reference import Backend
+from ..backends.reference import Backend, Kernel
 from ..kernels.common import dry_run
 from . import first_use, plan_trial, trial
 from .first_use import FirstUse, UncheckedError, warn
 
 # Calls of so many different shapes are remembered.
 REMEMBERED = 1024
-# These only call primitives, so they need no trial. As one tape they need fewer allocations.
-COMPOSITES = ("loss", "kernel_loss")
 
 
 class Checked(Backend):
@@ -28,7 +26,7 @@ class Checked(Backend):
         self.chosen: dict[Hashable, Callable[..., Any]] = {}
         self.tapes: dict[Hashable, Callable[..., Any] | None] = {}
         self.announced: set[str] = set()
-        for primitive in (*trial.PROBLEMS, *COMPOSITES):
+        for primitive in trial.PROBLEMS:
             setattr(self, primitive, functools.partial(self._call, primitive))
 
     def describe(self) -> str:
@@ -37,6 +35,27 @@ class Checked(Backend):
     def plan(self, problem: Problem) -> Plan | None:
         plan = self.candidates[0].backend.plan(problem)
         return None if plan is None else CheckedPlan(plan, problem, self.admits)
+
+    def repeated(self, kernel: Kernel) -> Kernel:
+        """One tape for a whole operator, where that is nothing but launches."""
+        tapes: dict[Hashable, Callable[..., Any] | None] = {}
+        decided: set[Hashable] = set()
+
+        def run(inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+            addresses = list(map(Tensor.data_ptr, inputs))
+            key = tuple([address & 15 for address in addresses])
+            if (tape := tapes.get(key)) is not None:
+                outputs: Sequence[Tensor] = tape(inputs, addresses)
+                return outputs
+            if key in decided and key not in tapes:
+                tapes[key] = self._taped(kernel, [inputs])
+            outputs = kernel(inputs)
+            # A capture puts trials off, and a recording could not make up for them.
+            if key not in decided and not first_use.is_capturing(self.candidates[0].device):
+                decided.add(key)
+            return outputs
+
+        return run
 
     def admits(self, kernel: plan_trial.Kernel) -> bool:
         """Whether a plan's kernel may run."""
@@ -61,30 +80,25 @@ class Checked(Backend):
         if function is None:
             return self._first_call(key, primitive, arguments)
         if key not in self.tapes and dry_run.current() is None:  # a shape that comes twice will come again
-            self._record(key, function, arguments)
+            self.tapes[key] = self._taped(function, arguments)
         return function(*arguments)
 
     def _first_call(self, key: Hashable, primitive: str, arguments: trial.Arguments) -> Any:
-        if primitive in COMPOSITES:
-            function = functools.partial(getattr(Backend, primitive), self)
-        else:
-            try:
-                function = getattr(self._choose(primitive, arguments), primitive)
-            except UncheckedError:
-                if self.fallback is None:
-                    raise
-                return getattr(self.fallback, primitive)(*arguments)
-        result = function(*arguments)
+        try:
+            function = getattr(self._choose(primitive, arguments), primitive)
+        except UncheckedError:
+            if self.fallback is None:
+                raise
+            return getattr(self.fallback, primitive)(*arguments)
         if len(self.chosen) >= REMEMBERED:
             self.chosen, self.tapes = {}, {}
-        # Within a capture, a composite's primitives may have run without being decided.
-        if primitive not in COMPOSITES or not first_use.is_capturing(self.candidates[0].device):
-            self.chosen[key] = function
-        return result
+        self.chosen[key] = function
+        return function(*arguments)
 
-    def _record(self, key: Hashable, function: Callable[..., Any], arguments: trial.Arguments) -> None:
+    def _taped(self, function: Callable[..., Any], arguments: trial.Arguments) -> Callable[..., Any] | None:
         taped = getattr(self.candidates[0].backend, "taped", None)
-        self.tapes[key] = taped and taped(function, arguments, self.candidates[0].device)
+        tape: Callable[..., Any] | None = taped and taped(function, arguments, self.candidates[0].device)
+        return tape
 
     def _choose(self, primitive: str, arguments: trial.Arguments) -> Backend:
         chosen, first_reason = self.fallback, None

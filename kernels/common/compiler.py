@@ -21,6 +21,7 @@ class Loaded(NamedTuple):
 
     start: Callable[..., None]
     prefix: tuple[Any, ...]
+    packs: bool  # whether the arguments go as one tuple instead
     binary: Any  # collecting it would unload the function
 
 
@@ -44,29 +45,60 @@ def load(source: ASTSource, options: dict[str, int], arguments: tuple[Any, ...])
     def start(x: int, y: int, z: int, stream: int, *arguments: Any) -> None:
         binary[x, y, z](*arguments, stream=stream)
 
-    return Loaded(start, (), binary)
+    return Loaded(start, (), False, binary)
 
 
 def _direct(binary: Any, arguments: tuple[Any, ...]) -> Loaded:
-    """Triton's private launcher, once its public one is seen to call it just as we would."""
-    grid, stream, heard = (2, 3, 5), 7, list[Any]()
+    """Triton's launcher in C, once the two layers of Python above it are seen to add only constants."""
+    launcher = binary.run
+    if (
+        launcher.global_scratch_size
+        or launcher.profile_scratch_size
+        or getattr(launcher, "gsan_enabled", False)
+    ):
+        raise TypeError("each launch needs memory of its own")
+
+    def public(listener: Any, x: int, y: int, z: int, stream: int) -> None:
+        type(binary).__getitem__(listener, (x, y, z))(*arguments, stream=stream)
+
+    prefix, packs = _overheard(binary, "run", public, arguments)
+    if packs or len(prefix) != 5 or prefix[:2] != (binary.function, binary.packed_metadata):
+        raise TypeError("the private launcher takes other arguments")
+    unhooked = (*prefix[:2], None, None, None)  # the rest are Triton's profiling hooks
+
+    def private(listener: Any, *where: int) -> None:
+        type(launcher).__call__(listener, *where, *unhooked, *arguments)
+
+    prefix, packs = _overheard(launcher, "launch", private, arguments)
+    # No programs: only the arguments are parsed.
+    launcher.launch(0, 1, 1, 0, *prefix, *([arguments] if packs else arguments))
+    return Loaded(launcher.launch, prefix, packs, binary)
+
+
+def _overheard(
+    owner: Any, method: str, call: Callable[..., None], arguments: tuple[Any, ...]
+) -> tuple[tuple[Any, ...], bool]:
+    """What `call` hands that method between the stream and `arguments`, and whether those come as a tuple."""
+    where, heard = (2, 3, 5, 7), list[Any]()
 
     class Listener:
         def __getattr__(self, name: str) -> Any:
-            return (lambda *said: heard.extend(said)) if name == "run" else getattr(binary, name)
+            return (lambda *said: heard.extend(said)) if name == method else getattr(owner, name)
 
-    type(binary).__getitem__(Listener(), (0, 0, 0))(*arguments, stream=0)  # runs nothing, whoever gets it
+    call(Listener(), 0, 0, 0, 0)  # runs nothing, whoever gets it
     if not heard:
-        raise TypeError("the public launcher does not go through `run`")
+        raise TypeError(f"a launch does not go through `{method}`")
+    empty = heard.copy()
     heard.clear()
-    type(binary).__getitem__(Listener(), grid)(*arguments, stream=stream)
-    # The three Nones stand for Triton's profiling hooks.
-    prefix = (binary.function, binary.packed_metadata, None, None, None)
-    head, tail = heard[:6], heard[4 + len(prefix) :]
-    if head != [*grid, stream, *prefix[:2]] or list(map(id, tail)) != list(map(id, arguments)):
-        raise TypeError("the private launcher takes other arguments")
-    binary.run(0, 1, 1, 0, *prefix, *arguments)  # no programs: only the arguments are parsed
-    return Loaded(binary.run, prefix, binary)
+    call(Listener(), *where)
+    packs = type(heard[-1]) is tuple and list(map(id, heard[-1])) == list(map(id, arguments))
+    end = len(heard) - (1 if packs else len(arguments))
+    ends_so = packs or list(map(id, heard[end:])) == list(map(id, arguments))
+    # A launch's description for the hooks is the one thing that may be made anew each time.
+    varying = sum(first != second for first, second in zip(empty[4:end], heard[4:end], strict=True))
+    if tuple(heard[:4]) != where or not ends_so or varying > (method == "run"):
+        raise TypeError(f"`{method}` takes other arguments")
+    return tuple(heard[4:end]), packs
 
 
 def _own_cache() -> dict[str, str]:

@@ -98,7 +98,7 @@ class Compiled:
     def __init__(self, variant: Variant, device: torch.device, arguments: tuple[Any, ...]) -> None:
         self.index, self.constants = device.index, tuple(variant.all_constants().values())
         with torch.cuda.device(self.index):
-            self.start, self.prefix, self.binary = compiler.load(
+            self.start, self.prefix, self.packs, self.binary = compiler.load(
                 variant.source(arguments),
                 variant.options(),
                 (*mapped(lambda _: 0, arguments), *self.constants),
@@ -108,14 +108,17 @@ class Compiled:
         if torch.cuda.current_device() != self.index:
             with torch.cuda.device(self.index):
                 return self(programs, *arguments)
-        self.start(programs, 1, 1, current_stream()(self.index), *self.prefix, *arguments, *self.constants)
+        given = *arguments, *self.constants
+        self.start(
+            programs, 1, 1, current_stream()(self.index), *self.prefix, *([given] if self.packs else given)
+        )
 
 
 def bound(launch: dry_run.Launch, device: torch.device) -> Bound | None:
     """For a tape. The interpreter takes no addresses."""
     assert isinstance(launch.build, Variant)
     run = launcher(launch.build, device, launch.arguments)
-    return Bound(run.start, run.prefix, run.constants) if isinstance(run, Compiled) else None
+    return Bound(run.start, run.prefix, run.constants, run.packs) if isinstance(run, Compiled) else None
 
 
 def tensors_in(arguments: tuple[Any, ...]) -> list[Tensor]:

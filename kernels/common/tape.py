@@ -4,6 +4,7 @@ A replay fills one list: the stream, the addresses, all that never changes, and 
 picked from those. Each launch then picks its whole argument list from it in one step.
 """
 
+import functools
 import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ ALIGNMENT = 256
 # The torch functions that start no kernel, as long as they return no new tensor.
 LOOKS = {"__get__", "__getitem__", "__len__", "contiguous", "data_ptr", "dim", "element_size"}
 LOOKS |= {"is_contiguous", "numel", "stride", "view"}
+ALLOCATORS = {"new_empty", "empty_like"}
 
 
 class Bound(NamedTuple):
@@ -27,21 +29,28 @@ class Bound(NamedTuple):
     start: Callable[..., None]
     before: tuple[Any, ...] = ()
     after: tuple[Any, ...] = ()
+    packs: bool = False  # whether the arguments and `after` go as one tuple instead
+
+
+class _NeedsTorchError(Exception):
+    """The call asks torch for work of its own, which a tape cannot hold."""
 
 
 class _Allocations(torch.overrides.TorchFunctionMode):
-    """Notes the tensors that are made, and whether torch was asked for any work of its own."""
+    """Notes the tensors that are made."""
 
     def __init__(self, given: Sequence[Tensor]) -> None:
         super().__init__()
-        self.tensors, self.is_idle = {id(t.untyped_storage()): t for t in given}, True
+        self.tensors = {id(t.untyped_storage()): t for t in given}
 
     def __torch_function__(self, function: Any, _: Any, arguments: Any = (), options: Any = None) -> Any:
+        if function.__name__ not in LOOKS | ALLOCATORS:
+            raise _NeedsTorchError
         result = function(*arguments, **options or {})
-        if function.__name__ == "new_empty":
+        if function.__name__ in ALLOCATORS:
             self.tensors[id(result.untyped_storage())] = result
-        elif function.__name__ not in LOOKS or any(self.owner(t) is None for t in tensors_of(result)):
-            self.is_idle = False
+        elif any(self.owner(t) is None for t in tensors_of(result)):
+            raise _NeedsTorchError
         return result
 
     def owner(self, view: Tensor) -> Tensor | None:
@@ -60,16 +69,17 @@ class Tape:
         device: torch.device,
         current_stream: Callable[[Any], int],
     ) -> None:
-        self.device, self.index, self.current_stream = device, device.index, current_stream
+        self.index, self.current_stream = device.index, current_stream
         returned = _new_in(result, given)
-        self.results = [(tuple(t.shape), t.dtype) for t in returned]
+        self.allocators = [_allocator(t.shape, t.stride(), t.dtype, device) for t in returned]
         # By the tensor that owns the memory: which of a replay's allocations it is in, and where.
         homes = {id(t): (number, 0) for number, t in enumerate([*given, *map(made.owner, returned)])}
-        self.workspace, workspace_number = 0, len(given) + len(returned)
+        workspace, workspace_number = 0, len(given) + len(returned)
         for t in made.tensors.values():
             if id(t) not in homes:
-                homes[id(t)] = workspace_number, self.workspace
-                self.workspace += -(-t.nbytes // ALIGNMENT) * ALIGNMENT
+                homes[id(t)] = workspace_number, workspace
+                workspace += -(-t.nbytes // ALIGNMENT) * ALIGNMENT
+        self.allocate_workspace = _allocator((workspace,), (1,), torch.uint8, device) if workspace else None
 
         def place(view: Tensor) -> tuple[int, int]:
             owner = made.owner(view)
@@ -96,27 +106,29 @@ class Tape:
             return slots[key]
 
         self.launches = []
-        for (_, programs, arguments), (start, before, after) in launches:
-            picks = [*map(slot, (programs, 1, 1)), 0, *map(slot, (*before, *arguments, *after))]
+        for (_, programs, arguments), (start, before, after, packs) in launches:
+            last = [(*arguments, *after)] if packs else (*arguments, *after)
+            picks = [*map(slot, (programs, 1, 1)), 0, *map(slot, (*before, *last))]
             self.launches.append((start, operator.itemgetter(*picks)))
-        self.assemble = _assembler(result, {id(t): number for number, t in enumerate([*given, *returned])})
+        numbers = {id(t): number for number, t in enumerate([*given, *returned])}
+        is_flat = type(result) is list and list(map(id, result)) == list(map(id, returned))
+        self.assemble = None if is_flat else _assembler(result, numbers)
 
-    def __call__(self, tensors: list[Tensor], addresses: list[int]) -> Any:
+    def __call__(self, tensors: Sequence[Tensor], addresses: list[int]) -> Any:
         if torch.cuda.current_device() != self.index:
             with torch.cuda.device(self.index):
                 return self(tensors, addresses)
-        device = self.device
-        results = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in self.results]
-        addresses += [t.data_ptr() for t in results]
-        if self.workspace:
-            workspace = torch.empty(self.workspace, dtype=torch.uint8, device=device)
+        results = [allocate() for allocate in self.allocators]
+        addresses += map(Tensor.data_ptr, results)
+        if self.allocate_workspace is not None:
+            workspace = self.allocate_workspace()
             addresses.append(workspace.data_ptr())
         values = [self.current_stream(self.index), *[addresses[i] + at for i, at in self.places], *self.fixed]
         for position, pick in self.tuples:
             values[position] = pick(values)
         for start, pick in self.launches:
             start(*pick(values))
-        return self.assemble(tensors + results)
+        return results if self.assemble is None else self.assemble([*tensors, *results])
 
 
 def record(
@@ -129,17 +141,26 @@ def record(
     """None unless the call does nothing but allocate and launch."""
     arguments = outlined(arguments)
     given = tensors_of(arguments)
-    with dry_run(device) as launches, _Allocations(given) as made:
-        result = function(*arguments)
+    try:
+        with dry_run(device) as launches, _Allocations(given) as made:
+            result = function(*arguments)
+    except _NeedsTorchError:
+        return None
     returned = _new_in(result, given)
     owners = {id(made.owner(t)): t for t in returned}
-    are_new = made.is_idle and len(owners) == len(returned) and not owners.keys() & set(map(id, given))
+    are_new = len(owners) == len(returned) and not owners.keys() & set(map(id, given))
     if not (
         are_new and all(t.is_contiguous() and t.nbytes == t.untyped_storage().nbytes() for t in returned)
     ):
         return None
     bound = [(launch, found) for launch in launches if (found := bind(launch, device)) is not None]
     return Tape(given, made, bound, result, device, current_stream) if len(bound) == len(launches) else None
+
+
+def _allocator(
+    shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> Callable[[], Tensor]:
+    return functools.partial(torch.empty_strided, tuple(shape), strides, dtype=dtype, device=device)
 
 
 def _new_in(result: Any, given: Sequence[Tensor]) -> list[Tensor]:

@@ -26,7 +26,7 @@ def outlined(tree: Any) -> Any:
 
     def outline(t: Tensor) -> Tensor:
         skipped = t.data_ptr() % 16 // t.element_size()
-        span = 1 + sum((size - 1) * stride for size, stride in zip(t.shape, t.stride(), strict=True))
+        span = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(t.shape, t.stride(), strict=True))
         return torch.empty(skipped + span, dtype=t.dtype, device=META).as_strided(
             t.shape, t.stride(), skipped
         )

@@ -22,6 +22,7 @@ from bench.cases import PAPER_SHAPES
 from bures_ops.backends.triton import TritonBackend
 from bures_ops.kernels.common import compiler, launch, tuning
 from bures_ops.linalg import covariance, roots
+from bures_ops.linalg.route import Spec
 from bures_ops.linalg.schedule import polar_schedule
 from bures_ops.linalg.shortcut import Shortcut
 from bures_ops.selection import plan_trial
@@ -68,13 +69,19 @@ def run_every_operator(backend):
                 route.with_gradients(backend, roots.Options("auto", None), a, a)
 
 
+def run_plan(backend, route, options, upstream, *inputs):
+    specs, options = [Spec(t.shape, t.dtype) for t in inputs], options._replace(keeps=False)
+    planned = Shortcut(route).planned(backend, specs, torch.float64, options)
+    return planned.with_gradients(backend, options, upstream, *inputs)
+
+
 def run_every_plan(backend):
     for dtype, d, (route, options) in itertools.product(
         DTYPES, tuning.THREAD_SIZES, plan_trial.ROUTES.values()
     ):
         a = torch.empty(d, d, dtype=dtype, device="meta")
         upstream, *inputs = (a, a) if len(route.inputs) == 1 else (a.new_empty(()), a, a)
-        Shortcut(route).with_gradients(backend, options._replace(keeps=False), upstream, *inputs)
+        run_plan(backend, route, options, upstream, *inputs)
 
 
 def run_everything(backend):

@@ -4,6 +4,7 @@ The interpreter bypasses this code. `python -m tests.gpu.mock_driver`, with the 
 `bench.host.driver.build`, prints one JSON line per launch. An argument names a way to change Triton first.
 """
 
+import copy
 import ctypes
 import functools
 import json
@@ -13,6 +14,7 @@ import sys
 from unittest import mock
 
 import torch
+from triton.backends.nvidia.driver import CudaLauncher
 from triton.compiler import CompiledKernel
 
 from bench.host import driver
@@ -20,11 +22,12 @@ from bures_ops.backends.triton import TritonBackend
 from bures_ops.kernels.common import launch
 from bures_ops.kernels.common.dry_run import dry_run
 from bures_ops.kernels.common.trees import tensors_of
-from bures_ops.selection import trial
+from bures_ops.selection import plan_trial, trial
 from bures_ops.selection.checked import Checked
 from bures_ops.selection.first_use import FirstUse
 
 from . import edges
+from .ahead_of_time import run_plan
 
 CPU = torch.device("cpu")
 Callback = ctypes.CFUNCTYPE(None, *[ctypes.c_uint] * 3, ctypes.c_void_p, ctypes.POINTER(ctypes.c_void_p))
@@ -50,7 +53,30 @@ def change_the_private_launcher(order):
     CompiledKernel.__getitem__ = getitem
 
 
-CHANGES = {"swapped": (0, 1, 2, 4, 3, 5, 6, 7, 8), "shorter": range(8)}
+def change_the_launcher_in_c():
+    """It takes the stream first, and the private launcher knows."""
+    build = CudaLauncher.__init__
+
+    def init(launcher, *arguments):
+        build(launcher, *arguments)
+        usual = launcher.launch
+        launcher.launch = lambda stream, x, y, z, *rest: usual(x, y, z, stream, *rest)
+
+    def call(launcher, *arguments):
+        relay = copy.copy(launcher) if isinstance(launcher, CudaLauncher) else launcher
+        changed = launcher.launch
+        relay.launch = lambda x, y, z, stream, *rest: changed(stream, x, y, z, *rest)
+        usual_call(relay, *arguments)
+
+    usual_call = CudaLauncher.__call__
+    CudaLauncher.__init__, CudaLauncher.__call__ = init, call
+
+
+CHANGES = {
+    "swapped": functools.partial(change_the_private_launcher, (0, 1, 2, 4, 3, 5, 6, 7, 8)),
+    "shorter": functools.partial(change_the_private_launcher, range(8)),
+    "deeper": change_the_launcher_in_c,
+}
 
 
 def packed(arguments):
@@ -118,12 +144,13 @@ def report_replays(library, problems):
         with dry_run(CPU) as asked:
             edge.compute(TritonBackend(), *inputs)
         plain = [(launch.launcher(each.build, CPU, each.arguments), *each[1:]) for each in asked]
-        with mock.patch.object(trial, "run"):  # the mock computes nothing
+        repeated = backend.repeated(lambda inputs, edge=edge: edge.compute(backend, *inputs))
+        with mock.patch.object(trial, "run"), mock.patch.object(plan_trial, "run"):  # nothing is computed
             for _ in range(2):
-                edge.compute(backend, *inputs)
+                repeated(inputs)
         sent, widths = zip(*(expected(*each) for each in plain), strict=True)
         with mock.patch.object(launch, "launcher", None):
-            found = received(library, functools.partial(edge.compute, backend, *inputs), widths)
+            found = received(library, functools.partial(repeated, inputs), widths)
         given = set(packed(inputs))
         for (compiled, _, arguments), *both in zip(plain, sent, found, strict=True):
             made = set(packed(tensors_of(arguments))) - given
@@ -131,11 +158,22 @@ def report_replays(library, problems):
             report(compiled, *([values[i] for i in kept] for values in both))
 
 
+def tiny(operator, *shapes):
+    """`shapes` are those of the upstream gradient and of the inputs."""
+
+    def compute(backend, *tensors):
+        return run_plan(backend, *plan_trial.ROUTES[operator], *tensors)
+
+    return edges.Edge(operator, lambda: [torch.zeros(shape) for shape in shapes], compute, None, 0)
+
+
 def main(change=None):
     library = driver.install()
     if change is not None:
-        change_the_private_launcher(CHANGES[change])
+        CHANGES[change]()
     problems = [edges.loss(256, 256, 128, "feature"), edges.loss(256, 256, 4096, "kernel")]
+    problems += [tiny("inv_sqrtm", (5, 3, 3), (5, 3, 3)), tiny("covariance_distance", (5,), *[(5, 3, 3)] * 2)]
+    TritonBackend.can_look = lambda *_: False
     for check in (report_launches, report_replays):
         check(library, problems if change is None else [edges.loss(64, 64, 256, "kernel")])
 

@@ -21,6 +21,7 @@ from .ahead_of_time import CARDS, variants, wanted
 ROOT = Path(__file__).parents[2]
 PRODUCTS = {"cross", "kernel_products", "polar_on_chip", "symmetric_step", "strip_step"}
 WIDE_PRODUCTS = {"covariance", "matmul", "transport", "feature_products"}
+TINY = {"tiny_inverse_root", "tiny_distance", "tiny_distance_gradient"}
 
 
 def json_lines(*arguments, cwd=ROOT, **variables):
@@ -70,14 +71,14 @@ def check_hot_kernels(builds):
 @pytest.mark.slow
 def test_the_driver_gets_each_argument_as_the_kernel_declares_it(tmp_path):
     launches = json_lines("-m", "tests.gpu.mock_driver", **driver.build(tmp_path))
-    assert {launch["kernel"].lstrip("_") for launch in launches} >= PRODUCTS | WIDE_PRODUCTS
+    assert {launch["kernel"].lstrip("_") for launch in launches} >= PRODUCTS | WIDE_PRODUCTS | TINY
     for launch in launches:
         assert launch["direct"]
         assert launch["received"] == launch["sent"], launch["kernel"]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("change", ["swapped", "shorter"])
+@pytest.mark.parametrize("change", ["swapped", "shorter", "deeper"])
 def test_a_changed_private_launcher_costs_only_the_short_cut(tmp_path, change):
     launches = json_lines("-m", "tests.gpu.mock_driver", change, **driver.build(tmp_path))
     assert {launch["direct"] for launch in launches} == {False}

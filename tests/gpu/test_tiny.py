@@ -12,7 +12,6 @@ from bures_ops.backends import triton_plans
 from bures_ops.backends.reference import Backend
 from bures_ops.backends.triton import TritonBackend
 from bures_ops.kernels.common import tuning
-from bures_ops.linalg.shortcut import Shortcut
 from bures_ops.selection import first_use, plan_trial
 from bures_ops.selection.checked import Checked
 from bures_ops.selection.first_use import FirstUse
@@ -20,7 +19,7 @@ from bures_ops.selection.first_use import FirstUse
 from ..operators import exact
 from ..operators.test_units import Units, assert_columns, is_sound
 from ..subject import DEPTH, gradients
-from .ahead_of_time import recording, run_every_plan
+from .ahead_of_time import recording, run_every_plan, run_plan
 from .edges import F32, F64, gaussian
 from .memory_checker import checking_memory
 
@@ -209,7 +208,7 @@ def test_a_plan_that_fails_its_trial_or_has_had_none_leaves_the_call_to_others(
         for primitive in first_use.trial.PROBLEMS:
             delattr(backend, primitive)
         backend.can_look = lambda _: False
-        return Shortcut(route).with_gradients(backend, options._replace(keeps=False), upstream, *inputs)
+        return run_plan(backend, route, options, upstream, *inputs)
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
