@@ -17,7 +17,7 @@ LOSS = {
 
 
 def measuring(dtype: torch.dtype, floor: float) -> Aim:
-    near, last_span = (1e-7, 1e-6) if dtype == F32 else (1e-5, 1e-5)
+    near, last_span = (1e-10, 1e-6) if dtype == F32 else (1e-6, 1e-5)
     return LOSS[dtype]._replace(
         value_error=VALUE_ERROR[dtype],
         root_error=ROOT_ERROR[dtype],

@@ -37,7 +37,7 @@ class DirectCovariances {
     });
     if (!finished || !std::isfinite(traces[0] + traces[1])) return false;
     const double overlap = meeting_.meet(team_, weight_of(sizes_[0], sizes_[1]), job_.aim);
-    const double value = distance_or_nan(job_.aim, traces[0] + traces[1], 2 * sizes_[0] * sizes_[1] * overlap);
+    const double value = distance_or_nan(job_, operands_, traces[0] + traces[1], 2 * sizes_[0] * sizes_[1] * overlap);
     if (team_.leads()) set_first(operands_.result, value);
     return !std::isnan(value);
   }

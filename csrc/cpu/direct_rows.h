@@ -35,7 +35,7 @@ class DirectRows {
   bool forward() {
     const double overlap = job_.rows.features ? meet_factors() : meet_rows(), a = sides_[0].size(),
                  b = sides_[1].size();
-    double value = distance_or_nan(job_.aim, a * a + b * b, 2 * a * b * overlap);
+    double value = distance_or_nan(job_, operands_, a * a + b * b, 2 * a * b * overlap);
     for (Index j = 0; job_.rows.means && j < job_.d; j++) value += std::pow(sides_[0].mean[j] - sides_[1].mean[j], 2);
     if (team_.leads()) set_first(operands_.result, value);
     return !std::isnan(value);
@@ -103,7 +103,8 @@ class DirectRows {
     for_gradients([&](int side, const PullBack& pull_back, auto* out) {
       meeting.transport(team_, side, job_.aim, static_cast<double*>(transport.data));
       if constexpr (sizeof(*out) == 4)
-        if (cancels_little(meeting.factor(side), static_cast<double*>(transport.data)))
+        if (meeting.accuracy(job_.aim) == kSingle &&
+            cancels_little(meeting.factor(side), static_cast<double*>(transport.data)))
           return feature_gradient<float>(team_, pull_back, sides_[side], transport, out);
       feature_gradient(team_, pull_back, sides_[side], transport, out);
     });

@@ -60,10 +60,20 @@ class Pieces {
   double* next_;
 };
 
+inline bool are_equal(const Job& job, const Operands& operands) {
+  bool equal = job.n == job.m;
+  operands.inputs[0].visit([&](auto* first) {
+    equal = equal && std::equal(first, first + job.n * job.d, static_cast<decltype(first)>(operands.inputs[1].data));
+  });
+  return equal;
+}
+
 // The distance from its terms, or NaN if it is too small for that.
-inline double distance_or_nan(const Aim& aim, double traces, double cross_term) {
-  const double distance = traces - cross_term;
-  return distance >= aim.near * traces ? distance : aim.near == 0 && distance < 0 ? 0 : std::nan("");
+inline double distance_or_nan(const Job& job, const Operands& operands, double traces, double cross_term) {
+  const double distance = traces - cross_term, near = job.aim.near;
+  if (std::isnan(distance)) return distance;
+  if (near == 0) return std::max(distance, 0.0);
+  return are_equal(job, operands) ? 0 : distance >= near * traces ? distance : std::nan("");
 }
 
 inline double weight_of(double a, double b) { return a > 0 && b > 0 ? 2 / (a / b + b / a) : 0; }

@@ -9,13 +9,14 @@ namespace bures {
 
 class Meeting {
  public:
-  static constexpr Index doubles(Index d, bool keeps) { return 2 * d * (d + 1) + keeps * Spectrum::doubles(d); }
+  static constexpr Index doubles(Index d, bool keeps) { return 2 * d * (d + 1) + keeps * (1 + Spectrum::doubles(d)); }
 
   Meeting(Scratch& scratch, Pieces& pieces, Index d, bool keeps) : d_(d) {
     for (int side = 0; side < 2; side++) {
       pivots_[side] = pieces.take(d);
       factors_[side] = {pieces.take(d * d), scratch.array<int32_t>(d), d};
     }
+    share_ = keeps ? pieces.take(1) : nullptr;
     memory_ = keeps ? pieces.take(Spectrum::doubles(d)) : nullptr;
   }
 
@@ -29,8 +30,10 @@ class Meeting {
       for (int side = 0; side < 2; side++) std::copy_n(factors_[side].pivots, d_, pivots_[side]);
       spectrum().depth = 0;
     }
-    return bures::meet(team, factors_[0], factors_[1], weight, aim, turn(),
-                       is_invertible(factors_[1]) ? memory_ : nullptr);
+    double* room = is_invertible(factors_[1]) ? memory_ : nullptr;
+    const double nuclear = bures::meet(team, factors_[0], factors_[1], weight, aim, turn(), room);
+    if (team.leads()) *share_ = 1 - weight * nuclear;
+    return nuclear;
   }
 
   void restore(const Team& team) const {
@@ -42,6 +45,7 @@ class Meeting {
     team.barrier();
   }
 
+  Accuracy accuracy(const Aim& aim) const { return aim.accuracy(*share_); }
   bool has_turn() const { return !(spectrum().depth >= 1 && spectrum().depth <= kRungs); }
 
   // P R for the other side's R, if there is a P.
@@ -57,7 +61,7 @@ class Meeting {
     const Spectrum g = spectrum();
     const Matrix<double> f = scratch.matrix<double>(d_, d_);
     const Source power = source_of(f.block(0, 0, d_, d_));
-    original_power(team, g.t, g.top, rule_down_to(g.depth, aim.is_double ? kDouble : kSingle), side == 0, f);
+    original_power(team, g.t, g.top, rule_down_to(g.depth, accuracy(aim)), side == 0, f);
     if (side == 0) {
       const Source half = source_of(multiply<double>(team, scratch, power, rb).block(0, 0, d_, d_));
       return unpack(team, symmetric_product<double>(team, scratch, rb.flipped(), half), map);
@@ -82,7 +86,7 @@ class Meeting {
 
   const Index d_;
   Factor factors_[2];
-  double *pivots_[2], *memory_;
+  double *pivots_[2], *share_, *memory_;
 };
 
 }  // namespace bures

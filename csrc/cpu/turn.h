@@ -17,6 +17,9 @@ struct Aim {
     share = std::max(share, near / 2);
     return std::min({value_error, 2 * root_error * std::sqrt(share), 1e-4 * share});
   }
+
+  // The gradient of a small distance is a small difference, whose terms need more digits than float32's.
+  Accuracy accuracy(double share) const { return is_double || (near > 0 && !(share > 1e-4)) ? kDouble : kSingle; }
 };
 
 // The rung of a ratio of singular values.
@@ -127,7 +130,9 @@ inline double turn_in_rounds(const Team& team, const Cross& cross, const Aim& ai
     const double floor = !std::isnan(nuclear) ? aim.floor : std::min(aim.floor, aim.value_error / k);
     const bool is_last = needed <= span || reached * std::sqrt(rung(span)) <= floor || round == 15;
     const int depth = census.safe_depth(std::min(needed, is_last ? std::max(span, last_rung) : rough_rung));
-    const Accuracy accuracy = !is_last ? kRough : aim.is_double || std::isnan(nuclear) ? kDouble : kSingle;
+    const Accuracy accuracy = !is_last              ? kRough
+                              : std::isnan(nuclear) ? kDouble
+                                                    : aim.accuracy(1 - cross.weight * nuclear);
     original_power(team, t, census.top, rule_down_to(depth, accuracy), true, g);
     Matrix<double>& next = places[round % 2];
     if (!next.data) next = scratch.matrix<double>(cross.p, k);

@@ -245,3 +245,21 @@ def test_inference_mode_gives_the_same_bits(cpp):
         found = call(y.clone())
     assert found.is_inference()
     assert found == call(y)
+
+
+@pytest.mark.parametrize("condition", [1, 1e3])
+@pytest.mark.parametrize("d", [12, 150])
+@pytest.mark.parametrize(("dtype", "gap"), [(F32, 1e-3), (F32, 5e-5), (F32, 0), (F64, 4e-3), (F64, 0)])
+def test_near_and_equal_matrices_are_taken(cpp, refusals, condition, d, dtype, gap):
+    a = Matrix(0, d, d, condition, "geometric", 1).exact()
+    move = torch.eye(d) + gap * Matrix(1, d, d, 2, "geometric", 1).exact()
+    a, b = a.to(dtype), (move @ a @ move).to(dtype)
+    value, slope, _ = gradients(cpp.covariance_distance, a, b)
+    expected = torch.eye(d) - exact_transport(a, b)
+    square = (expected @ a.double() @ expected).trace() if gap else 0
+    assert refusals == [False, False]
+    assert (
+        abs(value**0.5 - square**0.5) <= {F32: 1e-4 * square**0.5, F64: 1e-11 * (a + b).trace() ** 0.5}[dtype]
+    )
+    assert (slope - expected).norm() <= 1e-5 * expected.norm() + 1e-10
+    assert (value == 0) == (gap == 0)
