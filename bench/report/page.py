@@ -20,6 +20,7 @@ SECTIONS = {
     "frechet": ("frechet_distance", "Moments", "FrechetLoss", "fid"),
     "covariances": ("covariance_distance",),
     "roots": ("sqrtm", "inv_sqrtm"),
+    "geometry": ("transport_map", "geodesic", "barycenter", "pairwise"),
 }
 
 

@@ -78,7 +78,9 @@ def _choose(inputs: Sequence[Spec], device: torch.device, options: rows.Options,
         # The full count of operations would tie a compiled graph to nearly these sizes.
         expression = "feature" if x[-1] < x[-2] and x[-1] < y[-2] else "kernel"
     pairs = math.prod(map(max, x[:-2], y[:-2])) if expression == "auto" else 1
-    return routes.for_rows(x[-2], y[-2], x[-1], dtype, device, expression, options.measures, pairs)
+    return routes.for_rows(
+        x[-2], y[-2], x[-1], dtype, device, expression, options.measures, pairs, options.backend
+    )
 
 
 def _prepared(values: Tensor, how: Preparation) -> Tensor:

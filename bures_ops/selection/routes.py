@@ -40,17 +40,26 @@ def for_rows(
     expression: str,
     measures: bool,
     pairs: int = 1,
+    backend: str = "torch",
 ) -> PairRoute:
     if measures and d <= min(n, m):  # only a factor holds columns whose units are far apart
         expression = "feature"
     elif expression == "auto" and device.type == "cuda" and dtype == torch.float32 and not measures:
         expression = quicker_expression(n, m, d, pairs)
+    elif expression == "auto" and _spares_a_qr(n, m, d, dtype, device, backend):
+        expression = "kernel"
     elif expression == "auto":
         expression = cheaper_expression(n, m, d)
     if expression == "kernel":
         is_long = measures and device.type == "cpu" and max(n, m) >= LONG_SIDE * min(n, m)
         return rows.LONG_KERNEL if is_long else rows.KERNEL
     return rows.QR if dtype == wide_dtype(device) else rows.CHOLESKY
+
+
+def _spares_a_qr(n: int, m: int, d: int, dtype: torch.dtype, device: torch.device, backend: str) -> bool:
+    """A singular float64 covariance needs a QR, which costs more than any rational function of X Y^T."""
+    is_singular = dtype == torch.float64 and d >= min(n, m)
+    return is_singular and device.type == "cpu" and select(backend, device).is_rational
 
 
 def cheaper_expression(n: int, m: int, d: int) -> str:
