@@ -1,5 +1,6 @@
 """`distance` as a module, and the Fréchet loss of a moving average."""
 
+import math
 from typing import Literal, NamedTuple
 
 import torch
@@ -89,22 +90,35 @@ class BuresLoss(nn.Module):
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in shown)
 
 
-class _Average(NamedTuple):
-    """Each row has a weight, which is 1 on arrival and shrinks by `decay` at every later step."""
+class _State(NamedTuple):
+    """A target and a moving average, whose covariance C is held as its trace and as R C R^T.
 
+    Each row has a weight, which is 1 on arrival and shrinks by `decay` at every later step. C is unbiased
+    for these weights.
+    """
+
+    target_mean: Tensor
+    target_trace: Tensor
+    target_factor: Tensor  # R, with as many rows as its rank
     weights: Tensor  # their sum, and the sum of their squares
     mean: Tensor
-    covariance: Tensor  # unbiased for these weights
+    trace: Tensor
+    gram: Tensor
 
-    @classmethod
-    def empty(cls, d: int, device: torch.device) -> "_Average":
-        return cls(*(torch.zeros(shape, dtype=wide_dtype(device), device=device) for shape in (2, d, (d, d))))
+    @staticmethod
+    def shapes(k: int, d: int) -> list[tuple[int, ...]]:
+        return [(d,), (), (k, d), (2,), (d,), (), (k, k)]
 
-    def copied(self, device: torch.device) -> "_Average":
-        if self.mean.is_meta:
-            return self.empty(len(self.mean), device)
+    @property
+    def average(self) -> tuple[Tensor, ...]:
+        return self[3:]
+
+    def copied(self, device: torch.device) -> "_State":
+        wide = wide_dtype(device)
         with torch.inference_mode(False):  # training writes the copy in place
-            return _Average(*(t.to(device, wide_dtype(device), copy=True).contiguous() for t in self))
+            if self.mean.is_meta:  # as after `to_empty`, until a checkpoint is loaded
+                return _State(*(torch.full(t.shape, torch.nan, dtype=wide, device=device) for t in self))
+            return _State(*(t.to(wide).to(device, copy=True).contiguous() for t in self))
 
 
 def _degrees_of_freedom(weights: Tensor) -> Tensor:
@@ -124,7 +138,7 @@ class FrechetLoss(Stored):
     and so does a batch with a NaN or inf.
 
     Args:
-        target: The statistics to approach.
+        target: The statistics to approach, as they are now. The loss keeps its own copy.
         decay: What a step multiplies the weights of earlier rows by. 0 keeps nothing.
         distributed: Take the global batch. Every rank gets the same value and keeps the same average, and
             gradients averaged over the ranks, as DDP does, equal one process's.
@@ -132,7 +146,7 @@ class FrechetLoss(Stored):
         backend: "auto" takes the fastest that works on the device.
     """
 
-    ENTRIES = _Average._fields
+    ENTRIES = _State._fields
 
     def __init__(
         self,
@@ -153,74 +167,73 @@ class FrechetLoss(Stored):
             raise ValueError(f"decay must be at least 0 and below 1, got {decay}")
         checks.one_of("backend", backend, checks.BACKENDS)
         _check_group(distributed, process_group)
-        self.target, self.decay, self.backend = target, decay, backend
+        self.decay, self.backend = decay, backend
         self.distributed, self.process_group = distributed, process_group
-        self._start(len(target.tally.origin), target.tally.origin.device)
+        device = target.tally.origin.device
+        mean, factor = target.factored(torch.float64, device)
+        r = factor.r[: max(int(factor.rank), 1)]
+        zeros = (r.new_zeros(shape) for shape in _State.shapes(*r.shape)[3:])
+        self._state = _State(mean, r.square().sum(), r, *zeros).copied(device)
 
     def forward(self, features: Tensor) -> Tensor:
         """Features of shape (n, d) give a scalar on their device: float64 for float64, else float32."""
         features = checks.computable("features", features)
         if self.distributed and has_ranks():
             features = global_batch("features", features, self.process_group)
-        d, device = self.target.features, features.device
+        d = self._state.mean.shape[0]
         if features.dim() != 2 or features.shape[1] != d:
             hint = ". Flatten feature maps with features.flatten(1)" if features.dim() > 2 else ""
             raise ValueError(f"features must have shape (rows, {d}), got {tuple(features.shape)}{hint}")
         n = checks.batch("features", features, least_rows=2).shape[0]
-        if self._average.mean.shape[0] != d or self._average.mean.device != device:
-            self._fit(d, device)
-        old, wide = self._average, wide_dtype(device)
-        target_mean, factor = self.target.factored(wide, device, self.backend)
+        if self._state.mean.device != features.device:
+            self._follow(features.device)
+        old = self._state
 
         weights = torch.stack([old.weights[0] * self.decay, old.weights[1] * self.decay**2]) + n
         share, freedom = n / weights[0], _degrees_of_freedom(weights)
-        rows, mean = joined(features.to(wide), old.mean, share)
-        past = old.covariance * (self.decay * _degrees_of_freedom(old.weights) / freedom)
-        spread, covariance = torch.ops.bures._running_distance.default(
-            rows * freedom.rsqrt(), past, *factor, features.dtype == torch.float64, self.backend
+        rows, mean = joined(features.to(old.mean.dtype), old.mean, share)
+        rows, kept = rows * freedom.rsqrt(), self.decay * _degrees_of_freedom(old.weights) / freedom
+        trace = kept * old.trace + rows.square().sum()
+        cross, gram = torch.ops.bures._running_root_trace.default(
+            rows, kept * old.gram, old.target_factor, features.dtype == torch.float64, self.backend
         )
-        value = spread + (mean - target_mean).square().sum()
+        value = (mean - old.target_mean).square().sum() + (old.target_trace + trace - 2 * cross)
         if self.training:
             is_finite = value.detach().isfinite()
-            for kept, new in zip(old, (weights, mean.detach(), covariance), strict=True):
-                kept.copy_(torch.where(is_finite, new, kept))
-        return (value.detach() + (value - value.detach()) / share).to(features.dtype)
+            for held, new in zip(old.average, (weights, mean, trace, gram), strict=True):
+                held.copy_(torch.where(is_finite, new.detach(), held))
+        return (value.detach().clamp_min(0) + (value - value.detach()) / share).to(features.dtype)
 
     def reset(self) -> None:
         """Forget all earlier batches."""
-        self._start(len(self._average.mean), self._average.mean.device)
+        for held in self._state.average:
+            held.zero_()
 
     def extra_repr(self) -> str:
         return f"decay={self.decay}, distributed={self.distributed}, backend={self.backend!r}"
 
-    def _start(self, d: int, device: torch.device) -> None:
-        with torch.inference_mode(False):
-            self._average = _Average.empty(d, device)
-
     @compat.not_compiled
-    def _fit(self, d: int, device: torch.device) -> None:
-        """For a target that was filled late, or a module that was not moved. No graph may own the result."""
-        width = len(self._average.mean)
-        if width not in (0, d):
-            raise ValueError(f"the target now has {d} features, and the average has {width}")
+    def _follow(self, device: torch.device) -> None:
+        """Not compiled, because no graph may own the state."""
         with compat.outside_transforms():
-            self._average = self._average.copied(device) if width else _Average.empty(d, device)
+            self._state = self._state.copied(device)
 
     def _entries(self) -> tuple[Tensor, ...]:
-        return tuple(t.clone() for t in self._average)
+        return tuple(t.clone() for t in self._state)
 
     def _restore(self, *entries: Tensor) -> None:
-        d, shapes = entries[1].numel(), [tuple(t.shape) for t in entries]
-        if shapes != [(2,), (d,), (d, d)]:
-            raise ValueError(f"their shapes must be (2,), (d,) and (d, d), got {shapes}")
+        state, shapes = _State(*entries), [tuple(t.shape) for t in entries]
+        expected = _State.shapes(math.isqrt(state.gram.numel()), len(self._state.mean))
+        if shapes != expected:
+            raise ValueError(f"their shapes must be {expected}, got {shapes}")
         if not all(t.is_meta or t.isfinite().all() for t in entries):
             raise ValueError("they hold NaN or infinite values")
-        self._average = _Average(*entries).copied(self._average.mean.device)
+        self._state = state.copied(self._state.mean.device)
 
     def _move(self, convert: Conversion) -> None:
-        device = destination(convert, self._average.mean.device)
-        if device != self._average.mean.device:
-            self._average = self._average.copied(device)
+        device = destination(convert, self._state.mean.device)
+        if device != self._state.mean.device:
+            self._state = self._state.copied(device)
 
 
 def _check_group(distributed: bool, process_group: "dist.ProcessGroup | None") -> None:

@@ -145,10 +145,11 @@ class LossStep(Problem):
         def prepare(real: Tensor, past: Tensor, _: Tensor) -> statistics.Loss:
             loss = bures_ops.FrechetLoss(bures_ops.Moments().update(real), decay=self.DECAY, backend=backend)
             loss(past)
-            average = {name: t for name, t in loss.state_dict().items() if name in loss.ENTRIES}
+            average = [t.clone() for t in loss._state.average]
 
-            def step(y: Tensor) -> Tensor:  # putting the average back counts against us
-                loss.load_state_dict(average, strict=False)
+            def step(y: Tensor) -> Tensor:
+                for held, before in zip(loss._state.average, average, strict=True):
+                    held.copy_(before)  # so that each call is the same step. It counts against us
                 value: Tensor = loss(y)
                 return value
 

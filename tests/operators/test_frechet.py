@@ -136,7 +136,7 @@ def test_nothing_that_is_kept_lies_in_a_graphs_memory(kind):
     step = torch.compile(loss, fullgraph=True, backend=pool)
     for seed in range(1, 7):
         if seed == 4:
-            assert pool.graphs == 2  # the second has no factor to compute
+            assert pool.graphs == (2 if kind is Loss else 1)  # a second one has no factor to compute
             fixed.update(x[30:]), twin.update(x[30:])
         torch.testing.assert_close(
             gradients(step, gaussian(seed, 9, 5)), gradients(eager, gaussian(seed, 9, 5))

@@ -5,8 +5,7 @@ import torch
 
 from bench import cases as bench_cases
 from bures_ops import FrechetLoss, Moments, frechet_distance
-from bures_ops.linalg import running
-from bures_ops.selection.table import load
+from bures_ops.backends.cpp_plans import CppPlan
 
 from ..subject import gradients
 from . import exact
@@ -46,10 +45,9 @@ def test_value_and_gradient_at_every_step(backend, dtype, decay):
 
 
 @pytest.mark.parametrize("dtype", [F32, F64])
-@pytest.mark.parametrize("span", [running.BOLD_SPAN, 1e-16])
-def test_every_variable_counts_whatever_its_unit(shipped, monkeypatch, dtype, span):
-    monkeypatch.setattr(running, "BOLD_SPAN", span)
-    mixing = (torch.eye(12) + 0.3 * gaussian(2, 12, 12)) * torch.logspace(-4, 4, 12).roll(5)
+@pytest.mark.parametrize("decades", [4, 8])
+def test_every_variable_counts_whatever_its_unit(shipped, dtype, decades):
+    mixing = (torch.eye(12) + 0.3 * gaussian(2, 12, 12)) * torch.logspace(0, decades, 12).roll(5)
     x, y = (gaussian(0, 60, 12) @ mixing).to(dtype), (gaussian(1, 40, 12) @ mixing / 2).to(dtype)
     _, expected, _, trace_term = exact.rows_gradients(x, y)
     expected += 2 * (y.double().mean(0) - x.double().mean(0)) / len(y)
@@ -58,18 +56,20 @@ def test_every_variable_counts_whatever_its_unit(shipped, monkeypatch, dtype, sp
     )
 
 
-def test_a_bold_round_that_went_wrong_is_done_again(cpp, monkeypatch):
-    real, fake = gaussian(0, 40, 6), gaussian(1, 30, 6)
-    expected, meet = gradients(FrechetLoss(Moments().update(real)), fake), load("cpp").meet
+@pytest.mark.parametrize("error", [1.01, 1e-9])
+def test_an_inverse_root_that_went_wrong_is_not_used(cpp, monkeypatch, error):
+    real, fake = gaussian(0, 40, 12), gaussian(1, 30, 12)
+    expected, forward = gradients(FrechetLoss(Moments().update(real)), fake), CppPlan.forward
 
-    def spoilt(a, b, aim, keeps):
-        p, overlap = meet(a, b, aim, keeps)
-        p[-1] *= 1.001 if aim.last_span == running.BOLD_SPAN else 1
-        return p, overlap
+    def spoilt(self, inputs, result, state):
+        is_refused = forward(self, inputs, result, state)
+        result[-1] *= error
+        result[:, -1] *= error
+        return is_refused
 
-    monkeypatch.setattr(load("cpp"), "meet", spoilt)
+    monkeypatch.setattr(CppPlan, "forward", spoilt)
     torch.testing.assert_close(
-        gradients(FrechetLoss(Moments().update(real)), fake), expected, rtol=0, atol=1e-12
+        gradients(FrechetLoss(Moments().update(real)), fake), expected, rtol=0, atol=1e-11
     )
 
 
@@ -114,7 +114,7 @@ def test_eval_mode_gives_the_same_loss_and_keeps_nothing():
     torch.testing.assert_close(gradients(loss.train(), BATCH), found, rtol=0, atol=0)
     assert loss(BATCH) != found[0]
     loss.reset()
-    torch.testing.assert_close(loss(BATCH), frechet_distance(loss.target, BATCH))
+    torch.testing.assert_close(loss(BATCH), frechet_distance(gaussian(0, 40, 4), BATCH))
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf, 1e200])
@@ -138,7 +138,7 @@ def test_collapsed_features_and_a_flat_target_give_finite_gradients(backend):
 
 
 def test_a_checkpoint_holds_the_average_and_the_target_and_no_cast_narrows_them():
-    loss, resumed = warmed(), FrechetLoss(Moments(), decay=0.8).half()
+    loss, resumed = warmed(), FrechetLoss(Moments().update(BATCH[:2]), decay=0.8).half()
     state = loss.state_dict()
     with torch.inference_mode():
         resumed.load_state_dict(through_torch_load(state))
@@ -146,17 +146,17 @@ def test_a_checkpoint_holds_the_average_and_the_target_and_no_cast_narrows_them(
     for each in (resumed, twin):
         torch.testing.assert_close(gradients(each, BATCH), expected, rtol=0, atol=0)
     torch.testing.assert_close(state, warmed().state_dict(), rtol=0, atol=0)
-    assert {t.device.type for name, t in loss.to("meta").state_dict().items() if t.dim()} == {"meta"}
+    assert {t.device.type for t in loss.to("meta").state_dict().values()} == {"meta"}
 
 
-def test_the_target_may_be_filled_or_grow_later():
-    real, loss = gaussian(0, 40, 4), FrechetLoss(Moments(), decay=0.8)
-    with pytest.raises(ValueError, match="empty"):
+def test_keeps_its_own_target_and_trains_after_inference_mode():
+    real = gaussian(0, 40, 4)
+    with torch.inference_mode():
+        loss = FrechetLoss(target := Moments().update(real), decay=0.8)
         loss(BATCH)
-    loss.target.update(real[:20])
-    torch.inference_mode()(loss)(BATCH)
-    loss.target.update(real[20:])
-    torch.testing.assert_close(loss(2 * BATCH), weighted_distance(real, 0.8, BATCH, 2 * BATCH))
+    target.update(3 * real)
+    expected = gradients(lambda y: weighted_distance(real, 0.8, BATCH, y), 2 * BATCH)
+    torch.testing.assert_close(gradients(loss, 2 * BATCH), expected)
 
 
 def test_two_steps_may_share_one_backward():
@@ -202,6 +202,12 @@ def test_compiles_whole():
     ("call", "error", "message"),
     [
         (lambda: FrechetLoss(BATCH), TypeError, "target must be Moments"),
+        (lambda: FrechetLoss(Moments()), ValueError, "empty"),
+        (
+            lambda: warmed().load_state_dict(FrechetLoss(Moments().update(BATCH.mT)).state_dict()),
+            RuntimeError,
+            "shapes must be",
+        ),
         (lambda: FrechetLoss(Moments(), decay=1), ValueError, "decay must be"),
         (lambda: warmed()(BATCH[:1]), ValueError, "two rows"),
         (lambda: warmed()(BATCH[:, :3]), ValueError, r"shape \(rows, 4\), got \(5, 3\)"),
