@@ -40,6 +40,19 @@ class Found(NamedTuple):
     extractor: str | None
 
 
+class UnclearPair(ValueError):
+    """A file has no pair of a mean and a covariance, or several."""
+
+    def __init__(self, path: FilePath, pairs: list[tuple[str, str]], keys: list[str]) -> None:
+        super().__init__(path, pairs, keys)
+        self.pairs, self.keys = pairs, _listed(keys)
+        self.trouble = f"{'several pairs' if pairs else 'no plain pair'} of a mean and a covariance"
+
+    def __str__(self) -> str:
+        example = self.pairs[0] if self.pairs else ("MEAN", "COVARIANCE")
+        return f"{self.args[0]} has {self.trouble}. Choose with keys={example!r} among {self.keys}"
+
+
 def write(
     path: FilePath, mean: Tensor, covariance: Tensor, rows: int | None, extractor: str | None = None
 ) -> None:
@@ -53,12 +66,14 @@ def read(path: FilePath, keys: Sequence[str] | None = None) -> Found:
     if keys is not None and (isinstance(keys, str) or len(keys) not in (2, 3)):
         raise ValueError(f"keys must name a mean, a covariance and perhaps a count, got {keys!r}")
     try:
-        if _is_from_torch(path):
-            return _chosen(dict(_flattened("", _unpickled(path))), keys)
+        if is_from_torch(path):
+            return _chosen(path, dict(_flattened("", _unpickled(path))), keys)
         with open(path, "rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-            return _chosen(archive, keys)
+            return _chosen(path, archive, keys)
     except (zipfile.BadZipFile, zlib.error, EOFError) as error:
         raise ValueError(f"{path} is not a whole .npz or .pt archive: {error}") from None
+    except UnclearPair:
+        raise
     except ValueError as error:
         raise unusable(path, error) from None
 
@@ -80,7 +95,7 @@ def tally_of(count: Tensor, origin: Tensor, offset: Tensor, scatter: Tensor) -> 
     return Tally(None if count < 0 else int(count), origin, offset, scatter)
 
 
-def _is_from_torch(path: FilePath) -> bool:
+def is_from_torch(path: FilePath) -> bool:
     """`save` writes an .npz under any name, so the name decides only for torch's format from before zip."""
     with open(path, "rb") as file:
         if not zipfile.is_zipfile(file):
@@ -132,7 +147,7 @@ def _flattened(prefix: str, stored: Any) -> Iterator[tuple[str, Any]]:
         yield from _flattened(f"{key}.", value)
 
 
-def _chosen(entries: Mapping[str, Any], keys: Sequence[str] | None) -> Found:
+def _chosen(path: FilePath, entries: Mapping[str, Any], keys: Sequence[str] | None) -> Found:
     present = list(entries)
     version = np.asarray(entries["format_version"] if "format_version" in present else 0)
     if version.dtype.kind in "fiu" and (version > FORMAT_VERSION).any():
@@ -142,12 +157,7 @@ def _chosen(entries: Mapping[str, Any], keys: Sequence[str] | None) -> Found:
             [("mu", "sigma")] if {"mu", "sigma"} <= {*present} else _by_name(present) or _by_shape(entries)
         )
         if len(pairs) != 1:
-            trouble = "several pairs" if pairs else "no plain pair"
-            example = pairs[0] if pairs else ("MEAN", "COVARIANCE")
-            raise ValueError(
-                f"it has {trouble} of a mean and a covariance. "
-                f"Choose with keys={example!r} among {_listed(present)}"
-            )
+            raise UnclearPair(path, pairs, present)
         keys = pairs[0]
     absent = [key for key in keys if key not in present]
     if absent:

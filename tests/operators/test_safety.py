@@ -72,6 +72,11 @@ def internal_calls():
         torch.ops.bures._centre(*centre, "auto"), torch.ops.bures._response(*centre, factor.r, "auto")
         primitives.solve(factor, b), primitives.nuclear_norm(x), primitives.sylvester(a, b)
         torch.ops.bures._between_factors(*factor, *factor, "auto")
+        torch.ops.bures._kept([a])
+        step = x.double(), a.double(), factor.r, False, "auto"
+        torch.ops.bures._running(*step)
+        with torch.inference_mode():  # only here does a mode see an operator that is made of others
+            torch.ops.bures._running_root_trace(*step)
     return {
         operator: ["cpp" if isinstance(a, str) and a == "torch" else a for a in arguments]
         for operator, arguments in recording.calls.items()

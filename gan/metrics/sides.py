@@ -1,0 +1,122 @@
+"""What gan.score compares: each side is images, whose features are yet to be taken, or statistics."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from bures_ops import Moments
+from bures_ops.statistics import files
+from gan.data import arrays
+from gan.data.levels import Range
+from gan.data.own import open_images
+from gan.kinds import kind_of
+from gan.run import checkpoint
+from gan.run.folder import RunFolder
+from gan.run.sampling import Sampler
+from gan.system.console import progress
+from gan.system.errors import Damaged, UserError
+from gan.system.files import read_tensors
+from gan.system.runtime import Runtime
+
+ROWS_AT_ONCE = 4_096
+
+
+@dataclass
+class Side:
+    path: Path
+    kind: str  # images, features, statistics or run
+    moments: Moments | None = None
+    extractor: str | None = None  # the label of the one that made `moments`, where that is known
+    array: str | None = None
+    sampler: Sampler | None = None
+    setup: dict[str, Any] | None = None  # of a run
+
+    def images(
+        self, samples: int | None, size: int | None, pixel_range: Range | None
+    ) -> tuple[Iterable[Tensor], int]:
+        """Batches of pixels, and about how many images they hold."""
+        if self.sampler is not None:
+            count = samples or self.sampler.config.score_samples
+            return self.sampler.scored(count), count
+        stream = open_images(self.path, size, self.array, pixel_range)
+        return stream.batches(), stream.most
+
+
+def open_side(path: Path, choice: str | None, flag: str, runtime: Runtime, samples: int | None) -> Side:
+    """`choice` is what the option `flag` says: an array's name, or those of a mean and a covariance."""
+    if not path.exists():
+        raise UserError(f"{path} does not exist.")
+    names = choice.split(",") if choice else []
+    with arrays.reading(path):
+        is_from_torch = path.is_file() and files.is_from_torch(path)
+    stored = None
+    with suppress(Damaged):  # reading it as statistics says more
+        stored = read_tensors(path) if is_from_torch else None
+    if RunFolder(path).started or (isinstance(stored, dict) and {"networks", "config"} <= stored.keys()):
+        side = _run(path, runtime, samples)
+    elif path.is_dir():
+        side = Side(path, "images")
+    elif isinstance(stored, Tensor):
+        side = _features(path, stored.detach())
+    else:
+        return _from_arrays(path, names, flag, is_from_torch)
+    if names:
+        raise UserError(f"{flag} does not apply to {path}, which has no arrays to choose from.")
+    return side
+
+
+def _run(path: Path, runtime: Runtime, samples: int | None) -> Side:
+    _, config, state = checkpoint.load(path)
+    sampler = Sampler(kind_of(config, runtime, state), state)
+    side = Side(path, "run", sampler=sampler, setup=state.get("setup"))
+    if config.kind == "points":
+        side.moments = Moments()
+        for batch in sampler.scored(samples or config.score_samples):
+            side.moments.update(batch)
+    return side
+
+
+def _from_arrays(path: Path, names: list[str], flag: str, is_from_torch: bool) -> Side:
+    if is_from_torch and len(names) == 1:
+        raise UserError(f"{path} is read as statistics, so {flag} must be MEAN,COVARIANCE.")
+    if len(names) > 1 or not (names or path.suffix.lower() == ".npy"):
+        try:
+            label = files.read(path, names or None).extractor
+            return Side(path, "statistics", Moments.load(path, names or None), label)
+        except files.UnclearPair as error:
+            if is_from_torch or error.pairs:
+                raise UserError(
+                    f"{path} has {error.trouble}. Give {flag} MEAN,COVARIANCE of {error.keys}."
+                ) from None
+        except ValueError as error:
+            raise UserError(f"{error}.") from None
+    name = names[0] if names else None
+    try:
+        entry = arrays.choose(path, name)
+    except UserError as error:
+        raise UserError(str(error).replace("with --array.", f"with {flag}.")) from None
+    if len(entry.shape) == 2:
+        return _features(path, arrays.read(path, name))
+    return Side(path, "images", array=name)
+
+
+def _features(path: Path, rows: Tensor | np.ndarray) -> Side:
+    if rows.ndim != 2:
+        raise UserError(
+            f"{path} has shape {tuple(rows.shape)}, and features are N x d. Give images as an .npy."
+        )
+    if rows.shape[0] == rows.shape[1] and (abs(rows - rows.T) <= 1e-4 * abs(rows).max()).all():
+        raise UserError(f"{path} holds a symmetric matrix, not features. Statistics need 'mu' and 'sigma'.")
+    moments = Moments()
+    with arrays.reading(path), progress(f"Features of {path.name}", len(rows)) as report:
+        for start in range(0, len(rows), ROWS_AT_ONCE):
+            moments.update(rows[start : start + ROWS_AT_ONCE])
+            report(moments.count or 0, "")
+    return Side(path, "features", moments)
