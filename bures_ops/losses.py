@@ -14,7 +14,6 @@ from .ops import checks, compat, running  # noqa: F401  (`running` registers an 
 from .ops.distance import check_options
 from .statistics.moments import Moments
 from .statistics.stored import Conversion, Stored, destination
-from .statistics.tally import joined
 
 
 class BuresLoss(nn.Module):
@@ -93,21 +92,20 @@ class BuresLoss(nn.Module):
 class _State(NamedTuple):
     """A target and a moving average, whose covariance C is held as its trace and as R C R^T.
 
-    Each row has a weight, which is 1 on arrival and shrinks by `decay` at every later step. C is unbiased
-    for these weights.
+    A batch of n rows arrives with the weight n - 1, which shrinks by `decay` at every later step.
     """
 
     target_mean: Tensor
     target_trace: Tensor
     target_factor: Tensor  # R, with as many rows as its rank
-    weights: Tensor  # their sum, and the sum of their squares
+    weight: Tensor  # of all batches
     mean: Tensor
     trace: Tensor
     gram: Tensor
 
     @staticmethod
     def shapes(k: int, d: int) -> list[tuple[int, ...]]:
-        return [(d,), (), (k, d), (2,), (d,), (), (k, k)]
+        return [(d,), (), (k, d), (), (d,), (), (k, k)]
 
     @property
     def average(self) -> tuple[Tensor, ...]:
@@ -121,11 +119,6 @@ class _State(NamedTuple):
             return _State(*(t.to(wide).to(device, copy=True).contiguous() for t in self))
 
 
-def _degrees_of_freedom(weights: Tensor) -> Tensor:
-    """What a scatter is divided by: n - 1 for equal weights, and 0 for none."""
-    return weights[0] - weights[1] / weights[0].clamp_min(1)
-
-
 class FrechetLoss(Stored):
     """The squared Fréchet distance from a moving average of generated features to fixed statistics.
 
@@ -133,13 +126,16 @@ class FrechetLoss(Stored):
     alone shrinks a generator. An average over many steps does not (Yang et al. 2026, "Representation Fréchet
     Loss for Visual Generation"). The first call gives `frechet_distance(target, features)`.
 
-    The gradient passes through the current batch alone, and is divided by that batch's share of the
-    average, so that its size does not depend on `decay`. In eval mode a call leaves the average as it was,
-    and so does a batch with a NaN or inf.
+    The covariance's gradient passes through the current batch alone, and is divided by that batch's share
+    of the average, so that its size does not depend on `decay`. The mean's gradient is the batch's own, since
+    a mean that lags makes training swing. Each batch is centred on itself, so that a moving mean never counts
+    as variance.
+
+    In eval mode a call leaves the average as it was, and so does a batch with a NaN or inf.
 
     Args:
         target: The statistics to approach, as they are now. The loss keeps its own copy.
-        decay: What a step multiplies the weights of earlier rows by. 0 keeps nothing.
+        decay: What a step multiplies the weights of earlier batches by. 0 keeps nothing.
         distributed: Take the global batch. Every rank gets the same value and keeps the same average, and
             gradients averaged over the ranks, as DDP does, equal one process's.
         process_group: The ranks that share a batch; all of them by default.
@@ -189,20 +185,25 @@ class FrechetLoss(Stored):
             self._follow(features.device)
         old = self._state
 
-        weights = torch.stack([old.weights[0] * self.decay, old.weights[1] * self.decay**2]) + n
-        share, freedom = n / weights[0], _degrees_of_freedom(weights)
-        rows, mean = joined(features.to(old.mean.dtype), old.mean, share)
-        rows, kept = rows * freedom.rsqrt(), self.decay * _degrees_of_freedom(old.weights) / freedom
-        trace = kept * old.trace + rows.square().sum()
+        weight, rows = self.decay * old.weight + (n - 1), features.to(old.mean.dtype)
+        share, own_mean = (n - 1) / weight, rows.mean(0)
+        rows = (rows - own_mean) * weight.rsqrt()
+        growth = rows.square().sum()
         cross, gram = torch.ops.bures._running_root_trace.default(
-            rows, kept * old.gram, old.target_factor, features.dtype == torch.float64, self.backend
+            rows, (1 - share) * old.gram, old.target_factor, features.dtype == torch.float64, self.backend
         )
-        value = (mean - old.target_mean).square().sum() + (old.target_trace + trace - 2 * cross)
+        mean, trace = old.mean.lerp(own_mean.detach(), share), (1 - share) * old.trace + growth.detach()
+        spread = (old.target_trace + trace - 2 * cross.detach()).clamp_min(0)
+        value = (mean - old.target_mean).square().sum() + spread
         if self.training:
-            is_finite = value.detach().isfinite()
-            for held, new in zip(old.average, (weights, mean, trace, gram), strict=True):
-                held.copy_(torch.where(is_finite, new.detach(), held))
-        return (value.detach().clamp_min(0) + (value - value.detach()) / share).to(features.dtype)
+            for held, new in zip(old.average, (weight, mean, trace, gram), strict=True):
+                held.copy_(torch.where(value.isfinite(), new, held))
+
+        # By chance alone a batch's mean adds its trace / n, which would reward a smaller variance. The
+        # average's mean adds only `share` of that, so the rest is taken off.
+        chance = (1 - share) * growth / (share * n)
+        steering = (own_mean - old.target_mean).square().sum() - chance + (growth - 2 * cross) / share
+        return (value + (steering - steering.detach())).to(features.dtype)
 
     def reset(self) -> None:
         """Forget all earlier batches."""

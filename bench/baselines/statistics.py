@@ -80,23 +80,21 @@ class Average(NamedTuple):
     mean: Tensor
     rows: Tensor  # their X^T X is the past's part of the next covariance
     share: float  # of the batch
-    freedom: float
 
     @classmethod
     def of(cls, past: Tensor, n: int, decay: float) -> "Average":
-        total = decay * len(past) + n
-        freedom = total - (decay**2 * len(past) + n) / total
-        mean, factor = mean_and_factor(past)
-        return cls(mean, factor * (decay * (len(past) - 1) / freedom) ** 0.5, n / total, freedom)
+        share, (mean, factor) = (n - 1) / (decay * (len(past) - 1) + n - 1), mean_and_factor(past)
+        return cls(mean, factor * (1 - share) ** 0.5, share)
 
     def loss(self, target_mean: Tensor, traces: Tensor, norm: Loss, y: Tensor) -> Tensor:
         """`norm` takes the batch's part Z of the covariance, and gives the trace of the root of R C R^T."""
-        y = y.double()
-        gap = y.mean(0) - self.mean
-        z = (y - self.mean - gap * (1 - (1 - self.share) ** 0.5)) / self.freedom**0.5
-        value = (self.mean + self.share * gap - target_mean).square().sum() + traces
-        value = value + z.square().sum() - 2 * norm(z)
-        return value.detach() + (value - value.detach()) / self.share
+        y, share = y.double(), self.share
+        mean = y.mean(0)
+        z = (y - mean) * (share / (len(y) - 1)) ** 0.5
+        growth, cross = z.square().sum(), norm(z)
+        value = (self.mean.lerp(mean, share) - target_mean).square().sum() + traces + growth - 2 * cross
+        steering = (mean - target_mean).square().sum() + (growth * (1 - (1 - share) / len(y)) - 2 * cross) / share
+        return value.detach() + (steering - steering.detach())
 
 
 # Takes R and the past's rows, keeps what it likes of them, and returns the `norm` of `Average.loss`.

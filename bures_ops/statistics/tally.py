@@ -60,23 +60,17 @@ def _mirrored(a: Tensor) -> Tensor:
     return a.triu().add_(a.triu(1).mT)
 
 
-def joined(rows: Tensor, mean: Tensor, share: Tensor | float) -> tuple[Tensor, Tensor]:
-    """For rows that join others of this mean, and are a `share` of all: Z, and the mean of all.
-
-    The scatter grows by Z^T Z, which is the rows' own scatter plus the term for the gap between the means.
-    """
-    gap = rows.mean(0) - mean
-    return rows - (mean + gap * (1 - (1 - share) ** 0.5)), mean + gap * share
-
-
 def added(tally: Tally, rows: Tensor) -> Tally:
     """The tally and the rows are on one device."""
     assert tally.rows is not None
     if tally.rows == 0:
         tally = zeros(rows.shape[1], rows.device)._replace(origin=rows[0].to(torch.float64, copy=True))
     count = (tally.rows or 0) + len(rows)
-    z, offset = joined(rows - tally.origin, tally.offset, len(rows) / count)
-    return Tally(count, tally.origin, offset, torch.addmm(tally.scatter, z.mT, z))
+    z, share = (rows - tally.origin).sub_(tally.offset), len(rows) / count
+    gap = z.mean(0)
+    # About this point the rows' scatter also holds the term for the gap between the two means.
+    z -= gap * (1 - (1 - share) ** 0.5)
+    return Tally(count, tally.origin, tally.offset + gap * share, torch.addmm(tally.scatter, z.mT, z))
 
 
 def merged(a: Tally, b: Tally, name: str) -> Tally:

@@ -16,15 +16,17 @@ from .test_units import assert_columns
 
 def weighted_distance(real, decay, *batches):
     """From all rows at once, by an SVD, with the gradient scaled as the loss promises."""
-    ages = [torch.full((len(b),), decay**age, dtype=F64) for age, b in enumerate(reversed(batches))]
-    real, rows, weights = real.double(), torch.cat(batches[::-1]).double(), torch.cat(ages)
-    weights = weights / weights.sum()
-    mean = weights @ rows
+    real, batches = real.double(), [batch.double() for batch in reversed(batches)]
+    weights = torch.tensor([(len(batch) - 1) * decay**age for age, batch in enumerate(batches)], dtype=F64)
+    weighted = [(share, batch) for share, batch in zip(weights / weights.sum(), batches, strict=True) if share]
     x = (real - real.mean(0)) / (len(real) - 1) ** 0.5
-    y = (rows - mean) * (weights / (1 - weights.square().sum())).sqrt()[:, None]
-    singular = torch.linalg.svdvals(x @ y.mT)[: min(int((weights > 0).sum()) - 1, len(x) - 1, x.shape[1])]
-    value = (mean - real.mean(0)).square().sum() + x.square().sum() + y.square().sum() - 2 * singular.sum()
-    return value.detach() + (value - value.detach()) / weights[: len(batches[-1])].sum()
+    y = torch.cat([(batch - batch.mean(0)) * (share / (len(batch) - 1)).sqrt() for share, batch in weighted])
+    singular = torch.linalg.svdvals(x @ y.mT)[: min(len(y) - len(weighted), len(x) - 1, x.shape[1])]
+    spread, (share, last) = x.square().sum() + y.square().sum() - 2 * singular.sum(), weighted[0]
+    value = (sum(share * batch.mean(0) for share, batch in weighted) - real.mean(0)).square().sum() + spread
+    shift = (last.mean(0) - real.mean(0)).square().sum() - (1 - share) * last.var(0).sum() / len(last)
+    steering = shift + spread / share
+    return value.detach() + (steering - steering.detach())
 
 
 @pytest.mark.parametrize("dtype", [F32, F64])
@@ -94,6 +96,19 @@ def test_needs_no_warm_up_and_its_gradient_does_not_shrink_with_decay():
         sizes.append(torch.stack([gradients(loss, batch)[1].norm() for batch in batches]).mean().item())
     # Each of the 64 x 8 entries y is pulled by (1 + 2 (y - 1) / 3) * 2 / 64.
     assert sizes == pytest.approx([2 / 64 * (64 * 8 * 5) ** 0.5] * 3, rel=0.03)
+
+
+def test_at_the_target_the_loss_falls_to_nothing_and_pulls_neither_in_nor_out():
+    target = Moments.from_statistics(torch.zeros(6), torch.eye(6))
+    loss, values, pulls = FrechetLoss(target, decay=0.999), [], []
+    for batch in gaussian(0, 8000, 6).split(8):
+        value, gradient = gradients(loss, batch)
+        alone = gradients(lambda y: frechet_distance(target, y), batch)[1]
+        values.append(value)
+        pulls.append([(g * batch).sum().item() for g in (gradient, alone)])  # the slope for a common scale
+    averaged, alone = torch.tensor(pulls[200:]).mean(0)
+    assert values[-1] < 0.01 < 1 < values[0]
+    assert abs(averaged) < 0.3 < 3 < alone
 
 
 def warmed(**options):
