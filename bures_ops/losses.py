@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from .backends.operands import wide_dtype
 from .distributed import global_batch, has_ranks
 from .functional import BackendName, Covariance, Expression, distance
-from .ops import checks, compat, running  # noqa: F401  (`running` registers an operator)
+from .ops import checks, compat, copies, running  # noqa: F401  (the last two register operators)
 from .ops.distance import check_options
 from .statistics.moments import Moments
 from .statistics.stored import Conversion, Stored, destination
@@ -185,7 +185,12 @@ class FrechetLoss(Stored):
             self._follow(features.device)
         old = self._state
 
-        weight, rows = self.decay * old.weight + (n - 1), features.to(old.mean.dtype)
+        (before,) = (
+            torch.ops.bures._snapshot.default([old.weight])
+            if torch.compiler.is_dynamo_compiling()
+            else [old.weight]
+        )
+        weight, rows = self.decay * before + (n - 1), features.to(old.mean.dtype)
         share, own_mean = (n - 1) / weight, rows.mean(0)
         rows = (rows - own_mean) * weight.rsqrt()
         growth = rows.square().sum()

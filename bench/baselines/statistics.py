@@ -93,7 +93,9 @@ class Average(NamedTuple):
         z = (y - mean) * (share / (len(y) - 1)) ** 0.5
         growth, cross = z.square().sum(), norm(z)
         value = (self.mean.lerp(mean, share) - target_mean).square().sum() + traces + growth - 2 * cross
-        steering = (mean - target_mean).square().sum() + (growth * (1 - (1 - share) / len(y)) - 2 * cross) / share
+        steering = (mean - target_mean).square().sum() + (
+            growth * (1 - (1 - share) / len(y)) - 2 * cross
+        ) / share
         return value.detach() + (steering - steering.detach())
 
 

@@ -15,7 +15,7 @@ from ..backends.cpp import CPU, CppBackend
 from ..backends.operands import Factor, wide_dtype
 from ..distributed import has_ranks
 from ..linalg.symmetric import symmetric_part
-from ..ops import checks, compat, kept  # noqa: F401  (`kept` registers an operator)
+from ..ops import checks, compat, copies  # noqa: F401  (`copies` registers operators)
 from ..selection.table import select
 from . import arrays, files, tally
 from .stored import Conversion, Stored, destination, float64_home
@@ -254,9 +254,6 @@ def _add(held: _Contents, rows: Tensor) -> None:
     backend = _native() if rows.is_cpu and held.tally.origin.is_cpu else None
     if backend is not None and compat.is_unobserved([rows]):
         return _add_in_place(backend, held, rows)
-    if backend is not None and (rows.is_inference() or torch.is_inference_mode_enabled()):
-        with torch.inference_mode(False):
-            return _add(held, rows.detach().clone())
     device = float64_home(tally.first_device(held.tally, rows))
     sums = tally.added(held.tally, rows.detach().to(device))
     if not (sums.offset + sums.scatter.diagonal()).isfinite().all():

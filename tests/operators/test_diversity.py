@@ -25,7 +25,10 @@ def train(digits, make_loss):
         return (images @ weights).relu()
 
     generator = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 784), nn.Sigmoid())
-    target, optimizer = Moments().update(features(digits)), torch.optim.Adam(generator.parameters(), 1e-3, fused=True)
+    target, optimizer = (
+        Moments().update(features(digits)),
+        torch.optim.Adam(generator.parameters(), 1e-3, fused=True),
+    )
     loss = make_loss(target)
     for _ in range(1500):
         optimizer.zero_grad()

@@ -18,7 +18,9 @@ def weighted_distance(real, decay, *batches):
     """From all rows at once, by an SVD, with the gradient scaled as the loss promises."""
     real, batches = real.double(), [batch.double() for batch in reversed(batches)]
     weights = torch.tensor([(len(batch) - 1) * decay**age for age, batch in enumerate(batches)], dtype=F64)
-    weighted = [(share, batch) for share, batch in zip(weights / weights.sum(), batches, strict=True) if share]
+    weighted = [
+        (share, batch) for share, batch in zip(weights / weights.sum(), batches, strict=True) if share
+    ]
     x = (real - real.mean(0)) / (len(real) - 1) ** 0.5
     y = torch.cat([(batch - batch.mean(0)) * (share / (len(batch) - 1)).sqrt() for share, batch in weighted])
     singular = torch.linalg.svdvals(x @ y.mT)[: min(len(y) - len(weighted), len(x) - 1, x.shape[1])]
@@ -202,11 +204,12 @@ def test_higher_derivatives_and_transforms():
     torch.testing.assert_close(torch.export.export(loss, (BATCH,)).module()(BATCH), value)
 
 
-def test_compiles_whole():
+@pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_compiles_whole(compiler):
     loss, eager = (FrechetLoss(Moments().update(gaussian(0, 40, 4)), decay=0.8) for _ in range(2))
     torch.compiler.reset()
-    step = torch.compile(loss, fullgraph=True, backend="aot_eager")
-    for rows in (5, 5, 5, 7):
+    step = torch.compile(loss, fullgraph=True, backend=compiler)
+    for rows in (5, 5, 5) if compiler == "inductor" else (5, 5, 5, 7):
         torch.testing.assert_close(
             gradients(step, gaussian(rows, rows, 4)), gradients(eager, gaussian(rows, rows, 4))
         )

@@ -72,7 +72,7 @@ def internal_calls():
         torch.ops.bures._centre(*centre, "auto"), torch.ops.bures._response(*centre, factor.r, "auto")
         primitives.solve(factor, b), primitives.nuclear_norm(x), primitives.sylvester(a, b)
         torch.ops.bures._between_factors(*factor, *factor, "auto")
-        torch.ops.bures._kept([a])
+        torch.ops.bures._kept([a]), torch.ops.bures._snapshot([a])
         step = x.double(), a.double(), factor.r, False, "auto"
         torch.ops.bures._running(*step)
         with torch.inference_mode():  # only here does a mode see an operator that is made of others

@@ -1,0 +1,30 @@
+"""Copies that a compiler cannot see through, for state that lasts from one call to the next.
+
+`bures::_kept` is for tensors that a graph makes. With `mode="reduce-overhead"` a graph's outputs lie in a
+CUDA graph's pool, and its next run overwrites them. The tag keeps this operator out of any CUDA graph.
+
+`bures::_snapshot` is for tensors that a graph reads and then writes. The compiler drops a plain clone, and
+may repeat the reading in the backward pass, after the write.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .registration import LIBRARY
+
+
+def _copies(tensors: Sequence[Tensor]) -> list[Tensor]:
+    return [t.clone(memory_format=torch.contiguous_format) for t in tensors]
+
+
+def _lasting_copies(tensors: Sequence[Tensor]) -> list[Tensor]:
+    with torch.inference_mode(False):  # autograd cannot save a tensor that was made in inference mode
+        return _copies(tensors)
+
+
+for _name, _tags in (("_kept", (torch.Tag.cudagraph_unsafe,)), ("_snapshot", ())):
+    LIBRARY.define(f"{_name}(Tensor[] tensors) -> Tensor[]", tags=_tags)
+    LIBRARY.impl(_name, _lasting_copies, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"bures::{_name}", _copies, lib=LIBRARY)
