@@ -10,6 +10,8 @@ from ..kernels.tiny import distance, roots
 from ..kernels.tiny.rank import Rule
 from .plans import NEGATIVE, Plan, Problem
 
+KINDS = ("roots", "covariances")
+
 
 class ThreadEach:
     """The kernels give NaN only where it is the answer. A CPU refuses those, so that the cause is named."""
@@ -67,7 +69,7 @@ class Distances(ThreadEach):
 
 def plan(problem: Problem, can_look: Callable[[Tensor], bool]) -> Plan | None:
     first, last = problem.shapes[0], problem.shapes[-1]
-    if problem.kind == "rows" or problem.state_size or first[-1] not in tuning.THREAD_SIZES:
+    if problem.kind not in KINDS or problem.state_size or first[-1] not in tuning.THREAD_SIZES:
         return None
     if problem.kind == "roots":
         return Roots(problem, can_look) if math.prod(first[:-2]) < 2**31 else None

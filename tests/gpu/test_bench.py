@@ -14,6 +14,7 @@ from bench.gpu import report as gpu_report
 from bench.gpu import run as gpu_run
 from bench.gpu import worker as gpu_worker
 from bench.gpu.problems import GRAPHED, ITERATION, TORCH
+from bench.host.__main__ import table
 
 
 def command(*arguments):
@@ -79,6 +80,11 @@ def test_a_route_that_raises_does_not_stop_the_worker(tmp_path, monkeypatch):
     gpu_worker.work(list(table), tmp_path / "rows", rehearsal=False)
     bad, good = map(json.loads, (tmp_path / "rows").read_text().splitlines())
     assert (bad["failure"], good["seconds"]) == ("ZeroDivisionError: division by zero", 1)
+
+
+def test_the_page_shows_the_stored_host_times():
+    rows = json.loads((gpu_run.ROOT / "bench/results/host.json").read_text())["rows"]
+    assert table(rows) in (gpu_run.ROOT / "docs/gpu.md").read_text(encoding="utf-8")
 
 
 def row(route, seconds, accurate=True):

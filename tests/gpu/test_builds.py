@@ -53,6 +53,8 @@ def test_triton_kernels_fit_the_card(architecture):
     assert len(builds) == len(wanted(card))
     assert [build for build in builds if build["shared"] > card.shared or build["tensor_memory"] > 512] == []
     assert [b for b in builds if b["kernel"] in ("covariance", "transport") and b["spilled"]] == []
+    # Shared memory beyond a flag for each warp would mean that threads exchange their matrices' entries.
+    assert [b for b in builds if b["kernel"].startswith("tiny") and b["shared"] > 16] == []
     if architecture == 90:  # here, so that one worker of a parallel run builds them once
         check_hot_kernels([build for build in builds if build["hot"]])
 
