@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..backends.reference import Backend
-from .aims import VALUE_ERROR
+from .aims import ROOT_ERROR, VALUE_ERROR
 
 
 class Trust(NamedTuple):
@@ -25,6 +25,8 @@ class Trust(NamedTuple):
 
 # By the dtype of P.
 TRUST = {torch.float32: Trust(1e-2, 4e-6), torch.float64: Trust(1e-5, 1e-13)}
+# In data of few distinct values the roundings of a long float64 sum share a sign, and add this much a term.
+DRIFT = 1e-17
 
 
 class Terms(NamedTuple):
@@ -44,9 +46,12 @@ class Terms(NamedTuple):
         return torch.addcmul(self.traces, self.a * self.b, self.overlap, value=-2).clamp_min(0)
 
 
-def trust_of(dtype: torch.dtype, wide: torch.dtype, is_iterated: bool) -> Trust:
+def trust_of(dtype: torch.dtype, wide: torch.dtype, is_iterated: bool, longest_sum: int = 0) -> Trust:
     """For input of `dtype`. An overlap that is not iterated is only as accurate as that dtype needs."""
-    return TRUST[wide] if is_iterated else TRUST[wide]._replace(doubt=2 * VALUE_ERROR[dtype])
+    near, doubt = TRUST[wide]
+    drift = DRIFT * longest_sum
+    near = max(near, (drift / (4 * ROOT_ERROR[dtype])) ** 2)
+    return Trust(near, 5 * drift + (doubt if is_iterated else 2 * VALUE_ERROR[dtype]))
 
 
 def overlap(p: Tensor, m: Tensor) -> Tensor:

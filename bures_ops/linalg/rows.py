@@ -182,7 +182,8 @@ def _distance(
     terms, dtype = gap.Terms(x.size, y.size, overlap, shift), x.values.dtype
     if not options.measures:
         return terms.short_form.to(dtype)
-    trust = gap.trust_of(dtype, overlap.dtype, not backend.is_rational)
+    longest_sum = max(*x.values.shape[-2:], y.values.shape[-2])
+    trust = gap.trust_of(dtype, overlap.dtype, not backend.is_rational, longest_sum)
     return gap.distance(backend, terms, trust, (x.values, y.values), operands, *sources)
 
 

@@ -180,15 +180,20 @@ BURES_INLINE void sum_lanes_of_four(const Wide (&v)[4], double* out) {
 #endif
 }
 
-// The sum of term(j, count) over [0, size), in four chains so that the additions overlap.
+// The sum of term(j, count) over [0, size), in four chains so that the additions overlap. No chain is long: in
+// data of few distinct values, its roundings would share a sign.
 template <class Term>
 BURES_INLINE double sum_wides(Index size, Term term) {
-  Wide chains[4] = {};
+  Wide total = {};
   Index j = 0;
-  for (; j + 4 * kWide <= size; j += 4 * kWide)
-    for (int c = 0; c < 4; c++) chains[c] += term(j + c * kWide, std::integral_constant<Index, kWide>{});
-  for_wides(size - j, [&](Index rest, auto count) { chains[0] += term(j + rest, count); });
-  return sum_lanes((chains[0] + chains[1]) + (chains[2] + chains[3]));
+  while (j + 4 * kWide <= size) {
+    Wide chains[4] = {};
+    for (const Index end = std::min(size, j + 256 * kWide); j + 4 * kWide <= end; j += 4 * kWide)
+      for (int c = 0; c < 4; c++) chains[c] += term(j + c * kWide, std::integral_constant<Index, kWide>{});
+    total += (chains[0] + chains[1]) + (chains[2] + chains[3]);
+  }
+  for_wides(size - j, [&](Index rest, auto count) { total += term(j + rest, count); });
+  return sum_lanes(total);
 }
 
 template <class A, class B>

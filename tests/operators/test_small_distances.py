@@ -145,3 +145,12 @@ def test_the_metric_keeps_a_nan_and_reaches_the_loss():
     )
     x[0, 0, 0] = torch.inf
     assert bures_ops.distance(x, x, squared=False).isnan().tolist() == [True, False]
+
+
+@pytest.mark.parametrize("stretch", [1.002, 1.01])
+@pytest.mark.parametrize("shape", [(1_000_000, 3), (4, 500_000)], ids=str)
+def test_long_sums_of_few_distinct_values(shipped, shape, stretch):
+    x = (gaussian(0, *shape) > 0.5).double()
+    size = math.sqrt(math.fsum((x - x.mean(0)).square().flatten().tolist()))
+    found = shipped.distance(x, stretch * x, normalize=False, squared=False)
+    assert abs(found - (stretch - 1) * size) <= 1e-11 * math.hypot(size, stretch * size)
