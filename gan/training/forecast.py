@@ -19,8 +19,9 @@ class Forecast:
         """Timing starts after the first step, which also allocates and compiles."""
         if self.made:
             return
-        self.start = self.start or (step, monotonic())
-        steps, seconds = step - self.start[0], monotonic() - self.start[1]
+        now = monotonic()
+        self.start = self.start or (step, now)
+        steps, seconds = step - self.start[0], now - self.start[1]
         if not steps or seconds < MEASURING_SECONDS:
             return
         self.made, pace, left = True, seconds / steps, self.last_step - step
