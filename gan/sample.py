@@ -13,8 +13,8 @@ from typer import Option
 from bures_ops import atomic
 from gan import cli
 from gan.kinds import pictures
-from gan.run.sampling import Sampler, open_sampler
-from gan.system.console import progress, say
+from gan.run.sampling import open_sampler
+from gan.system.console import counted, say
 from gan.system.errors import UserError
 from gan.system.files import first_unused, write_bytes
 from gan.system.runtime import choose_device
@@ -70,25 +70,18 @@ def sample(
         )
 
     (out.parent if is_file else out).mkdir(parents=True, exist_ok=True)
+    batches = (batch.numpy() for batch in counted("Sampling", count, sampler.batches(count, seed)))
     if ending == ".png":
         write_bytes(out, kind.picture(sampler.step, sampler.view(count, seed)))
     elif ending == ".npz":
-        _write_array(out, sampler.config.kind, count, _batches(sampler, count, seed))
+        _write_array(out, sampler.config.kind, count, batches)
     else:
-        images = (image for batch in _batches(sampler, count, seed) for image in batch)
+        images = (image for batch in batches for image in batch)
         for number, image in enumerate(images):
             with atomic.naming(path := out / f"{number:06d}.png"):
                 path.write_bytes(pictures.png(image))
     averaged = " (averaged weights)" if sampler.config.ema else ""
     say(f"{count:,} samples from step {sampler.step:,}{averaged}: {out}")
-
-
-def _batches(sampler: Sampler, count: int, seed: int) -> Iterator[NDArray]:
-    done = 0
-    with progress("Sampling", count) as report:
-        for batch in sampler.batches(count, seed):
-            yield batch.numpy()
-            report(done := done + len(batch), "")
 
 
 def _write_array(path: Path, name: str, count: int, batches: Iterator[NDArray]) -> None:

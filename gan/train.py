@@ -47,7 +47,11 @@ def train(
     ] = None,
     out: Annotated[Path | None, Option(help="The run folder.", show_default="a new one under runs/")] = None,
     resume: Annotated[
-        bool, Option("--resume", help="Continue the run in --out with its own settings; --steps extends it.")
+        bool,
+        Option(
+            "--resume",
+            help="Continue the run in --out with its own settings, but for --steps and --learning-rate.",
+        ),
     ] = False,
     steps: Annotated[int | None, Option(help="Training steps in all.", show_default=PRESET)] = None,
     seed: Annotated[int | None, Option(help="Decides the weights and the batches.", show_default="0")] = None,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -23,7 +23,7 @@ from gan.kinds import pictures
 from gan.kinds.base import Kind, Samples, Scores
 from gan.metrics import digits, extractors, features, swd
 from gan.metrics.modes import stacked_scores
-from gan.system.console import LONG_SECONDS, duration
+from gan.system.console import LONG_SECONDS, counted, duration
 from gan.system.errors import UserError
 from gan.system.runtime import STANDARD_EXTRACTOR
 
@@ -79,7 +79,10 @@ class StackedDigits(Pixels):
 
     def _modes(self, samples: Samples) -> Scores:
         classifier, accuracy = digits.cached_classifier(self.runtime.data_root, self.runtime.device)
-        channels = (batch.permute(0, 3, 1, 2).flatten(0, 1) for batch in samples(self.config.score_samples))
+        count = self.config.score_samples
+        channels = (
+            batch.permute(0, 3, 1, 2).flatten(0, 1) for batch in counted("Digits", count, samples(count))
+        )
         found = (digits.classify(classifier, batch).view(-1, 3) for batch in channels)
         return stacked_scores(found) | {"classifier_accuracy": accuracy}
 
@@ -157,16 +160,18 @@ class Images(Pixels):
     def _swd_reference(self) -> tuple[Tensor, float]:
         order = torch.randperm(len(self.real), generator=torch.Generator().manual_seed(0))
         first, second = (
-            swd.distributions((self.real[rows] for rows in half.split(64)), seed, self.runtime.device)
+            self._distributions("Real patches", (self.real[rows] for rows in half.split(64)), seed)
             for seed, half in enumerate(order[: 2 * self._swd_count].chunk(2))
         )
         return first, swd.sliced_wasserstein(first, second)
 
+    def _distributions(self, title: str, batches: Iterable[Tensor], seed: int) -> Tensor:
+        return swd.distributions(counted(title, self._swd_count, batches), seed, self.runtime.device)
+
     def _swd(self, samples: Samples) -> Scores:
         real, floor = self._swd_reference
-        distance = swd.sliced_wasserstein(
-            real, swd.distributions(samples(self._swd_count), 1, self.runtime.device)
-        )
+        generated = self._distributions("Generated patches", samples(self._swd_count), seed=1)
+        distance = swd.sliced_wasserstein(real, generated)
         return {"swd": distance, "swd_floor": floor, "swd_samples": self._swd_count}
 
     def _feature_scores(self, samples: Samples) -> Scores:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import time
 from collections.abc import Callable, Iterable
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import torch
@@ -14,7 +14,7 @@ from torch import Tensor
 from bures_ops import Moments
 from gan.metrics.extractors import Extractor, fingerprint
 from gan.metrics.precision import full_float32
-from gan.system.console import progress, warn
+from gan.system.console import counted, warn
 from gan.system.errors import UserError
 from gan.system.files import cache_folder
 
@@ -39,16 +39,14 @@ def moments_of(
     on_logits: Callable[[Tensor], None] | None = None,
 ) -> Moments:
     """The moments of the features of about `count` images, which come as uint8 (n, H, W, 1 or 3)."""
-    moments, done = Moments(), 0
-    with progress(title, count) as report:
-        for batch in batches:
-            for part in batch.tensor_split(-(-len(batch) // BATCH_SIZE)):
-                features, logits = _extract(extractor, part, device)
-                moments.update(features.double())
-                if on_logits and logits is not None:
-                    on_logits(logits)
-                done += len(part)
-                report(done, "")
+    moments = Moments()
+    parts = (part for batch in batches for part in batch.tensor_split(-(-len(batch) // BATCH_SIZE)))
+    with closing(counted(title, count, parts)) as shown:
+        for part in shown:
+            features, logits = _extract(extractor, part, device)
+            moments.update(features.double())
+            if on_logits and logits is not None:
+                on_logits(logits)
     return moments
 
 

@@ -21,7 +21,7 @@ SCORE_NAMES = {
     "classifier_score": "classifier score {classifier_score:.2f}",
     "frechet_distance": "Frechet distance {frechet_distance:.5g}",
     "swd": "SWD {swd:.2f}",
-    "swd_floor": "where {swd_samples:,} real images against as many others give {swd_floor:.2f}",
+    "swd_floor": "real against real {swd_floor:.2f} at {swd_samples:,} images",
 }
 _BASIS = {
     "ema": "averaged weights",

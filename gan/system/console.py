@@ -5,11 +5,11 @@ from __future__ import annotations
 import errno
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sized
 from contextlib import contextmanager
 from datetime import timedelta
 from time import monotonic
-from typing import IO, Any, cast
+from typing import IO, Any, TypeVar, cast
 
 from rich.console import Console, RenderableType
 from rich.progress import (
@@ -23,6 +23,8 @@ from rich.progress import (
 from rich.text import Text
 
 from gan.system import ranks
+
+Batch = TypeVar("Batch", bound=Sized)
 
 FIRST_LINE_SECONDS = 10.0
 LONG_SECONDS = 60.0  # a job that takes longer says so first
@@ -109,6 +111,15 @@ def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[[int, s
                 yield lambda done, note: bar.update(task, completed=done, note=note)
         finally:
             _bars.pop()
+
+
+def counted(title: str, total: int, batches: Iterable[Batch]) -> Generator[Batch, None, None]:
+    """Passes on `batches`, and shows how many of their `total` rows are done."""
+    done = 0
+    with progress(title, total) as report:
+        for batch in batches:
+            yield batch
+            report(done := done + len(batch), "")
 
 
 class _Lines:
