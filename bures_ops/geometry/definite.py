@@ -26,6 +26,8 @@ F64 = torch.float64
 GAIN = 2.0**65
 # `pull_back` squares the condition of M, which costs too many digits beyond this.
 WORST_CONDITION = 1e10
+# As tensors, since torch takes a microsecond to wrap a number.
+_SQUARED_GAIN, _INVERSE_GAIN, _SLOPE = torch.tensor([GAIN**2, 1 / GAIN, -1 / GAIN], dtype=F64, device="cpu")
 
 DISTANCE, ROOT = Shortcut(covariance.ITERATED), Shortcut(roots.ROOT)
 
@@ -40,8 +42,9 @@ def plan_for(
     specs = [Spec(shape, dtype) for shape in shapes]
     options = roots.Options(backend.name, 1 / WORST_CONDITION, keeps=False)
     problem = route.careful.problem(specs, options)
-    # With no variances counted as even, each matrix must pass the test of definiteness.
-    problem = problem._replace(dtype=F64, rule=problem.rule._replace(even=0))
+    # With no variances counted as even, each matrix must pass the test of definiteness. With every pivot
+    # counted as rounding, one that fails it has no factor.
+    problem = problem._replace(dtype=F64, rule=problem.rule._replace(even=0, level=1))
     plan = backend.plan(problem)
     if plan is None or not plan.needs_state:
         return None if plan is None else (plan, 0)
@@ -56,7 +59,7 @@ def takes_lanes(backend: Backend, d: int) -> bool:
 
 
 def enlarged(b: Tensor) -> Tensor:
-    return b.to(F64) * GAIN**2
+    return b.double() * _SQUARED_GAIN
 
 
 def weighted_maps(plan: Plan, size: int, a: Tensor, large: Tensor, slopes: Tensor) -> tuple[Tensor, bool]:
@@ -73,11 +76,12 @@ def weighted_maps(plan: Plan, size: int, a: Tensor, large: Tensor, slopes: Tenso
 
 def maps(backend: Backend, a: Tensor, b: Tensor) -> tuple[Tensor, bool]:
     """The float64 T of matched pairs, and whether any is NaN because it was refused."""
-    planned, wide = plan_for(backend, DISTANCE, a.dtype, a.shape, b.shape), a.to(F64)
+    planned, wide = plan_for(backend, DISTANCE, a.dtype, a.shape, b.shape), a.double()
     if planned is None:
         return torch.full_like(wide, torch.nan), True
-    found, refused = weighted_maps(*planned, wide, enlarged(b), wide.new_full(a.shape[:-2], -1 / GAIN))
-    diagonal(found).add_(1 / GAIN)
+    slopes = _SLOPE if a.dim() == 2 else wide.new_full(a.shape[:-2], -1 / GAIN)
+    found, refused = weighted_maps(*planned, wide, enlarged(b), slopes)
+    diagonal(found).add_(_INVERSE_GAIN)
     return found, refused
 
 
@@ -92,9 +96,9 @@ def pull_back(
     planned = plan_for(backend, ROOT, F64, a.shape)
     if planned is None:
         return [torch.full_like(a, torch.nan)] * sum(needs)
-    factor = backend.cholesky(symmetric_part(a.to(F64)), Cutoff(0, 0))
-    r, inverse, g = factor.r, inverse_of(backend, factor), symmetric_part(upstream.to(F64))
-    square = [symmetric_part(product(backend, r, b.to(F64), r.mT))]
+    factor = backend.cholesky(symmetric_part(a.double()), Cutoff(0, 0))
+    r, inverse, g = factor.r, inverse_of(backend, factor), symmetric_part(upstream.double())
+    square = [symmetric_part(product(backend, r, b.double(), r.mT))]
     for_root = product(backend, inverse.mT, g, inverse) if is_map else 2 * product(backend, r, g, inverse)
     (plan, size), root, z = planned, torch.empty_like(r), torch.full_like(r, torch.nan)
     state = r.new_empty((*r.shape[:-2], size))

@@ -26,6 +26,8 @@ def transport_map(a: Tensor, b: Tensor, *, backend: BackendName = "auto") -> Ten
     Returns:
         Shape (..., d, d); NaN where a matrix is not near such a one.
     """
+    if _is_direct(a, b):
+        return operators.transport_map(a, b, backend=backend)
     result: Tensor = torch.ops.bures.transport_map.default(a, b, backend=backend)
     return result
 
@@ -44,7 +46,7 @@ def geodesic(a: Tensor, b: Tensor, t: float | Tensor, *, backend: BackendName = 
     Returns:
         Shape (..., d, d); NaN where a matrix is not near such a one.
     """
-    if isinstance(t, float) and type(a) is type(b) is Tensor and compat.is_unobserved((a, b)):
+    if isinstance(t, float) and _is_direct(a, b):
         return operators.geodesic_at_number(a, b, t, backend)
     result: Tensor = torch.ops.bures.geodesic.default(a, b, _numbers("t", t, a), backend=backend)
     return result
@@ -89,6 +91,11 @@ def pairwise(
     """
     result: Tensor = torch.ops.bures.pairwise.default(a, b, squared=squared, backend=backend)
     return result
+
+
+def _is_direct(a: Tensor, b: Tensor) -> bool:
+    """Whether a call may pass by the dispatcher, which would take as long as a small problem."""
+    return not (compat.is_intercepted(a) or torch.overrides.has_torch_function_unary(b))
 
 
 def _numbers(name: str, given: Tensor | float | Sequence[float], beside: Tensor) -> Tensor:

@@ -30,6 +30,8 @@ from .turns import Slope, deviations, factored, graded_turns, lifted, linearised
 F32, F64 = torch.float32, torch.float64
 # By the input's dtype and the wide one: the change in an entry of S, as a share of its two deviations.
 GOALS = {(F32, F64): Goal(3e-9, 3e-9), (F64, F64): Goal(1e-14, 1e-12), (F32, F32): Goal(1e-6, 1e-5)}
+# On so few elements a quick step costs less than its bookkeeping, so several count as one.
+CHEAP_ELEMENTS, CHEAP_STEPS = 1000, 3
 # When the quick steps hand over to the careful ones.
 QUICK = Goal(0, 1e-6, 30)
 # The change in a column of u, as a share of its length.
@@ -153,9 +155,13 @@ def _centre(backend: Backend, members: Members, dtype: torch.dtype) -> Tensor:
     ) -> Sequence[Tensor]:
         def step(x: Tensor, scales: Tensor, *context: Tensor) -> tuple[Tensor, Tensor, Tensor]:
             (end,) = advance(x, *context)
+            cost = torch.add(x, end, alpha=-2).mul_(x).sum((1, 2))
+            for _ in range(CHEAP_STEPS - 1 if is_cheap else 0):
+                x, (end,) = end, advance(end, *context)
             change = product(backend, (end * scales).mT, (end - x).mul_(scales)).abs_().amax((1, 2))
-            return end, change, (x * torch.add(x, end, alpha=-2)).sum((1, 2))
+            return end, change, cost
 
+        is_cheap = advance is not carefully and members.r.numel() <= CHEAP_ELEMENTS
         return settle(step, x, scales, [scales, *context], goal)
 
     r, ranks, shares, _ = members

@@ -1,5 +1,6 @@
 """The distances among one stack of covariances. Each matrix is factored once, and each pair meets once."""
 
+import copy
 import math
 from collections.abc import Iterator, Sequence
 
@@ -23,6 +24,7 @@ class Table(Route):
     """From (..., p, d, d) to (..., p, p). Nothing is kept, so backward meets the pairs again."""
 
     inputs, state, needs_result = ("a",), (), False
+    strips: Sequence[tuple[slice, Route]] = ()
 
     def __init__(self, pairs: CovarianceRoute) -> None:
         self.pairs, self.name = pairs, f"{pairs.name}_table"
@@ -36,12 +38,32 @@ class Table(Route):
         ((shape, dtype),) = inputs
         return [Spec((*shape[:-2], shape[-3]), dtype)]
 
+    def planned(self, backend: Backend, inputs: Sequence[Spec], wide: torch.dtype, options: Options) -> Route:
+        (((*leading, p, d, _), dtype),), options = inputs, options._replace(keeps=False)
+
+        def sides(rows: int, columns: int) -> list[Spec]:
+            return [Spec((*leading, *both, d, d), dtype) for both in ((rows, 1), (1, columns))]
+
+        if DISTANCE.plan(backend, sides(2, 2), wide, options) is None:
+            return self
+        stacks, route = math.prod(leading), copy.copy(self)
+        height = max(min(math.isqrt(2 * PAIRS_PER_CALL // stacks), per_block(stacks * p)), 1)
+        route.strips = [
+            (
+                slice(top, top + height),
+                DISTANCE.planned(backend, sides(min(height, p - top), p - top), wide, options),
+            )
+            for top in range(0, p - 1, height)
+        ]
+        return route
+
     def forward(self, backend: Backend, inputs: Sequence[Tensor], options: Options) -> list[Tensor]:
         (a,), options = inputs, options._replace(keeps=False)
         table = a.new_zeros((*a.shape[:-2], a.shape[-3]))
-        if _takes_strips(backend, a, options):
-            for rows, sides in _strips(a):
-                strip = _shortcut(backend, sides, options).forward(backend, sides, options)[0].triu_(1)
+        if self.strips:
+            for rows, shortcut in self.strips:
+                sides = _sides(a, rows)
+                strip = shortcut.forward(backend, sides, options)[0].triu_(1)
                 table[..., rows, rows.start :] = strip
                 table[..., rows.start :, rows] += strip.mT
             return [table]
@@ -60,14 +82,13 @@ class Table(Route):
         options: Options,
     ) -> list[Tensor]:
         (a,), both, options = inputs, (True, True), options._replace(keeps=False)
-        if _takes_strips(backend, a, options):
+        if self.strips:
             total = torch.zeros_like(a)
-            for rows, sides in _strips(a):
+            for rows, shortcut in self.strips:
+                sides = _sides(a, rows)
                 strip = upstream[..., rows, rows.start :] + upstream[..., rows.start :, rows].mT
                 given = strip.triu_(1).contiguous(), sides, [a.new_empty(0, dtype=wide_dtype(a.device))]
-                for_rows, for_columns = _shortcut(backend, sides, options).backward(
-                    backend, *given, both, options
-                )
+                for_rows, for_columns = shortcut.backward(backend, *given, both, options)
                 total[..., rows, :, :] += for_rows.squeeze(-3)
                 total[..., rows.start :, :, :] += for_columns.squeeze(-4)
             return [total]
@@ -82,24 +103,9 @@ class Table(Route):
         return [self.pairs.gradients(backend, stack, stack, [total], (True, False))[0].view_as(a)]
 
 
-def _takes_strips(backend: Backend, a: Tensor, options: Options) -> bool:
-    sides = [Spec((*leading, *a.shape[-2:]), a.dtype) for leading in ((2, 1), (1, 2))]
-    return DISTANCE.plan(backend, sides, wide_dtype(a.device), options) is not None
-
-
-def _shortcut(backend: Backend, sides: Sequence[Tensor], options: Options) -> Route:
-    return DISTANCE.planned(
-        backend, [Spec(t.shape, t.dtype) for t in sides], wide_dtype(sides[0].device), options
-    )
-
-
-def _strips(a: Tensor) -> Iterator[tuple[slice, list[Tensor]]]:
-    """Some rows, and their matrices beside all those from the first of them on."""
-    p, stacks = a.shape[-3], a.shape[:-3].numel()
-    height = max(min(math.isqrt(2 * PAIRS_PER_CALL // stacks), per_block(stacks * p)), 1)
-    for start in range(0, p - 1, height):
-        rows = slice(start, start + height)
-        yield rows, [a[..., rows, None, :, :].contiguous(), a[..., None, start:, :, :].contiguous()]
+def _sides(a: Tensor, rows: slice) -> list[Tensor]:
+    """The matrices of some rows, beside all those from the first of them on."""
+    return [a[..., rows, None, :, :].contiguous(), a[..., None, rows.start :, :, :].contiguous()]
 
 
 def _pairs(sides: Factored, p: int) -> Iterator[tuple[Tensor, Tensor, Factored, Factored]]:

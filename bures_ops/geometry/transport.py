@@ -6,6 +6,7 @@ T's null-null block free, and it is zero.
 """
 
 import functools
+import math
 from collections.abc import Sequence
 from itertools import compress
 
@@ -24,6 +25,9 @@ from ..linalg.symmetric import identity, symmetric_part
 from . import definite
 from .stacks import joint, product, summed
 from .turns import deviations, factored, inverse_of, lifted, linearised
+
+# Broadcast pairs with up to this many elements in all count as few.
+COPIED_ELEMENTS = 2**15
 
 
 class Transport(Route):
@@ -44,11 +48,11 @@ class Transport(Route):
 
     def forward(self, backend: Backend, inputs: Sequence[Tensor], options: Options) -> list[Tensor]:
         a, b = inputs
-        if a.dim() == 2 and _tries_shortcut(backend, a, b):
-            return list(self._quickly(backend, a, b))
         if not _tries_shortcut(backend, a, b):
             result = self._carefully(backend, a, b)[0]
             return [result, result.new_zeros(result.shape[:-2], dtype=torch.int32)]
+        if a.dim() == 2:
+            return list(self._quickly(backend, a, b))
         problems = joint(a.shape[:-2], b.shape[:-2])
         quickly = functools.partial(self._quickly, backend)
         return list(summed(quickly, problems, a.shape[-1] ** 2, inputs, [problems] * 2))
@@ -56,9 +60,10 @@ class Transport(Route):
     def _quickly(self, backend: Backend, a: Tensor, b: Tensor) -> Sequence[Tensor]:
         found, any_refused = definite.maps(backend, a, b)
         if not self.is_map:
-            half = product(backend, found, symmetric_part(a.to(found.dtype)))
+            wide = a.double()
+            half = product(backend, found, wide.lerp(wide.mT, 0.5).contiguous())
             found = half + half.mT
-        found = found.to(a.dtype)
+        found = found if a.dtype is found.dtype else found.to(a.dtype)
         if not any_refused:
             return found, a.new_ones(a.shape[:-2], dtype=torch.int32)
         refused = found[..., 0, 0].isnan()
@@ -138,9 +143,11 @@ class Transport(Route):
 
 
 def _tries_shortcut(backend: Backend, a: Tensor, b: Tensor) -> bool:
-    if a.shape != b.shape:  # only a tiny matrix is worth factoring again for each of its pairs
-        return definite.takes_lanes(backend, a.shape[-1])
-    return definite.plan_for(backend, definite.DISTANCE, a.dtype, a.shape, b.shape) is not None
+    """It factors a matrix again for each of its pairs, which pays only if they are few or tiny."""
+    shape = joint(a.shape, b.shape)
+    if a.shape != b.shape and math.prod(shape) > COPIED_ELEMENTS:
+        return definite.takes_lanes(backend, shape[-1])
+    return definite.plan_for(backend, definite.DISTANCE, a.dtype, shape, shape) is not None
 
 
 def _turn(backend: Backend, x: Factored, y: Factored) -> Tensor:

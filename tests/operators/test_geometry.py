@@ -21,7 +21,7 @@ from torch.autograd import gradcheck, gradgradcheck
 import bures_ops
 from bench.cases import covariances
 from bench.oracle import relative_error
-from bures_ops.geometry import fixed_point, table
+from bures_ops.geometry import fixed_point, table, transport
 from bures_ops.linalg import pairs
 from bures_ops.selection.table import load
 
@@ -92,7 +92,14 @@ def hard_pair(name, d, dtype, condition, decades):
 @pytest.mark.parametrize("d", [2, 3, 9])
 @pytest.mark.parametrize(
     ("dtype", "condition", "decades", "bound"),
-    [(F32, 1e4, 0, 1e-6), (F32, 1e4, 8, 1e-5), (F64, 1e4, 0, 1e-9), (F64, 1e2, 4, 1e-5), (F64, 1e8, 8, 1e-5)],
+    [
+        (F32, 1e4, 0, 1e-6),
+        (F32, 1e4, 8, 1e-5),
+        (F64, 1e4, 0, 1e-9),
+        (F64, 1e2, 4, 1e-5),
+        (F64, 1e8, 8, 1e-5),
+        (F64, 1e10, 0, 1e-5),
+    ],
 )
 def test_every_entry_and_the_gradient_against_120_digits(backend, name, d, dtype, condition, decades, bound):
     if d != 3 or condition != 1e4:
@@ -248,6 +255,7 @@ def test_an_unconverged_barycentre_is_never_silent(shipped, monkeypatch):
 def small_blocks(monkeypatch):
     monkeypatch.setattr(pairs, "BLOCK_ELEMENTS", 1600)
     monkeypatch.setattr(table, "PAIRS_PER_CALL", 9)
+    monkeypatch.setattr(transport, "COPIED_ELEMENTS", 0)
 
 
 @pytest.mark.parametrize(("d", "p"), [(3, 8), (3, 1), (9, 6), (9, 5), (9, 2)])
