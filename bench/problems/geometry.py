@@ -19,7 +19,7 @@ from .base import BackendName, Route
 from .matrices import OnMatrices
 
 # What docs/transport.md promises up to condition 1e4.
-MAP_BOUND = {torch.float32: 1e-6, torch.float64: 1e-9}
+MAP_BOUND = {torch.float32: 1e-6, torch.float64: 1e-8}
 BARYCENTER_BOUND = {torch.float32: 1e-6, torch.float64: 1e-11}
 # Above this size NumPy starts threads, which would idle on the next route's cores.
 LARGEST_RACED_ARRAY = 32

@@ -155,6 +155,26 @@ def test_a_barycentre_keeps_its_thin_direction(backend):
     assert float(torch.linalg.eigvalsh(found.double())[0]) == pytest.approx(9.194e-4, rel=1e-3)
 
 
+@pytest.mark.parametrize(("d", "decades"), [(2, 0), (3, 4)])
+def test_a_barycentre_of_crossed_needles(cpp, d, decades):
+    """Among so many, some are nearly perpendicular, and the plain iteration hardly moves."""
+    units = torch.logspace(0, -decades, d, dtype=F64)
+    needles = covariances(d, 6000, 1e12).view(3000, 2, d, d) * units * units[:, None]
+    gap = cpp.barycenter(needles) - bures_ops.geodesic(*needles.unbind(1), 0.5, backend="torch")
+    assert (gap.abs() <= 1e-6 * scales(needles.sum(1))).all()
+
+
+def test_a_barycentre_whose_hard_part_lies_in_its_small_variables(cpp):
+    normals, units = (
+        torch.nn.functional.normalize(gaussian(0, 500, 2, 1, 12), dim=-1),
+        gaussian(1, 500, 1, 1, 12),
+    )
+    units = 1e-8 ** torch.special.ndtr(units)
+    discs = (torch.eye(12) - (1 - 1e-8) * gram(normals)) * gram(units)
+    gap = cpp.barycenter(discs) - bures_ops.geodesic(*discs.unbind(1), 0.5)
+    assert (gap.abs() <= 1e-6 * scales(discs.sum(1))).all()
+
+
 @pytest.mark.parametrize("dtype", [F32, F64])
 @pytest.mark.parametrize(
     ("d", "first", "second"), [(4, 2, 2), (4, 3, 1), (4, 4, 2), (4, 2, 4), (4, 0, 2), (12, 7, 5)]
