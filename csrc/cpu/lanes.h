@@ -50,10 +50,10 @@ struct Group {
     return scattered ? scattered[lane] : first + std::min<Index>(lane, count - 1);
   }
 
-  // Whether the entries are 2 x 2 and fill four whole vectors.
+  // Whether the entries have four elements and fill four whole vectors.
   template <class Count>
   BURES_INLINE bool is_packed(Count size) const {
-    return __builtin_constant_p(size) && size == 4 && count == kWide && !scattered;
+    return size == 4 && count == kWide && !scattered;
   }
 
   // Element e of each lane's entry becomes to[e].

@@ -36,7 +36,11 @@ using Wide = Vec<double>;
 using HalfVec = VectorOf<float, kLanes<double>>::type;
 constexpr Index kWide = kLanes<double>;
 
+#if defined(__SANITIZE_ADDRESS__)
+#define BURES_INLINE inline  // instrumenting every inlined copy takes minutes
+#else
 #define BURES_INLINE inline __attribute__((always_inline))
+#endif
 
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }

@@ -107,6 +107,18 @@ inline double turn_in_rounds(const Team& team, const Cross& cross, const Aim& ai
   const Tridiagonal& t = spectrum.t;
   Matrix<double> x = cross.m, places[2] = {};
   double nuclear = std::nan(""), reached = 1;
+  auto multiply_by_g = [&](Blend<double> blend) {
+    std::swap(places[0], places[1]);
+    if (!places[0].data) places[0] = scratch.matrix<double>(cross.p, k);
+    product(team, plain(x), g.block(0, 0, k, g.columns), places[0], blend);
+    team.barrier();
+    x = places[0];
+  };
+  auto overlap = [&] {
+    double sum = 0;
+    for (Index i = 0; i < cross.p; i++) sum += dot(x[i], cross.m[i], k);
+    return sum;
+  };
   for (int round = 0;; round++) {
     tridiagonalize_gram(team, x, cross.p, g, t);
     Census census(t);
@@ -129,23 +141,31 @@ inline double turn_in_rounds(const Team& team, const Cross& cross, const Aim& ai
     }
     const double floor = !std::isnan(nuclear) ? aim.floor : std::min(aim.floor, aim.value_error / k);
     const bool is_last = needed <= span || reached * std::sqrt(rung(span)) <= floor || round == 15;
-    const int depth = census.safe_depth(std::min(needed, is_last ? std::max(span, last_rung) : rough_rung));
+    // The last round goes no deeper than the floor, and than what it can resolve. More would only magnify rounding.
+    if (const int deepest = std::clamp(rung_of(floor / reached), 1, last_rung); is_last && (round > 0 || needed > span))
+      needed = census.depth(census.below(deepest), deepest);
+    const int depth = census.safe_depth(is_last ? needed : std::min(needed, rough_rung));
     const Accuracy accuracy = !is_last              ? kRough
                               : std::isnan(nuclear) ? kDouble
                                                     : aim.accuracy(1 - cross.weight * nuclear);
     original_power(team, t, census.top, rule_down_to(depth, accuracy), true, g);
-    Matrix<double>& next = places[round % 2];
-    if (!next.data) next = scratch.matrix<double>(cross.p, k);
-    product(team, plain(x), g.block(0, 0, k, g.columns), next);
-    team.barrier();
-    x = next, reached *= std::sqrt(rung(depth));
-    if (is_last || (k > kBlockRows && team.all_interrupted())) break;
+    multiply_by_g({});
+    reached *= std::sqrt(rung(depth));
+    if (k > kBlockRows && team.all_interrupted()) return nuclear;
+    if (!is_last) continue;
+    if (std::isnan(nuclear)) {
+      nuclear = overlap();
+      // A deep round leaves P this far from orthogonal, and the overlap as far off. A Newton-Schulz step mends both.
+      if (10 * kEigenvalueNoise / std::sqrt(rung(depth)) > aim.allowed(1 - cross.weight * nuclear)) {
+        product(team, transposed(x), x.block(0, 0, cross.p, x.columns), g, {}, Shape::kSymmetric);
+        team.barrier();
+        multiply_by_g({-0.5, 1.5, x.data});
+        nuclear = overlap();
+      }
+    }
+    if (out.data) unpack_oriented(team, x, out);
+    return nuclear;
   }
-  if (out.data) unpack_oriented(team, x, out);
-  if (!std::isnan(nuclear)) return nuclear;
-  nuclear = 0;
-  for (Index i = 0; i < cross.p; i++) nuclear += dot(x[i], cross.m[i], k);
-  return nuclear;
 }
 
 // Below this many multiplications, a problem is quicker in one core's cache.

@@ -154,3 +154,17 @@ def test_long_sums_of_few_distinct_values(shipped, shape, stretch):
     size = math.sqrt(math.fsum((x - x.mean(0)).square().flatten().tolist()))
     found = shipped.distance(x, stretch * x, normalize=False, squared=False)
     assert abs(found - (stretch - 1) * size) <= 1e-11 * math.hypot(size, stretch * size)
+
+
+@pytest.mark.parametrize("dtype", [F32, F64])
+@pytest.mark.parametrize("gap", [0, 2**-8, 1])
+@pytest.mark.parametrize(("n", "d"), [(4, 8), (40, 64)])
+def test_repeated_rows_leave_exactly_null_directions(backend, dtype, gap, n, d):
+    for seed in range(1 if backend.interpreted else 6):
+        x = gaussian(seed, n, d).half().to(dtype)[torch.arange(n) % (n - 1 - seed % 2 * (n // 2 - 1))]
+        centred = x.double() - x.double().mean(0)
+        square, _, slope = gradients(backend.distance, x, (1 + gap) * x.flip(0), normalize=False)
+        assert_root(
+            square.sqrt(), (gap * centred).square().sum(), (1 + (1 + gap) ** 2) * centred.square().sum()
+        )
+        cases.assert_gradient(slope, 2 * gap * centred.flip(0), centred.norm())
