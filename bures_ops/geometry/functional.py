@@ -1,6 +1,7 @@
 """Typed, documented fronts of the geometry operators in `torch.ops.bures`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,10 +27,7 @@ def transport_map(a: Tensor, b: Tensor, *, backend: BackendName = "auto") -> Ten
     Returns:
         Shape (..., d, d); NaN where a matrix is not near such a one.
     """
-    if _is_direct(a, b):
-        return operators.transport_map(a, b, backend=backend)
-    result: Tensor = torch.ops.bures.transport_map.default(a, b, backend=backend)
-    return result
+    return _called(operators.transport_map, a, b, backend=backend)
 
 
 def geodesic(a: Tensor, b: Tensor, t: float | Tensor, *, backend: BackendName = "auto") -> Tensor:
@@ -48,8 +46,7 @@ def geodesic(a: Tensor, b: Tensor, t: float | Tensor, *, backend: BackendName = 
     """
     if isinstance(t, float) and _is_direct(a, b):
         return operators.geodesic_at_number(a, b, t, backend)
-    result: Tensor = torch.ops.bures.geodesic.default(a, b, _numbers("t", t, a), backend=backend)
-    return result
+    return _called(operators.geodesic, a, b, _numbers("t", t, a), backend=backend)
 
 
 def barycenter(
@@ -70,8 +67,7 @@ def barycenter(
         iteration does not converge.
     """
     given = None if weights is None else _numbers("weights", weights, covariances)
-    result: Tensor = torch.ops.bures.barycenter.default(covariances, given, backend=backend)
-    return result
+    return _called(operators.barycenter, covariances, given, backend=backend)
 
 
 def pairwise(
@@ -89,13 +85,18 @@ def pairwise(
     Returns:
         Shape (..., p, q); NaN where a matrix is not near such a one.
     """
-    result: Tensor = torch.ops.bures.pairwise.default(a, b, squared=squared, backend=backend)
-    return result
+    return _called(operators.pairwise, a, b, squared=squared, backend=backend)
 
 
-def _is_direct(a: Tensor, b: Tensor) -> bool:
+def _called(front: Callable[..., Tensor], *inputs: Tensor | None, **options: object) -> Tensor:
+    if not _is_direct(*inputs):
+        front = getattr(torch.ops.bures, front.__name__).default
+    return front(*inputs, **options)
+
+
+def _is_direct(*inputs: Any) -> bool:
     """Whether a call may pass by the dispatcher, which would take as long as a small problem."""
-    return not (compat.is_intercepted(a) or torch.overrides.has_torch_function_unary(b))
+    return not (compat.is_intercepted(inputs[0]) or torch.overrides.has_torch_function(inputs))
 
 
 def _numbers(name: str, given: Tensor | float | Sequence[float], beside: Tensor) -> Tensor:

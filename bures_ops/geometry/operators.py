@@ -9,10 +9,11 @@ from ..backends.operands import wide_dtype
 from ..linalg.covariance import Options
 from ..linalg.route import Route
 from ..ops import checks, hermitian
-from ..ops.covariance import _choose, covariance_distance
+from ..ops.covariance import covariance_distance
 from ..ops.distance import finished
 from ..ops.fused import guessed
 from ..ops.registration import publish
+from ..selection import routes
 from . import definitions, mean, table, transport
 from .definitions import Defined
 
@@ -95,7 +96,8 @@ def pairwise(a: Tensor, b: Tensor | None = None, *, squared: bool = True, backen
         _check_broadcast("a and b", a.shape[:-3], b.shape[:-3])
         return covariance_distance(a.unsqueeze(-3), b.unsqueeze(-4), squared=squared, backend=backend)
     real, options = hermitian.as_real(a) if a.is_complex() else a, Options(backend, True)
-    (square,) = _TABLES[_choose([guessed(real)], a.device, options)]((real,), options)
+    route = routes.for_covariances(guessed(real).shape[-1], real.dtype, real.device, backend)
+    (square,) = _TABLES[route]((real,), options)
     return finished(square / 2 if a.is_complex() else square, squared)
 
 

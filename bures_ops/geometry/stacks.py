@@ -42,14 +42,14 @@ def summed(
     if math.prod(problems) <= most and all(shape == problems for shape in leading):
         return function(*(spread(t, problems) for t in inputs))
     totals: list[Tensor] = []
-    for block in pairs._blocks(problems, most):
+    for block in pairs.blocks(problems, most):
         shape = [cut.stop - cut.start for cut in block]
-        parts = function(*(spread(pairs._within(t, block), shape) for t in inputs))
+        parts = function(*(spread(pairs.within(t, block), shape) for t in inputs))
         totals = totals or [
             part.new_zeros((*own, *part.shape[dims:])) for part, own in zip(parts, leading, strict=True)
         ]
         for total, part in zip(totals, parts, strict=True):
-            target = pairs._within(total, block)
+            target = pairs.within(total, block)
             target += part.sum_to_size(target.shape)
     return totals
 

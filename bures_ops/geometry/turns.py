@@ -24,7 +24,7 @@ from ..linalg.factor import FAINTEST, factor_matrix, noise_level, shortest_row
 from ..linalg.pairs import in_blocks
 from ..linalg.polar import resolved_polar
 from ..linalg.roots import root_of
-from ..linalg.spectral import _eigh, _last
+from ..linalg.spectral import among_last, eigenpairs
 from ..linalg.symmetric import diagonal, identity, symmetric_part
 from .stacks import product
 
@@ -103,12 +103,12 @@ class Slope(NamedTuple):
     def of(cls, backend: Backend, m: Tensor, p: Tensor) -> "Slope":
         def by_root(h: Tensor) -> list[Tensor]:
             factor = backend.cholesky(h, Cutoff(noise_level(h.dtype, h.shape[-1]), FAINTEST))
-            values, vectors = _eigh(root_of(backend, h, factor, h.dtype)[0])
+            values, vectors = eigenpairs(root_of(backend, h, factor, h.dtype)[0])
             return [values.square(), vectors]
 
         h = symmetric_part(product(backend, p.mT, m))
-        values, vectors = _eigh(h.clone())
-        kept = _last(p.square().sum((-2, -1)).round(), values)
+        values, vectors = eigenpairs(h.clone())
+        kept = among_last(p.square().sum((-2, -1)).round(), values)
         is_faint = (kept & (values < FAINT * values[..., -1:])).any(-1)
         values, vectors = backend.amend(is_faint, [values, vectors], by_root, h)
         values = values * kept

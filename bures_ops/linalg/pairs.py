@@ -159,7 +159,7 @@ class PairRoute(Route):
                 for part, side in zip(parts, sides, strict=True)
             ]
             for total, part in zip(totals, parts, strict=True):
-                target = _within(total, block)
+                target = within(total, block)
                 target += part.sum_to_size(target.shape)
         return totals
 
@@ -169,11 +169,11 @@ class PairRoute(Route):
         per_pair += math.prod(
             self.meeting_shape(*(Spec(side.values.shape, side.values.dtype) for side in (x, y)))
         )
-        for block in _blocks(pairs, BLOCK_ELEMENTS // per_pair):
+        for block in blocks(pairs, BLOCK_ELEMENTS // per_pair):
             shape = [part.stop - part.start for part in block]
             copies = (
                 self.Side(
-                    *(_within(t, block).expand((*shape, *t.shape[len(pairs) :])).contiguous() for t in side)
+                    *(within(t, block).expand((*shape, *t.shape[len(pairs) :])).contiguous() for t in side)
                 )
                 for side in (x, y)
             )
@@ -185,7 +185,7 @@ def in_blocks(function: Callable[..., Sequence[Tensor]], stack: Tensor, *others:
     if stack.ndim == 2 or stack.numel() <= BLOCK_ELEMENTS:
         return function(stack, *others)
     leading, found = stack.shape[:-2], list[Tensor]()
-    for block in _blocks(leading, BLOCK_ELEMENTS // stack.shape[-2:].numel()):
+    for block in blocks(leading, BLOCK_ELEMENTS // stack.shape[-2:].numel()):
         parts = function(*(t[block].contiguous() for t in (stack, *others)))
         found = found or [part.new_empty((*leading, *part.shape[len(leading) :])) for part in parts]
         for whole, part in zip(found, parts, strict=True):
@@ -193,7 +193,7 @@ def in_blocks(function: Callable[..., Sequence[Tensor]], stack: Tensor, *others:
     return found
 
 
-def _blocks(shape: Sequence[int], most: int) -> Iterator[Block]:
+def blocks(shape: Sequence[int], most: int) -> Iterator[Block]:
     """Boxes that tile `shape`, each with at most `most` cells, or with one."""
     cuts: list[list[slice]] = []
     for size in reversed(shape):
@@ -203,5 +203,5 @@ def _blocks(shape: Sequence[int], most: int) -> Iterator[Block]:
     return itertools.product(*cuts)
 
 
-def _within(t: Tensor, block: Block) -> Tensor:
+def within(t: Tensor, block: Block) -> Tensor:
     return t[tuple(slice(None) if size == 1 else part for size, part in zip(t.shape, block, strict=False))]

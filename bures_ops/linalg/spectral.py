@@ -48,13 +48,13 @@ class Spectral(RootRoute):
         r, rank, nan_if_refused = factor.r, factor.rank, 0 * factor.r[..., 0, :1]
         if self.inverse:
             share = cut_share(a, definite, options.rtol)
-            values, vectors = _eigh(symmetric_part(a.to(r.dtype)))
+            values, vectors = eigenpairs(symmetric_part(a.to(r.dtype)))
             threshold = share * values[..., -1]
-            kept = torch.where(share[..., None] > 0, values > threshold[..., None], _last(rank, values))
+            kept = torch.where(share[..., None] > 0, values > threshold[..., None], among_last(rank, values))
         else:
-            values, vectors = _eigh(backend.matmul(r.mT, r, r.dtype))
+            values, vectors = eigenpairs(backend.matmul(r.mT, r, r.dtype))
             share = threshold = torch.zeros_like(values[..., 0])
-            kept = _last(rank, values)
+            kept = among_last(rank, values)
         spectrum = torch.where(kept, values.rsqrt() if self.inverse else values.sqrt(), 0) + nan_if_refused
         if self.inverse:
             threshold = threshold.maximum(reciprocal_or_zero(spectrum.amax(-1)).square() / 2)
@@ -63,7 +63,7 @@ class Spectral(RootRoute):
 
         faint = values < TRUSTED * values[..., -1:]
         doubtful = (faint & kept).any(-1) | (
-            (faint & _last(rank, values)).any(-1) & definite & (share < TRUSTED)
+            (faint & among_last(rank, values)).any(-1) & definite & (share < TRUSTED)
         )
 
         def iterate(a: Tensor, r: Tensor, pivots: Tensor, share: Tensor) -> Eigenbasis:
@@ -82,8 +82,8 @@ class Spectral(RootRoute):
             )
         else:
             result, rank, threshold = root_of(backend, a, factor, factor.r.dtype)[0], factor.rank, share
-        values, vectors = _eigh(result)
-        spectrum = values.abs() * _last(rank, values)
+        values, vectors = eigenpairs(result)
+        spectrum = values.abs() * among_last(rank, values)
         result, vectors, spectrum = (t.to(a.dtype) for t in (result, vectors, spectrum))
         return Eigenbasis(result, vectors, spectrum, torch.zeros_like(spectrum), threshold)
 
@@ -109,13 +109,13 @@ class Spectral(RootRoute):
         return [symmetric_part(backend.matmul(columns, backend.matmul(rotated, vectors, dtype), dtype))]
 
 
-def _eigh(a: Tensor) -> tuple[Tensor, Tensor]:
+def eigenpairs(a: Tensor) -> tuple[Tensor, Tensor]:
     """Rising eigenvalues, and eigenvectors as rows. A NaN in `a` is zeroed, or the solver would raise."""
     values, columns = interruptible(torch.linalg.eigh, a.numel() * a.shape[-1], a.nan_to_num_(0, 0, 0).mT)
     return values, columns.mT.contiguous()
 
 
-def _last(count: Tensor, values: Tensor) -> Tensor:
+def among_last(count: Tensor, values: Tensor) -> Tensor:
     d = values.shape[-1]
     return torch.arange(d, 0, -1, device=values.device) <= count[..., None]
 

@@ -34,7 +34,7 @@ def _choose(inputs: Sequence[Spec], device: torch.device, options: covariance.Op
     return routes.for_covariances(inputs[0].shape[-1], inputs[0].dtype, device, options.backend)
 
 
-def _definition(_: Any, options: covariance.Options, a: Tensor, b: Tensor) -> Tensor:
+def definition(_: Any, options: covariance.Options, a: Tensor, b: Tensor) -> Tensor:
     ra, rb = factor(a, options.backend).r, factor(b, options.backend).r
     return (
         ra.square().sum((-2, -1)) + rb.square().sum((-2, -1)) - 2 * nuclear_norm(ra @ rb.mT, options.backend)
@@ -42,7 +42,7 @@ def _definition(_: Any, options: covariance.Options, a: Tensor, b: Tensor) -> Te
 
 
 for _route in (covariance.ITERATED, covariance.SPECTRAL):
-    register(_route, covariance.Options, _definition)
+    register(_route, covariance.Options, definition)
 
 
 class _BetweenFactors(Operator):
