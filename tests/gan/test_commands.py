@@ -1,4 +1,4 @@
-"""The four commands, as a user meets them."""
+"""The commands, as a user meets them."""
 
 import re
 import signal
@@ -210,7 +210,7 @@ def test_another_extractors_columns_are_not_called_fid_or_is():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["train", "sample", "evaluate", "tables"])
+@pytest.mark.parametrize("name", ["train", "sample", "evaluate", "score", "tables"])
 def test_each_command_runs_as_a_module(name):
     result = subprocess.run(
         [sys.executable, "-m", f"gan.{name}", "--help"], capture_output=True, text=True, env=CHILD_ENVIRONMENT
