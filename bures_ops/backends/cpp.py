@@ -5,7 +5,7 @@ import importlib
 import os
 import struct
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import compress
 from pathlib import Path
 from typing import Any
@@ -122,12 +122,12 @@ class CppBackend(Backend):
         self.native.meet(*_call(a.r), _factor(a), _factor(b), packed, _tensor(p), overlap.data_ptr())
         return p, overlap
 
-    def accumulate(self, rows: Tensor, count: ctypes.c_double, *sums: Tensor) -> bool:
-        """Adds rows to the origin, offset and upper triangle of the scatter of `Moments`, all in place.
+    def accumulator(self, count: ctypes.c_double, *sums: Tensor) -> Callable[[Tensor], bool]:
+        """What adds rows in place to the count, origin, offset and upper scatter of `Moments`.
 
-        False, with nothing changed, if they would not stay finite.
+        It gives False, with nothing changed, if they would not stay finite.
         """
-        d, addresses = rows.shape[1], []
+        d, addresses = sums[0].numel(), [ctypes.addressof(count)]
         for t, size in zip(sums, (d, d, d * d), strict=True):
             if not (
                 t.dtype is F64
@@ -139,10 +139,14 @@ class CppBackend(Backend):
                     f"these Moments are damaged: {t.dtype} of shape {tuple(t.shape)} for {d} features"
                 )
             addresses.append(t.data_ptr())
-        is_finite: bool = self.native.accumulate(
-            torch.get_num_threads(), _tensor(rows), ctypes.addressof(count), *addresses
-        )
-        return is_finite
+
+        def add(rows: Tensor, _kept_alive: object = (count, sums)) -> bool:
+            if rows.shape[1] != d:
+                raise ValueError(f"rows of {rows.shape[1]} features cannot join sums of {d}")
+            is_finite: bool = self.native.accumulate(torch.get_num_threads(), _tensor(rows), *addresses)
+            return is_finite
+
+        return add
 
     def kernel_gradients(
         self, x: Batch, y: Batch, p: Tensor, m: Tensor, upstream: Tensor, needs: Sequence[bool]

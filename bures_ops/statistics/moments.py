@@ -34,11 +34,13 @@ class _Contents:
     """What a `Moments` holds. A module's own attributes are slow to set, and `torch.export` forbids it."""
 
     def __init__(self, sums: Tally) -> None:
-        self.tally = sums
-        self.derived: dict[Hashable, Sequence[Tensor]] = {}
+        self.become(sums)
 
     def become(self, sums: Tally) -> None:
-        self.derived, self.tally = {}, sums
+        self.derived: dict[Hashable, Sequence[Tensor]] = {}
+        # The kernel that writes these sums in place, and its own count of rows.
+        self.adder: tuple[Callable[[Tensor], bool], ctypes.c_double] | None = None
+        self.tally = sums
 
 
 class Moments(Stored):
@@ -263,12 +265,17 @@ def _add(held: _Contents, rows: Tensor) -> None:
 
 def _add_in_place(backend: CppBackend, held: _Contents, rows: Tensor) -> None:
     (rows,) = checks.dense("update", ("batch",), (rows,))
-    before, *sums = held.tally if held.tally.rows else tally.zeros(rows.shape[1], CPU)
-    # The kernel counts too, since Ctrl-C may strike between its end and the next line.
-    count = ctypes.c_double(before or 0)
+    before, origin, offset, scatter = held.tally if held.tally.rows else tally.zeros(rows.shape[1], CPU)
+    if held.adder is None:
+        # The kernel counts too, since Ctrl-C may strike between its end and the next line.
+        count = ctypes.c_double(before or 0)
+        add = backend.accumulator(count, origin, offset, scatter)
+    else:
+        add, count = held.adder
     try:
-        if not backend.accumulate(rows, count, *sums):
+        if not add(rows):
             raise ValueError(NOT_FINITE)
     finally:
         if count.value != before:
-            held.become(Tally(int(count.value), *sums))
+            held.derived, held.tally = {}, Tally(int(count.value), origin, offset, scatter)
+            held.adder = add, count
