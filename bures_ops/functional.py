@@ -39,7 +39,7 @@ def distance(
         covariance: "sum" is the formula above. "mean" compares X^T X / n with Y^T Y / m, and "unbiased"
             divides by n - 1 and m - 1.
         eps: The least divisor of a row.
-        expression: "feature" works on d x d matrices, "kernel" on n x m; "auto" takes the cheaper.
+        expression: "feature" works on d x d matrices, "kernel" on n x m; "auto" takes the quicker.
             Without `normalize` or `squared`, batches of at least d rows always take "feature".
         squared: False gives the metric itself, whose gradient at 0 is zero.
         backend: "auto" takes the fastest that works on the device.

@@ -16,7 +16,7 @@ template <class Body>
 BURES_INLINE void with_size(Index d, Body body) {
   if (d == 2) return body(std::integral_constant<int, 2>{});
   if (d == 3) return body(std::integral_constant<int, 3>{});
-  body(int(d));
+  body(std::clamp<int>(d, 1, kLargestInLanes));
 }
 
 using Mask = decltype(Wide{} < Wide{});
