@@ -213,8 +213,8 @@ BURES_INLINE Mask singular_factor(Square<Size>& a, const RankRule& rule, Square<
 // Rotates the rows of X until they are orthogonal (one-sided Jacobi), and those of any `twins` with them.
 // `squares` gets their squared lengths. True where the rotations came to an end.
 template <class Size, class... Twins>
-BURES_INLINE Mask orthogonalize(Square<Size>& x, bool is_double, Wide* squares, Twins&... twins) {
-  const double tolerance = is_double ? 2e-15 : 1e-10;
+BURES_INLINE Mask orthogonalize(Square<Size>& x, bool is_exact, Wide* squares, Twins&... twins) {
+  const double tolerance = is_exact ? 2e-15 : 1e-10;
   for (int i = 0; i < kRoom<Size>; i++) squares[i] = i < x.d ? x.dot_rows(i, i) : Wide{};
   Mask moved = Wide{} == 0;
   for (int sweep = 0; sweep < 30 && any(moved); sweep++) {

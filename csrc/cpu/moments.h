@@ -26,15 +26,25 @@ inline bool accumulate(const Team& team, const Tensor& batch, Tally tally) {
   };
   bool is_finite = true;
   batch.visit([&](const auto* data) {
-    auto shifted = [&](Index i, Index j, auto lanes) {
-      return load_wide(data + i * d + j, lanes) - (before ? load_wide(origin + j, lanes) : load_wide(data + j, lanes));
+    // Calls body(j, lanes, rows, shifted) a few rows at a time, so that a column's terms stay in registers.
+    auto for_blocks = [&](Index begin, Index end, auto body) __attribute__((always_inline)) {
+      for (Index top = begin; top < end; top += 16)
+        for_columns([&](Index j, auto lanes) __attribute__((always_inline)) {
+          const Wide zero = before ? load_wide(origin + j, lanes) : load_wide(data + j, lanes);
+          body(j, lanes, Range{top, std::min(top + 16, end)},
+               [&](Index i) { return load_wide(data + i * d + j, lanes) - zero; });
+        });
     };
     for_columns([&](Index j, auto) { store(gap + j, Wide{}), store(centre + j, Wide{}); });
-    for (Index i = 0; i < n; i++)
-      for_columns([&](Index j, auto lanes) {
-        const Wide v = shifted(i, j, lanes) - load_wide(offset + j, lanes);
-        store(gap + j, load(gap + j) + v), store(centre + j, load(centre + j) + v * v);
-      });
+    for_blocks(0, n, [&](Index j, auto lanes, Range block, auto shifted) {
+      const Wide mean = load_wide(offset + j, lanes);
+      Wide sum = {}, squares = {};
+      for (Index i = block.begin; i < block.end; i++) {
+        const Wide v = shifted(i) - mean;
+        sum += v, squares += v * v;
+      }
+      store(gap + j, load(gap + j) + sum), store(centre + j, load(centre + j) + squares);
+    });
     poison[team.rank] = 0;
     for (Index j = columns.begin; j < columns.end; j++) {
       poison[team.rank] += (centre[j] + scatter[j * d + j]) * 2 * 0;
@@ -46,18 +56,20 @@ inline bool accumulate(const Team& team, const Tensor& batch, Tally tally) {
     if (!(is_finite = std::all_of(poison, poison + team.size, [](double sum) { return sum == 0; }))) return;
     for (Index first = 0; first < n; first += most) {
       const Index depth = std::min(most, n - first);
-      for (Index i = 0; i < depth; i++) {
-        if (columns.end == d) std::fill(rows[i] + std::max(columns.begin, d), rows[i] + rows.columns, 0.0);
-        for_columns([&](Index j, auto lanes) {
-          store(rows[i] + j, shifted(first + i, j, lanes) - load_wide(centre + j, lanes));
-        });
-      }
+      for (Index i = 0; i < depth && columns.end == d; i++) std::fill(rows[i] + d, rows[i] + rows.columns, 0.0);
+      for_blocks(first, first + depth, [&](Index j, auto lanes, Range block, auto shifted) {
+        const Wide middle = load_wide(centre + j, lanes);
+        for (Index i = block.begin; i < block.end; i++) store(rows[i - first] + j, shifted(i) - middle);
+      });
       team.barrier();
       for (Index top = team.rank * strip; top < d; top += team.size * strip) {
         const Index height = std::min(strip, rows.columns - top), width = rows.columns - top;
-        const Matrix<double> sum = sums.block(team.rank * strip, 0, height, width);
-        product(team.alone(), transposed(rows).at(top, 0), rows.block(0, top, depth, width), sum);
-        for (Index i = 0; i < std::min(height, d - top); i++) {
+        const bool is_whole = d == rows.columns;  // if not, a product's padding would run past the scatter's rows
+        const Matrix<double> sum = is_whole ? Matrix<double>{scatter + top * d + top, height, width, d}
+                                            : sums.block(team.rank * strip, 0, height, width);
+        product(team.alone(), transposed(rows).at(top, 0), rows.block(0, top, depth, width), sum,
+                {1, double(is_whole), sum.data});
+        for (Index i = 0; !is_whole && i < std::min(height, d - top); i++) {
           double* out = scatter + (top + i) * d + top;
           for_wides(d - top, [&](Index j, auto lanes) {
             store_wide(out + j, load_wide(out + j, lanes) + load(sum[i] + j), lanes);

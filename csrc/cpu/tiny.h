@@ -145,7 +145,8 @@ BURES_INLINE Mask by_rotations(double margin, bool is_double, Square<Size>& a, S
   Mask is_taken = definite_factor(a, margin, ra) & definite_factor(b, margin, rb);
   for (int i = 0; i < d; i++)
     for (int j = 0; j < d; j++) m[i][j] = sum_to(d, [&](int k) { return rb[i][k] * ra[j][k]; });
-  is_taken &= orthogonalize(m, is_double, squares, rb);
+  // A gradient divides by the short rows, and so magnifies what they keep of the long ones.
+  is_taken &= orthogonalize(m, is_double || Backward, squares, rb);
   is_taken &= Extremes(squares, d).are_within(1e-20);
   value = Wide{};
   for (int i = 0; i < d; i++) {

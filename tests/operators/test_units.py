@@ -352,3 +352,13 @@ def test_an_easy_problem_takes_fewer_steps_than_the_training_loss_and_a_hard_one
     easy, hard = count(0, normalize=False), count(8, normalize=False)
     assert easy < len(polar_schedule(F32, 9)) < hard
     assert count(0, 8, normalize=False) == easy + hard
+
+
+def test_tiny_batches_that_are_large_in_different_variables(shipped):
+    units = torch.tensor([1, *[2e-8] * 7])
+    x, y = (
+        gaussian(0, 100, 16, 8, dtype=F32) * units * 1e3,
+        gaussian(1, 100, 16, 8, dtype=F32) * units.flip(0),
+    )
+    for pair in zip(x, y, strict=True):
+        assert_both_gradients(shipped, *pair)
