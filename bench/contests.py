@@ -9,7 +9,7 @@ import torch
 from .cases import PAPER_SHAPES, TINY_PROBLEMS, Case
 from .problems.base import Problem
 from .problems.geometry import Barycenter, Geodesic, Pairwise, TransportMap
-from .problems.matrices import CovarianceDistance, Fid, OnMatrices, Root
+from .problems.matrices import CovarianceDistance, Fid, Root
 from .problems.rows import Distance, Frechet
 from .problems.statistics import AgainstMoments, BetweenMoments, FewSamples, FidCall, LossStep, Update
 
@@ -31,7 +31,7 @@ class Contest(NamedTuple):
     def group(self) -> str:
         if self.problem in [Distance(shape) for shape in PAPER_SHAPES]:
             return PAPER_GROUP
-        if isinstance(self.problem, OnMatrices) and self.problem.count > 1:
+        if type(self.problem) in (CovarianceDistance, Root) and self.problem.count > 1:
             return {2: STACKS_2, 3: STACKS_3}.get(self.problem.d, OTHER_GROUP)
         return OTHER_GROUP
 

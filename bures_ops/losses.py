@@ -173,6 +173,10 @@ class FrechetLoss(Stored):
 
     def forward(self, features: Tensor) -> Tensor:
         """Features of shape (n, d) give a scalar on their device: float64 for float64, else float32."""
+        if self.training and compat.is_in_backward():
+            raise RuntimeError(
+                "FrechetLoss would count this batch twice: call it outside torch.utils.checkpoint"
+            )
         features = checks.computable("features", features)
         if self.distributed and has_ranks():
             features = global_batch("features", features, self.process_group)

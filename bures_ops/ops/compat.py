@@ -31,6 +31,7 @@ _no_modes = _find("torch.utils._python_dispatch", "_disable_current_modes")
 _forward_mode = _find("torch.autograd.forward_ad", "_set_fwd_grad_enabled")
 _transforms_are_active = _find("torch._C", "_are_functorch_transforms_active")
 _is_tracing, _is_profiling = _find("torch._C", "_is_tracing"), _find("torch.autograd", "_profiler_enabled")
+_backward_task = _find("torch._C", "_current_graph_task_id")
 _no_dynamo = _find("torch", "_disable_dynamo")
 
 
@@ -80,6 +81,11 @@ def is_intercepted(t: Tensor) -> bool:
         or _is_tracing()
         or _is_profiling()
     )
+
+
+def is_in_backward() -> bool:
+    """Whether autograd is running this code, as it does when it repeats a checkpointed forward pass."""
+    return not torch.compiler.is_compiling() and _backward_task is not None and _backward_task() != -1
 
 
 def is_transformed() -> bool:

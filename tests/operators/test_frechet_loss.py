@@ -2,6 +2,7 @@ import copy
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from bench import cases as bench_cases
 from bures_ops import FrechetLoss, Moments, frechet_distance
@@ -235,3 +236,13 @@ def test_compiles_whole(compiler):
 def test_names_what_is_wrong(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpointing_is_refused_before_a_batch_counts_twice(reentrant):
+    criterion = FrechetLoss(Moments().update(gaussian(0, 50, 4)))
+    loss = checkpoint(criterion, gaussian(1, 9, 4).requires_grad_(), use_reentrant=reentrant)
+    before = criterion.state_dict()
+    with pytest.raises(RuntimeError, match="count this batch twice"):
+        loss.backward()
+    torch.testing.assert_close(criterion.state_dict(), before, rtol=0, atol=0)
