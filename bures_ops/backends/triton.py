@@ -59,7 +59,7 @@ class TritonBackend(Backend):
         self, function: Callable[..., Any], arguments: Sequence[Any], device: torch.device
     ) -> tape.Tape | None:
         """A quicker way to repeat this call, if all its work is done by this backend's kernels."""
-        return tape.record(function, arguments, device, self.bound, launch.current_stream())
+        return tape.record(function, arguments, device, self.bound, launch.current_stream)
 
     def bound(self, asked: Launch, device: torch.device) -> tape.Bound | None:
         return launch.bound(asked, device)

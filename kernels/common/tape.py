@@ -136,9 +136,9 @@ def record(
     arguments: Sequence[Any],
     device: torch.device,
     bind: Callable[[Launch, torch.device], Bound | None],
-    current_stream: Callable[[Any], int],
+    streams: Callable[[], Callable[[Any], int]],
 ) -> Tape | None:
-    """None unless the call does nothing but allocate and launch."""
+    """None unless the call does nothing but allocate and launch. Only then need `streams` find a driver."""
     arguments = outlined(arguments)
     given = tensors_of(arguments)
     try:
@@ -154,7 +154,7 @@ def record(
     ):
         return None
     bound = [(launch, found) for launch in launches if (found := bind(launch, device)) is not None]
-    return Tape(given, made, bound, result, device, current_stream) if len(bound) == len(launches) else None
+    return Tape(given, made, bound, result, device, streams()) if len(bound) == len(launches) else None
 
 
 def _allocator(
