@@ -12,7 +12,7 @@ from bures_ops import frechet_distance
 from bures_ops.statistics import files
 from gan import cli
 from gan.metrics import extractors, features
-from gan.metrics.sides import Side, open_side
+from gan.run.sides import Side, open_side
 from gan.system.console import note, say
 from gan.system.errors import UserError
 from gan.system.runtime import STANDARD_EXTRACTOR, Runtime, choose_device, choose_runtime
