@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .ops import compat, roots
+from .ops import distance as batches
 
 BackendName = Literal["auto", "torch", "cpp", "triton", "cupy"]
 Covariance = Literal["sum", "mean", "unbiased"]
@@ -47,7 +48,10 @@ def distance(
     Returns:
         Shape (...); float64 for float64 input, else float32.
     """
-    result: Tensor = torch.ops.bures.distance.default(
+    # The dispatcher takes a tenth of a small step. It is needed to convert options, and by whoever watches.
+    is_plain = type(center) is type(normalize) is type(squared) is bool and type(eps) is float
+    is_direct = is_plain and not (compat.is_intercepted(phi_real) or compat.is_intercepted(phi_fake))
+    result: Tensor = (batches.distance if is_direct else torch.ops.bures.distance.default)(
         phi_real,
         phi_fake,
         center=center,

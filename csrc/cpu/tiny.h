@@ -88,18 +88,30 @@ BURES_INLINE Mask rotated_root(const Job& job, Mask is_taken, Square<Size>& a, S
 }
 
 template <bool Backward, class Size>
+BURES_INLINE Mask read_for_root(const Job& job, const Operands& operands, const Group& group, Square<Size>& a,
+                                Square<Size>& g) {
+  group.read(operands.inputs[0], a.d * a.d, a.elements);
+  if constexpr (Backward) group.read(operands.result, a.d * a.d, g.elements);
+  return symmetrize(a, job.rule.skew);
+}
+
+// For the lanes that the closed form left. It is rare, so it starts afresh and stays out of the loop.
+template <bool Backward, class Size>
+__attribute__((noinline)) Mask rotate_the_rest(const Job& job, const Operands& operands, Group group, Size d, Mask rest,
+                                               Square<Size>& out) {
+  Square a(d), g(d);
+  const Mask is_taken = rotated_root<Backward>(job, read_for_root<Backward>(job, operands, group, a, g), a, g);
+  out.take(rest, Backward ? g : a);
+  return is_taken;
+}
+
+template <bool Backward, class Size>
 BURES_INLINE Mask tiny_root(const Job& job, const Operands& operands, const Group& group, Size d) {
   Square a(d), g(d);
-  group.read(operands.inputs[0], d * d, a.elements);
-  if constexpr (Backward) group.read(operands.result, d * d, g.elements);
-  Mask is_taken = symmetrize(a, job.rule.skew);
+  Mask is_taken = read_for_root<Backward>(job, operands, group, a, g);
   if constexpr (kRoom<Size> == 2) {
-    Square given_a = a, given_g = Backward ? g : a;
-    const Mask is_closed = closed_form_root<Backward>(job, is_taken, a, g);
-    if (__builtin_expect(any(~is_closed), false)) {
-      is_taken = is_closed | rotated_root<Backward>(job, is_taken, given_a, given_g);
-      Backward ? g.take(~is_closed, given_g) : a.take(~is_closed, given_a);
-    }
+    is_taken = closed_form_root<Backward>(job, is_taken, a, g);
+    if (any(~is_taken)) is_taken |= rotate_the_rest<Backward>(job, operands, group, d, ~is_taken, Backward ? g : a);
   } else {
     is_taken = rotated_root<Backward>(job, is_taken, a, g);
   }
