@@ -31,7 +31,7 @@ class Contest(NamedTuple):
     def group(self) -> str:
         if self.problem in [Distance(shape) for shape in PAPER_SHAPES]:
             return PAPER_GROUP
-        if type(self.problem) in (CovarianceDistance, Root) and self.problem.count > 1:
+        if isinstance(self.problem, CovarianceDistance | Root) and self.problem.count > 1:
             return {2: STACKS_2, 3: STACKS_3}.get(self.problem.d, OTHER_GROUP)
         return OTHER_GROUP
 

@@ -107,12 +107,16 @@ def _from_arrays(path: Path, names: list[str], flag: str, is_from_torch: bool) -
     return Side(path, "images", array=name)
 
 
+def _is_symmetric(square: Any) -> bool:
+    return bool((abs(square - square.T) <= 1e-4 * abs(square).max()).all())
+
+
 def _features(path: Path, rows: Tensor | np.ndarray) -> Side:
     if rows.ndim != 2:
         raise UserError(
             f"{path} has shape {tuple(rows.shape)}, and features are N x d. Give images as an .npy."
         )
-    if rows.shape[0] == rows.shape[1] and (abs(rows - rows.T) <= 1e-4 * abs(rows).max()).all():
+    if rows.shape[0] == rows.shape[1] and _is_symmetric(rows):
         raise UserError(f"{path} holds a symmetric matrix, not features. Statistics need 'mu' and 'sigma'.")
     moments = Moments()
     with arrays.reading(path), progress(f"Features of {path.name}", len(rows)) as report:
