@@ -12,7 +12,7 @@ from bures_ops import frechet_distance
 from bures_ops.statistics import files
 from gan import cli
 from gan.metrics import extractors, features
-from gan.run.sides import Side, open_side
+from gan.run.sides import Side, open_sides
 from gan.system.console import note, say
 from gan.system.errors import UserError
 from gan.system.runtime import STANDARD_EXTRACTOR, Runtime, choose_device, choose_runtime
@@ -54,11 +54,10 @@ def score(
     saves = [path and path.expanduser() for path in (save_a, save_b)]
     _require_new([path for path in saves if path])
     runtime = Runtime(choose_device(device), network=network)
-    sides = [
-        open_side(path.expanduser(), choice, flag, runtime, samples)
-        for path, choice, flag in ((a, array_a, "--array-a"), (b, array_b, "--array-b"))
-        if path is not None
-    ]
+    given = ((a, array_a, "--array-a"), (b, array_b, "--array-b"))
+    sides = open_sides(
+        [(path.expanduser(), choice, flag) for path, choice, flag in given if path], runtime, samples
+    )
     runs = [side for side in sides if side.sampler]
     if samples and not runs:
         raise UserError("--samples applies only to a run. A folder or an array is taken whole.")
@@ -78,14 +77,19 @@ def score(
         raise UserError(f"The features differ in number: {found}. They are not from one extractor.")
 
     size = image_size or next((side.sampler.config.image_size for side in sides if side.sampler), None)
+    _require_size(sides, size)
     # A folder that cannot be read is refused before the other side's long pass.
     images = [None if side.moments else side.images(samples, size, pixel_range) for side in sides]
     for side, pixels, target in zip(sides, images, saves, strict=False):
         if pixels is not None:
             side.moments = features.moments_of(model, *pixels, runtime.device, f"Features of {side.path}")
-        if side.kind != "statistics":
+        # With no images, --extractor can only mean to name what made the features.
+        if pixels is not None or (side.kind == "features" and not has_images):
             side.extractor = label
         _finish(side, target)
+    if len({side.image_size for side in sides} - {None}) > 1 and any(s.kind == "statistics" for s in sides):
+        found = " and ".join(f"{side.path} of {_sized(side.image_size)}" for side in sides)
+        note(f"The sizes differ, which adds to the score: {found}. --image-size makes them alike.")
     _report(sides, label, as_json)
 
 
@@ -110,6 +114,23 @@ def _require_one_extractor(sides: list[Side], label: str | None) -> None:
         raise UserError(f"These statistics are from two extractors: {found}.")
 
 
+def _require_size(sides: list[Side], size: int | None) -> None:
+    """Statistics cannot be resized as their images would be."""
+    for side in sides:
+        if size is None or side.kind != "statistics" or side.image_size == size:
+            continue
+        if side.image_size is not None:
+            raise UserError(
+                f"{side.path} holds statistics of {_sized(side.image_size)}, and this score is of "
+                f"{_sized(size)}. Save them again with --image-size {size}."
+            )
+        note(f"{side.path} does not give its image size. The score is right only for {_sized(size)}.")
+
+
+def _sized(size: int | None) -> str:
+    return f"{size} x {size} images" if size else "images that are not squares of one size"
+
+
 @torch.no_grad()
 def _width_of(model: extractors.Extractor, device: torch.device) -> int:
     return int(model(torch.zeros(1, 3, 32, 32, dtype=torch.uint8, device=device))[0].shape[1])
@@ -120,7 +141,8 @@ def _finish(side: Side, target: Path | None) -> None:
     if moments is None or moments.count in (0, 1):
         raise UserError(f"{side.path} has fewer than 2 samples, which give no covariance.")
     if target is not None:
-        files.write(target, moments.mean, moments.covariance, moments.count, side.extractor)
+        source = files.Source(side.extractor, side.image_size)
+        files.write(target, moments.mean, moments.covariance, moments.count, source)
         note(f"Saved the statistics of {side.path} in {target}.")
 
 

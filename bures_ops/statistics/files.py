@@ -23,11 +23,22 @@ MEAN_WORDS = {"mu", "mean", "means", "m"}
 COVARIANCE_WORDS = {"sigma", "cov", "covar", "covariance", "s"}
 # What has the shape of a mean or of a covariance, and is neither.
 OTHER_WORDS = {"corr", "correlation", "inv", "inverse", "precision", "root", "sqrt", "std", "sum", "var"}
+OTHER_WORDS |= {"gram", "moment", "outer", "raw", "scatter", "sums", "total", "whitening", "zca"}
+SHAPE_WORDS = {"mat", "matrix", "vec", "vector"}
+# Names that say nothing. Other letters do: P is a precision, R a correlation and W a weight.
+PLACEHOLDER = re.compile(r"(.*\.)?((arr_)?\d+|[abcABC])")
 MOST_LISTED = 20
 # NumPy 1 and 2 pickle an array under different names.
 NUMPY_CORES = ("core", "_core")
 
 FilePath = str | os.PathLike[str]
+
+
+class Source(NamedTuple):
+    """How the features were made, as far as that is known. The fields are arrays of the file."""
+
+    extractor: str | None = None
+    image_size: int | None = None  # the side of all the images; 0 if they were not squares of one size
 
 
 class Found(NamedTuple):
@@ -37,7 +48,7 @@ class Found(NamedTuple):
     covariance: Any
     rows: Any
     names: tuple[str, ...]
-    extractor: str | None
+    source: Source
 
 
 class UnclearPair(ValueError):
@@ -45,7 +56,7 @@ class UnclearPair(ValueError):
 
     def __init__(self, path: FilePath, pairs: list[tuple[str, str]], keys: list[str]) -> None:
         super().__init__(path, pairs, keys)
-        self.pairs, self.keys = pairs, _listed(keys)
+        self.pairs, self.keys = pairs, listed(keys)
         self.trouble = f"{'several pairs' if pairs else 'no plain pair'} of a mean and a covariance"
 
     def __str__(self) -> str:
@@ -53,11 +64,9 @@ class UnclearPair(ValueError):
         return f"{self.args[0]} has {self.trouble}. Choose with keys={example!r} among {self.keys}"
 
 
-def write(
-    path: FilePath, mean: Tensor, covariance: Tensor, rows: int | None, extractor: str | None = None
-) -> None:
+def write(path: FilePath, mean: Tensor, covariance: Tensor, rows: int | None, source: Source) -> None:
     arrays: dict[str, Any] = {"mu": mean.cpu().numpy(), "sigma": covariance.cpu().numpy()}
-    arrays |= {key: value for key, value in (("count", rows), ("extractor", extractor)) if value is not None}
+    arrays |= {key: value for key, value in (("count", rows), *source._asdict().items()) if value is not None}
     with replacing(path) as file:
         np.savez(file, format_version=FORMAT_VERSION, **arrays)
 
@@ -67,7 +76,7 @@ def read(path: FilePath, keys: Sequence[str] | None = None) -> Found:
         raise ValueError(f"keys must name a mean, a covariance and perhaps a count, got {keys!r}")
     try:
         if is_from_torch(path):
-            return _chosen(path, dict(_flattened("", _unpickled(path))), keys)
+            return _chosen(path, torch_entries(path), keys)
         with open(path, "rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
             return _chosen(path, archive, keys)
     except (zipfile.BadZipFile, zlib.error, EOFError) as error:
@@ -76,6 +85,11 @@ def read(path: FilePath, keys: Sequence[str] | None = None) -> Found:
         raise
     except ValueError as error:
         raise unusable(path, error) from None
+
+
+def torch_entries(path: FilePath) -> dict[str, Any]:
+    """What a .pt holds, by dotted names."""
+    return dict(_flattened("", _unpickled(path)))
 
 
 def unusable(path: FilePath, cause: Exception) -> ValueError:
@@ -161,16 +175,20 @@ def _chosen(path: FilePath, entries: Mapping[str, Any], keys: Sequence[str] | No
         keys = pairs[0]
     absent = [key for key in keys if key not in present]
     if absent:
-        raise ValueError(f"it has no {absent[0]!r}, only {_listed(present)}")
+        raise ValueError(f"it has no {absent[0]!r}, only {listed(present)}")
     rest = _without(keys[0], MEAN_WORDS) or ()
     counts = [*keys[2:], *(key for key in present if _without(key, {"count"}) == rest), None]
     extractor = np.asarray(entries["extractor"] if "extractor" in present else 0)
+    size = np.asarray(entries["image_size"] if {"image_size", "format_version"} <= {*present} else "")
     return Found(
         entries[keys[0]],
         entries[keys[1]],
         None if counts[0] is None else entries[counts[0]],
         tuple(map(repr, (*keys[:2], counts[0]))),
-        str(extractor) if extractor.dtype.kind == "U" else None,
+        Source(
+            str(extractor) if extractor.dtype.kind == "U" else None,
+            int(size) if size.dtype.kind in "iu" and size.ndim == 0 else None,
+        ),
     )
 
 
@@ -180,7 +198,7 @@ def _words(key: str) -> list[str]:
 
 def _without(key: str, kinds: set[str]) -> tuple[str, ...] | None:
     """The key's other words, if one of them is of this kind. The longest counts, as in `sigma_s`."""
-    words = _words(key)
+    words = [word for word in _words(key) if word not in SHAPE_WORDS]
     matches = [word for word in words if word in kinds]
     if not matches:
         return None
@@ -192,10 +210,17 @@ def _by_name(keys: list[str]) -> list[tuple[str, str]]:
     """Pairs whose names differ in one word alone, as `mu_ref` and `sigma_ref` do."""
     means = {key: rest for key in keys if (rest := _without(key, MEAN_WORDS)) is not None}
     covariances = {key: rest for key in keys if (rest := _without(key, COVARIANCE_WORDS)) is not None}
-    return [(m, c) for m, rest in means.items() for c, other in covariances.items() if rest == other]
+    pairs = [(m, c) for m, rest in means.items() for c, other in covariances.items() if rest == other]
+    # A doubtful pair is never taken, but may be the one that is wanted.
+    return pairs if any(OTHER_WORDS.isdisjoint(means[m]) for m, _ in pairs) else []
 
 
 def _by_shape(entries: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """Neighbours of fitting shapes, whose names say nothing, or only what the shapes do."""
+
+    def may_be(key: str, kinds: set[str]) -> bool:
+        return bool(PLACEHOLDER.fullmatch(key) or _without(key.rpartition(".")[2], kinds) == ())
+
     shapes = {}
     for key in entries:
         try:
@@ -206,13 +231,14 @@ def _by_shape(entries: Mapping[str, Any]) -> list[tuple[str, str]]:
     return [
         (m, c)
         for c, square in shapes.items()
-        if len(square) == 2 and square[0] == square[1] > 1
+        if len(square) == 2 and square[0] == square[1] > 1 and may_be(c, COVARIANCE_WORDS)
         for m, shape in shapes.items()
-        if shape in (square[:1], (1, square[0]), (square[0], 1))
+        if shape in (square[:1], (1, square[0]), (square[0], 1)) and may_be(m, MEAN_WORDS)
+        if m.rpartition(".")[0] == c.rpartition(".")[0]
     ]
 
 
-def _listed(keys: list[str]) -> str:
+def listed(keys: list[str]) -> str:
     more = f" and {len(keys) - MOST_LISTED:,} more" if len(keys) > MOST_LISTED else ""
     # In a large checkpoint, those that may be wanted come first.
     likely = sorted(keys, key=lambda key: not (MEAN_WORDS | COVARIANCE_WORDS).intersection(_words(key)))

@@ -34,6 +34,7 @@ class _Contents:
     """What a `Moments` holds. A module's own attributes are slow to set, and `torch.export` forbids it."""
 
     def __init__(self, sums: Tally) -> None:
+        self.source = files.Source()
         self.become(sums)
 
     def become(self, sums: Tally) -> None:
@@ -74,9 +75,11 @@ class Moments(Stored):
         """
         found = files.read(path, keys)
         try:
-            return cls.holding(_checked(found.names, found.mean, found.covariance, found.rows))
+            moments = cls.holding(_checked(found.names, found.mean, found.covariance, found.rows))
         except (TypeError, ValueError) as error:
             raise files.unusable(path, error) from None
+        moments._held.source = found.source
+        return moments
 
     @classmethod
     def holding(cls, sums: Tally) -> "Moments":
@@ -154,7 +157,7 @@ class Moments(Stored):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write an .npz that pytorch-fid reads too. The file is replaced whole or not at all."""
-        files.write(path, self.mean, self.covariance, self.count)
+        files.write(path, self.mean, self.covariance, self.count, self._held.source)
 
     def factored(
         self, dtype: torch.dtype, device: torch.device, backend: str = "auto"
@@ -203,6 +206,7 @@ class Moments(Stored):
     def _restore(self, *entries: Tensor) -> None:
         sums = files.tally_of(*entries)
         self._held.become(tally.copied(sums, float64_home(tally.first_device(self.tally, sums.origin))))
+        self._held.source = files.Source()
 
     def _may_be_absent(self, metadata: Mapping[str, Any]) -> bool:
         """A checkpoint that was written while `Moments` was no module knows nothing of it."""

@@ -33,6 +33,9 @@ def _files(_sandbox):
     np.savez("images.npz", x_train=REAL.transpose(0, 3, 1, 2), x_test=FAKE, y_train=np.arange(30))
     np.save("features.npy", FEATURES[0].astype(np.float32))
     torch.save(torch.tensor(FEATURES[0]).half(), "features.pt")
+    torch.save(FEATURES[0], "array.pt")
+    torch.save({"features": torch.tensor(FEATURES[0]), "step": 3}, "only.pt")
+    torch.save({"real": {"features": FEATURES[0]}, "labels": torch.arange(30)}, "named.pt")
     np.savez("fid.npz", mu=MU, sigma=SIGMA)
     np.savez("pairs.npz", mu_a=MU, sigma_a=SIGMA, mu_b=MU, sigma_b=2 * SIGMA)
     torch.save({"mean": torch.tensor(MU), "cov": SIGMA}, "statistics.pt")
@@ -45,6 +48,9 @@ def _files(_sandbox):
         ("images.npz", "images", 30),
         ("features.npy", "features", 30),
         ("features.pt", "features", 30),
+        ("array.pt", "features", 30),
+        ("only.pt", "features", 30),
+        ("named.pt --array-a real.features", "features", 30),
         ("fid.npz", "statistics", None),
         ("statistics.pt", "statistics", None),
         ("pairs.npz --array-a mu_a,sigma_a", "statistics", None),
@@ -96,6 +102,46 @@ def test_a_run_gets_the_number_that_training_gave_it(run, extractor):
     assert (result["extractor"], result["a"]["samples"], result["a"]["step"]) == ("timm/tiny", 20, 2)
 
 
+def test_features_from_a_file_are_not_credited_to_the_other_sides_extractor(run, extractor):
+    assert "features.npy does not name its extractor" in run("score features.npy real --save-a x.npz")
+    assert scored("x.npz real")["a"]["extractor"] is None
+    assert scored("features.npy --extractor tiny --save-a y.npz")["a"]["extractor"] == "timm/tiny"
+
+
+def test_saved_statistics_give_a_run_the_score_of_their_images_or_are_refused(run, extractor):
+    np.save("large.npy", REAL.repeat(2, 1).repeat(2, 2))
+    np.save("oblong.npy", REAL.repeat(2, 1))
+    run("train --data large.npy --image-size 8 --batch-size 4 --steps 1 --samples 20 --no-score --out r")
+    run("score large.npy oblong.npy --save-a large.npz --save-b oblong.npz")
+    for line in ("large.npz r", "large.npz real --image-size 8", "r oblong.npz"):
+        assert "Save them again with --image-size 8" in run(f"score {line}", status=1)
+    for line, name in (("large.npy --image-size 8", "resized.npz"), ("real", "small.npz")):
+        run(f"score {line} --save-a {name}")
+        assert scored(f"{name} r")["fid"] == pytest.approx(scored(f"{line} r")["fid"])
+    assert "The sizes differ" in run("score large.npz real")
+    assert "size" not in run("score small.npz fake.npy")
+    assert "fid.npz does not give its image size" in run("score fid.npz r")
+
+
+def test_a_runs_own_data_is_read_as_the_run_read_it(run, extractor):
+    np.savez("deep.npz", first=REAL.astype(np.uint16) * 8, second=FAKE.astype(np.uint16) * 8)
+    run(
+        "train --data deep.npz --array second --pixel-range 0 4095 --image-size 8 --batch-size 4 --steps 1",
+        *("--samples", 20, "--extractor", "tiny", "--out", "r"),
+    )
+    trained = pytest.approx(read_json("r/scores.json")["frechet_distance"])
+    for line in ("deep.npz r", "r/checkpoint.pt deep.npz"):
+        assert scored(line)["frechet_distance"] == trained
+    for option in ("--array-a first", "--pixel-range 0 2047"):
+        assert scored(f"deep.npz r {option}")["frechet_distance"] != trained
+
+
+def test_square_boolean_features_are_scored():
+    np.save("bits.npy", bits := FEATURES[0][:10] > 127)
+    expected = frechet_distance(bits, FEATURES[0]).item()
+    assert scored("bits.npy features.npy")["frechet_distance"] == pytest.approx(expected)
+
+
 def test_a_run_on_points_is_scored_on_the_points(run):
     np.save("points.npy", np.random.default_rng(1).standard_normal((50, 3)))
     run("train --data points.npy --batch-size 4 --steps 1 --no-score --out r")
@@ -111,6 +157,9 @@ def test_a_run_on_points_is_scored_on_the_points(run):
         ("real empty", "empty"),
         ("real pairs.npz", "several pairs of a mean and a covariance. Give --array-b MEAN,COVARIANCE"),
         ("real two.npz", "choose one with --array-b"),
+        ("real named.pt", "Give --array-b NAME or MEAN,COVARIANCE of ['real.features', 'labels']"),
+        ("real named.pt --array-b x", "has no array 'x'"),
+        ("real trap.pt --array-b mu", "could run code"),
         ("real narrow.npy", "narrow.npy has 4 and inception-2015 has 10"),
         ("real negated.npz", "negative eigenvalue"),
         ("real precision.npz", "symmetric matrix, not features"),

@@ -24,6 +24,19 @@ def test_saved_statistics_can_grow_and_pytorch_fid_reads_them(tmp_path):
     assert list(tmp_path.iterdir()) == [path]
 
 
+def test_a_file_that_grows_keeps_its_extractor_and_image_size(tmp_path):
+    path = tmp_path / "real.npz"
+    np.savez(path, format_version=1, mu=MU, sigma=SIGMA, count=200, extractor="timm/tiny", image_size=8)
+    Moments.load(path).update(OTHER).save(path)
+    with np.load(path) as saved:
+        assert (saved["count"], saved["extractor"], saved["image_size"]) == (400, "timm/tiny", 8)
+    replaced = Moments.load(path)
+    replaced.load_state_dict(Moments().update(OTHER).state_dict())
+    replaced.save(path)
+    with np.load(path) as saved:
+        assert set(saved) == {"format_version", "mu", "sigma", "count"}
+
+
 def test_format_version_1_opens(tmp_path):
     np.savez(tmp_path / "v1.npz", format_version=1, mu=[2.0, 0], sigma=[[2.0, 0], [0, 0]], count=2)
     assert_describes(Moments.load(tmp_path / "v1.npz"), torch.tensor([[1.0, 0], [3, 0]]))
@@ -124,6 +137,8 @@ WRITERS = {
         {"mu_ref": MU, "sigma_ref": SIGMA},
         {"realMean": MU[None], "realCovariance": SIGMA, "realStd": MU**2},
         {"s": SIGMA, "m": MU},
+        {"mean_vector": MU, "cov_matrix": SIGMA},
+        {"mean": MU, "C": SIGMA, "eigenvalues": MU**2},
         {"arr_0": SIGMA, "arr_1": MU, "arr_2": ROWS},
     ],
     ids=" ".join,
@@ -167,6 +182,14 @@ def test_keys_choose_among_pairs_and_a_count_goes_with_its_own_pair(tmp_path):
         {"mean": MU, "precision": SIGMA},
         {"mean": MU, "inv_cov": SIGMA},
         {"features_sum": MU, "features_cov_sum": SIGMA},
+        {"count": 200, "mean": MU, "M2": 199 * SIGMA},
+        *({"mean": MU, name: SIGMA} for name in ("scatter", "second_moment", "zca", "hessian", "P")),
+        {"eigenvalues": MU, "cov": SIGMA},
+        {"real_mean": MU, "fake_cov": SIGMA},
+        {"real.mean": MU, "fake.cov": SIGMA},
+        {"raw_mean": ROWS.sum(0), "raw_cov": ROWS.T @ ROWS},
+        {"mean_sum": ROWS.sum(0), "cov_sum": ROWS.T @ ROWS},
+        {"real_mean": MU, "real_cov": SIGMA, "total_mean": MU, "total_cov": SIGMA},
         {"features": ROWS},
         {f"image_{number}": MU for number in range(3000)},
     ],
