@@ -206,7 +206,7 @@ class FrechetLoss(Stored):
         value = (mean - old.target_mean).square().sum() + spread
         if self.training:
             for held, new in zip(old.average, (weight, mean, trace, gram), strict=True):
-                held.copy_(torch.where(value.isfinite(), new, held))
+                held.copy_(torch.where(value.to(features.dtype).isfinite(), new, held))
 
         # By chance alone a batch's mean adds its trace / n, which would reward a smaller variance. The
         # average's mean adds only `share` of that, so the rest is taken off.

@@ -146,6 +146,14 @@ def test_a_batch_that_is_not_finite_spoils_only_its_own_step(backend, bad):
     torch.testing.assert_close(loss.state_dict(), before, rtol=0, atol=0)
 
 
+def test_a_batch_whose_loss_overflows_float32_spoils_only_its_own_step():
+    loss = warmed()
+    before = loss.state_dict()
+    assert not loss(BATCH.float() * 1e25).isfinite()
+    torch.testing.assert_close(loss.state_dict(), before, rtol=0, atol=0)
+    assert loss(BATCH.float()).isfinite()
+
+
 def test_collapsed_features_and_a_flat_target_give_finite_gradients(backend):
     flat = gaussian(0, 40, 4) * torch.tensor([1, 0, 0, 1])
     for real, fake in ((flat, BATCH), (BATCH, torch.ones_like(BATCH)), (0 * flat, BATCH)):
