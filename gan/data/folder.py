@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from gan.data.levels import Levels, Range, as_bytes, find_range
+from gan.data.levels import Levels, Range, as_bytes, find_range, suits_bytes
 from gan.data.table import fitted
 from gan.system.console import note, progress, warn
 from gan.system.errors import UserError
@@ -39,6 +39,11 @@ class Folder:
         ]  # Pillow hands EPS to Ghostscript to run
         self._one_large_image = threading.Lock()
         self._ranges = self._find_ranges()
+        if pixel_range and not self._ranges:
+            decoded = (result for _, result in self._each(self._decode) if not isinstance(result, str))
+            if suits_bytes(pixel_range, decoded):
+                self._ranges = {"uint8": pixel_range}
+        self.range_is_applied = bool(pixel_range and self._ranges)
 
     def images(self) -> Iterator[NDArray[np.uint8]]:
         skipped = 0
@@ -62,7 +67,7 @@ class Folder:
                     levels[result[0]].append(result[1])
                 report(done, "")
         if self.pixel_range:
-            return dict.fromkeys(levels or ["uint8"], self.pixel_range)
+            return dict.fromkeys(levels, self.pixel_range)
         try:
             return {dtype: find_range(found, np.dtype(dtype)) for dtype, found in levels.items()}
         except ValueError as error:

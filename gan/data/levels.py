@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gan.system.console import note
+from gan.system.console import note, warn
 from gan.system.errors import UserError
 
 Range = tuple[float, float]
@@ -72,6 +73,27 @@ def find_range(levels: Sequence[Levels], dtype: np.dtype) -> Range:
         )
     note(f"Taking {black:g} as black and {white:g} as white; --pixel-range changes that.")
     return black, white
+
+
+def suits_bytes(pixel_range: Range, images: Iterable[NDArray[np.uint8]]) -> bool:
+    """Whether a given range is for these 8-bit images. It may be meant for wider ones beside them."""
+    black, white = pixel_range
+    if black >= 0 and white <= 255:
+        # A range such as 0 to 1 lies within that of bytes too, but would turn ordinary pictures white.
+        beyond = [Levels.of(image).bright > 4 * white for image in islice(images, 256)]
+        if 2 * sum(beyond) <= len(beyond):
+            return True
+    warn(f"--pixel-range {black:g} {white:g} does not fit these 8-bit images, so they are taken as they are.")
+    return False
+
+
+def darkest(pixel_range: Range | None, applied: bool) -> float:
+    """The level that an image must pass so as not to count as nearly black."""
+    if applied:
+        return 1  # someone who states the range may well have dark images, but never black ones
+    # 16-bit colour files are read as their upper bytes, which such a range would leave this dark.
+    upper_byte = pixel_range[1] / 256 if pixel_range and pixel_range[1] < 2**15 else 0
+    return max(256 * NEARLY_BLACK, upper_byte)
 
 
 def as_bytes(image: NDArray, pixel_range: Range) -> NDArray[np.uint8]:

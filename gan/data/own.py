@@ -24,17 +24,13 @@ _BATCH_BYTES = 1 << 20
 class ImageStream:
     """At most `most` images, each uint8 (H, W, 1 or 3), read as they are asked for. It runs once."""
 
-    def __init__(
-        self, path: Path, most: int, images: Iterator[NDArray[np.uint8]], range_is_given: bool
-    ) -> None:
-        self.path, self.most, self._images, self._range_is_given = path, most, images, range_is_given
+    def __init__(self, path: Path, most: int, images: Iterator[NDArray[np.uint8]], darkest: float) -> None:
+        self.path, self.most, self._images, self._darkest = path, most, images, darkest
 
     def __iter__(self) -> Iterator[NDArray[np.uint8]]:
         count = black = 0
-        # Someone who states the range may well have dark images, but never black ones.
-        limit = 1 if self._range_is_given else 256 * levels.NEARLY_BLACK
         for image in self._images:
-            count, black = count + 1, black + int(image.max() <= limit)
+            count, black = count + 1, black + int(image.max() <= self._darkest)
             yield image
         if black > 0.9 * count:
             raise UserError(
@@ -55,18 +51,20 @@ def open_images(
     given = levels.checked(pixel_range)
     if path.is_dir():
         folder = Folder(path, side, given)
-        return ImageStream(path, len(folder.files), folder.images(), bool(given))
+        darkest = levels.darkest(given, folder.range_is_applied)
+        return ImageStream(path, len(folder.files), folder.images(), darkest)
     values = arrays.read(path, array)
     with arrays.reading(path):
         if values.ndim != 4:
             raise ValueError(f"its array of shape {values.shape} holds points, not images")
         if values.dtype == np.uint8:
-            scale = given or (levels.BYTES if values.max() > 1 else (0.0, 1.0))
+            own = levels.BYTES if values.max() > 1 else (0.0, 1.0)
+            scale = given if given and levels.suits_bytes(given, values) else own
         else:
             found = [Levels.of(image) for image in values]
             scale = given or levels.find_range(found, values.dtype)
     images = (fitted_array(levels.as_bytes(image, scale), side) for image in values)
-    return ImageStream(path, len(values), images, bool(given))
+    return ImageStream(path, len(values), images, levels.darkest(given, scale == given))
 
 
 def read_points(path: Path, array: str | None = None, coordinates: int | None = None) -> Tensor:

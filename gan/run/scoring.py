@@ -8,9 +8,9 @@ from gan.kinds.base import Kind, Scores
 from gan.run import checkpoint
 from gan.run.folder import RunFolder
 from gan.run.sampling import Sampler
-from gan.system.console import say, warn
+from gan.system.console import note, say, warn
 from gan.system.errors import Damaged, UserError
-from gan.system.files import read_rows, write_json, write_rows
+from gan.system.files import first_unused, read_rows, write_json, write_rows
 
 SCORE_NAMES = {
     "modes": "modes {modes}",
@@ -87,15 +87,24 @@ class Scorer:
         return scores
 
     def keep_if_best(self, scores: Scores, state: dict[str, Any]) -> None:
-        """Keep `state` as the best checkpoint, unless that has a score on the same basis that is as good."""
+        """Keep `state` as the best checkpoint, unless that has a score on the same basis that is as good.
+
+        One that was scored on another basis may well be better, so it stays under another name.
+        """
         held: Scores = {}
         try:
             held = checkpoint.load(self.run.best).state["scores"] if self.run.best.is_file() else {}
         except Damaged as error:
             warn(str(error))
-        alike = (self.kind.basis() | {"data_digest": self.kind.digest}).items() <= held.items()
+        data = {"data_digest": self.kind.digest}
+        alike = (self.kind.basis() | data).items() <= held.items()
         if self.kind.merit(scores) > (self.kind.merit(held) if alike else ()):
-            checkpoint.save(self.run.best, self.kind.config, state | {"scores": scores})
+            keep_as = None
+            if held and not alike:
+                keep_as = first_unused(self.run.path / f"{self.run.best.stem}-step{held['step']}", ".pt")
+            checkpoint.save(self.run.best, self.kind.config, state | {"scores": scores | data}, keep_as)
+            if keep_as:
+                note(f"The best checkpoint so far was scored in another way, and is kept as {keep_as}.")
 
     def set_apart_outdated(self, step: int) -> None:
         """For a run that goes on from `step`: mark the scores of later weights or of other data."""
@@ -110,6 +119,8 @@ class Scorer:
 
     def _comparable(self) -> list[Scores]:
         basis = self.kind.basis().items()
+        rows = [row for row in read_rows(self.run.score_history) if basis <= row.items()]
+        # Image scores with no digest are of format versions 1 and 2, taken with stale batch-norm statistics.
         return [
-            row for row in read_rows(self.run.score_history) if basis <= row.items() and "apart" not in row
+            row for row in rows if "apart" not in row and ("data_digest" in row or "extractor" not in row)
         ]

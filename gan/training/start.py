@@ -43,8 +43,8 @@ def train(
 
     source = kind.load()
     trainer = Trainer(kind.config, source, runtime.device, runtime.network)
-    if saved and not data_may_differ:
-        _require_same_data(kind, saved)
+    if saved:
+        _check_data(kind, saved, data_may_differ)
     if donor:
         _take_weights(trainer, donor)
     if can_score and (cost := ranks.from_first(kind.scoring_cost)):
@@ -85,14 +85,16 @@ def _can_score(kind: Kind) -> bool:
     return True
 
 
-def _require_same_data(kind: Kind, saved: Saved) -> None:
+def _check_data(kind: Kind, saved: Saved, may_differ: bool) -> None:
     before, now = saved.state.get("data_count"), len(kind.real)
     if before not in (None, now) or saved.state.get("data_digest", kind.digest) != kind.digest:
         change = "other ones" if before == now else f"{now:,}"
-        raise UserError(
-            f"This run trained on {before:,} {kind.config.kind}, and {kind.config.data} now gives {change}. "
-            "To go on with these, name them with --data."
+        found = (
+            f"This run trained on {before:,} {kind.config.kind}, and {kind.config.data} now gives {change}."
         )
+        if not may_differ:
+            raise UserError(f"{found} To go on with these, name them with --data.")
+        warn(f"{found} It goes on with these, and its earlier scores no longer count.")
 
 
 def _take_weights(trainer: Trainer, donor: Saved) -> None:

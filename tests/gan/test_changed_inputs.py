@@ -38,7 +38,10 @@ def test_resuming_on_other_images_must_be_asked_for(run):
     run(f"train --data photos {QUICK} --out r")
     Path("photos/cats/0.png").unlink()
     assert "trained on 12 images" in said(run("train --resume --out r --steps 2 --no-score", status=1))
-    run("train --resume --out r --steps 2 --no-score --data photos")
+    output = said(run("train --resume --out r --steps 2 --no-score --data photos"))
+    assert "trained on 12 images" in output
+    assert "now gives 11" in output
+    assert "trained on" not in said(run("train --resume --out r --steps 3 --no-score --data photos"))
     assert checkpoint.load(Path("r")).state["data_count"] == 11
 
 
@@ -68,3 +71,4 @@ def test_resuming_notices_images_that_changed_in_place(run, own, pixels):
     run(f"train {own} --steps 1 --no-score --out r")
     np.savez("own.npz", images=255 - pixels)
     assert "now gives other ones" in run("train --resume --out r --steps 2 --no-score", status=1)
+    assert "now gives other ones" in said(run("train --resume --out r --steps 2 --no-score --data own.npz"))

@@ -10,7 +10,7 @@ from PIL import Image
 
 from gan.data.own import open_images
 from gan.system.errors import UserError
-from tests.gan.builders import load, peak_megabytes, read_json
+from tests.gan.builders import load, peak_megabytes, read_json, saved
 
 QUICK = "--image-size 8 --batch-size 4 --steps 1 --no-score"
 
@@ -134,3 +134,25 @@ def test_large_photos_take_little_memory(form, most):
     work = "numpy.save('small', list(open_images(pathlib.Path('set'), 32)))"
     assert peak_megabytes(setup, work) < most
     np.testing.assert_allclose(np.load("small.npy")[:, :, 5, 0], [np.arange(32) * 8 + 3.5] * 4, atol=2)
+
+
+@pytest.mark.parametrize("form", ["png", "npy"])
+@pytest.mark.parametrize("wide", [(0, 4095), (0, 65_535), (-1, 1), (0, 1), (0, 10)])
+def test_a_range_for_wider_values_leaves_bytes_as_they_are(pixels, form, wide):
+    np.testing.assert_array_equal(load(stored(pixels, form), pixel_range=wide), pixels)
+
+
+@pytest.mark.parametrize("form", ["png", "npy"])
+def test_a_range_for_bytes_stretches_them_and_upper_bytes_are_refused(pixels, form):
+    data = stored(pixels // 4, form)
+    np.testing.assert_array_equal(load(data, pixel_range=(0, 51)), (pixels // 4).clip(0, 51) * 5)
+    with pytest.raises(UserError, match="upper 8 bits"):
+        load(data, pixel_range=(0, 16_383))
+
+
+@pytest.mark.usefixtures("extractor")
+def test_a_runs_range_does_not_darken_other_data(run, pixels):
+    np.save("wide.npy", pixels.astype(np.uint16) * 16)
+    run(f"train --data wide.npy {QUICK} --pixel-range 0 4080 --samples 8 --out r")
+    run(f"evaluate r --data {stored(pixels, 'png')}")
+    assert read_json("r/scores.json")["data_digest"] == saved("r")["data_digest"]

@@ -15,8 +15,9 @@ import torch
 from PIL import Image
 
 from gan.kinds.points import MixturePoints
+from gan.system.files import read_rows, write_rows
 from gan.training.trainer import Trainer
-from tests.gan.builders import assert_same_run, child_environment, read_json, read_log, saved
+from tests.gan.builders import as_version, assert_same_run, child_environment, read_json, read_log, saved
 
 QUICK = "train --batch-size 8 --log-every 5"
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX")
@@ -61,6 +62,46 @@ def test_the_best_checkpoint_is_kept_across_a_resume(run, monkeypatch):
     assert "from step 2: r/sample" in run("sample r/checkpoint-best.pt")
     assert "Step 2: modes 1" in run("evaluate r/checkpoint-best.pt")
     assert read_json("r/scores.json")["step"] == 4
+
+
+@pytest.mark.usefixtures("extractor")
+@pytest.mark.parametrize("change", ["--samples 9", "--extractor timm/tiny", "--data own.npz"])
+def test_a_new_contest_keeps_the_winner_of_the_last(run, own, pixels, change):
+    run(f"train {own} --steps 1 --samples 8 --out r")
+    best = Path("r/checkpoint-best.pt").read_bytes()
+    if "--data" in change:
+        np.savez("own.npz", images=255 - pixels)
+    assert "checkpoint-best-step1.pt" in run(f"train --resume --steps 2 {change} --out r")
+    assert torch.load("r/checkpoint-best.pt")["step"] == 2
+    run("train --resume --steps 3 --out r")
+    assert [path.read_bytes() == best for path in Path("r").glob("checkpoint-best-*")] == [True]
+
+
+def as_old_scores(folder, **values):
+    """Rewrite a run as format version 2 left it: no best checkpoint, and scores that name no data."""
+    as_version(2, folder)
+    Path(folder, "checkpoint-best.pt").unlink()
+    rows = [row | values for row in read_rows(Path(folder, "scores.jsonl"))]
+    write_rows(Path(folder, "scores.jsonl"), [{k: r[k] for k in r if "data" not in k} for r in rows])
+
+
+@pytest.mark.usefixtures("extractor")
+@pytest.mark.parametrize("command", ["train --resume --out r", "evaluate r"])
+def test_old_image_scores_are_kept_but_do_not_count(run, own, command):
+    run(f"train {own} --steps 1 --samples 8 --score-every 1 --out r")
+    fid = read_json("r/scores.json")["fid"]
+    as_old_scores("r", fid=0.0)
+    run(command)
+    assert [row["fid"] for row in read_log("r", "scores.jsonl")] == [0, fid]
+    assert read_json("r/scores.json")["best"]["fid"] == fid
+
+
+def test_an_old_score_of_points_holds_its_place_as_the_best(run):
+    run(f"{QUICK} --steps 1 --out r")
+    as_old_scores("r", modes=26)
+    assert "modes 26" in run("train --resume --out r")
+    run("train --resume --steps 2 --out r")
+    assert torch.load("r/checkpoint-best.pt")["step"] == 1
 
 
 def test_a_diverged_run_is_drawn_and_goes_on_at_the_lower_rate_that_it_offers(run, after_step):
