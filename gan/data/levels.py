@@ -62,6 +62,9 @@ def find_range(levels: Sequence[Levels], dtype: np.dtype) -> Range:
         black, white = 0.0, 65_535.0
     elif dtype.kind == "i" and high - low >= 32:  # instruments write signed integers, in no agreed range
         black, white = min(low, 0.0), high
+        # The extremes set this scale, so a few hot or dead pixels would squeeze all the others.
+        if 0 < brights.max() - darks.min() <= (high - low) / 4:
+            raise ValueError(f"{found}, but nearly all from {darks.min():g} to {brights.max():g}. {ASK}")
     else:
         raise ValueError(f"{found}, not 0 to 255, 0 to 1 or -1 to 1. {ASK}")
     dark, bright = np.quantile(darks, 0.1, method="higher"), np.quantile(brights, 0.9, method="lower")

@@ -156,3 +156,15 @@ def test_a_runs_range_does_not_darken_other_data(run, pixels):
     run(f"train --data wide.npy {QUICK} --pixel-range 0 4080 --samples 8 --out r")
     run(f"evaluate r --data {stored(pixels, 'png')}")
     assert read_json("r/scores.json")["data_digest"] == saved("r")["data_digest"]
+
+
+@pytest.mark.parametrize("form", ["tif", "npy"])
+@pytest.mark.parametrize("outlier", [32_767, 20_000, -32_768])
+def test_one_pixel_does_not_set_the_scale_of_signed_images(form, outlier):
+    images = np.random.default_rng(0).integers(0, 4096, (20, 8, 8), dtype=np.int16)
+    images[0, 3, 3] = outlier
+    data = stored(images, form)
+    with pytest.raises(UserError, match="--pixel-range"):
+        load(data)
+    wanted = (images / 4095 * 255).clip(0, 255)
+    np.testing.assert_allclose(load(data, pixel_range=(0, 4095))[..., 0], wanted, atol=0.501)
