@@ -12,6 +12,8 @@ from setuptools.errors import CCompilerError, ExecError, PlatformError
 # The same sources are built once per instruction set; bures_ops/backends/cpp.py picks at run time.
 INSTRUCTION_SETS: dict[str, list[str]] = {"portable": []}
 if platform.machine() == "x86_64":
+    # This is x86-64-v2. Without its 64-bit comparisons, GCC 12 crashes on the masks of lanes.
+    INSTRUCTION_SETS["portable"] = ["-msse4.2"]
     INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma"]
     INSTRUCTION_SETS["avx512"] = ["-mavx512f", "-mavx512dq", "-mavx512vl", "-mfma"]
 

@@ -167,6 +167,7 @@ def test_it_knows_whether_mkl_is_unhindered(steps, expected):
 
 
 @pytest.mark.slow
-def test_one_flag_selects_every_contest():
+def test_one_flag_selects_every_contest(monkeypatch):
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # under it, pytest-benchmark turns itself off
     listed = python("-m", "pytest", "--benchmark-only", "--all-contests", "--collect-only", "-q")
     assert listed.count("::test_speed[") == len(CONTESTS)
