@@ -234,8 +234,12 @@ def test_ctrl_c_does_not_wait_for_lapack():
         release.wait(60)
         ended.set()
 
-    with pytest.raises(KeyboardInterrupt):
-        interruptible.interruptible(deaf, 2 * interruptible.LONG_WORK, torch.ones(1))
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            interruptible.interruptible(deaf, 2 * interruptible.LONG_WORK, torch.ones(1))
+    finally:
+        signal.signal(signal.SIGINT, before)
     release.set()
     assert ended.wait(60)
 
