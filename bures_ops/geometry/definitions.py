@@ -11,9 +11,9 @@ from ..backends.reference import Backend
 from ..linalg import covariance
 from ..linalg.route import Spec
 from ..linalg.symmetric import symmetric_part
-from ..ops import checks, compat
+from ..ops import checks
 from ..ops.covariance import definition as distance
-from ..ops.fused import Definition, Fused, autograd_vjp
+from ..ops.fused import Definition, Fused, vjp_for
 from ..ops.primitives import Options, factor, polar, range_projector, solve
 from ..ops.registration import Derivatives, Operator, Tensors, or_zero
 from . import mean
@@ -58,7 +58,7 @@ def _fresh(saved: Tensors) -> list[Tensor]:
 
 def _pull_back(function: Callable[..., Any], *inputs: Tensor) -> tuple[Any, Callable[..., Tensors]]:
     """torch.func refuses to run under saved-tensor hooks, and autograd cannot run under torch.func."""
-    vjp: Any = autograd_vjp if compat.is_unobserved(inputs) else torch.func.vjp
+    vjp = vjp_for(inputs)
     found: tuple[Any, Callable[..., Tensors]] = vjp(function, *_fresh(inputs))
     return found
 

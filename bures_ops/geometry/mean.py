@@ -18,14 +18,14 @@ from torch import Tensor
 
 from ..backends.reference import Backend
 from ..backends.scaling import reciprocal_or_zero
-from ..linalg.covariance import Options
+from ..linalg.covariance import Options, factored
 from ..linalg.factor import factor_matrix
 from ..linalg.route import Route, Spec
 from ..linalg.symmetric import symmetric_part
 from . import definite
 from .fixed_point import Goal, settle
 from .stacks import joint, product, spread, summed
-from .turns import Slope, deviations, factored, graded_turns, lifted, linearised, rational_turns
+from .turns import Slope, deviations, graded_turns, lifted, linearised, rational_turns
 
 F32, F64 = torch.float32, torch.float64
 # By the input's dtype and the wide one: the change in an entry of S, as a share of its two deviations.

@@ -10,11 +10,10 @@ from torch import Tensor
 from ..backends.operands import wide_dtype
 from ..backends.reference import Backend
 from ..linalg import covariance
-from ..linalg.covariance import CovarianceRoute, Factored, Options
+from ..linalg.covariance import CovarianceRoute, Factored, Options, factored
 from ..linalg.route import Route, Spec
 from .definite import DISTANCE
 from .stacks import per_block
-from .turns import factored
 
 # Tiny matrices meet in strips of rows, which overlap the diagonal. A strip's call is worth this many pairs.
 PAIRS_PER_CALL = 2000

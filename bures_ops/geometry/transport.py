@@ -17,17 +17,15 @@ from ..backends.reference import Backend
 from ..backends.scaling import reciprocal_or_zero
 from ..linalg.aims import measuring
 from ..linalg.alignment import align
-from ..linalg.covariance import Factored, Options
+from ..linalg.covariance import Factored, Options, factored
 from ..linalg.factor import FAINTEST
 from ..linalg.polar import resolved_polar
 from ..linalg.route import Route, Spec
 from ..linalg.symmetric import identity, symmetric_part
+from ..ops.choice import COPIED_ELEMENTS
 from . import definite
 from .stacks import joint, product, summed
-from .turns import deviations, factored, inverse_of, lifted, linearised
-
-# Broadcast pairs with up to this many elements in all count as few.
-COPIED_ELEMENTS = 2**15
+from .turns import deviations, inverse_of, lifted, linearised
 
 
 class Transport(Route):
@@ -145,7 +143,7 @@ class Transport(Route):
 def _tries_shortcut(backend: Backend, a: Tensor, b: Tensor) -> bool:
     """It factors a matrix again for each of its pairs, which pays only if they are few or tiny."""
     shape = joint(a.shape, b.shape)
-    if a.shape != b.shape and math.prod(shape) > COPIED_ELEMENTS:
+    if a.shape != b.shape and 2 * math.prod(shape) > COPIED_ELEMENTS:
         return definite.takes_lanes(backend, shape[-1])
     return definite.plan_for(backend, definite.DISTANCE, a.dtype, shape, shape) is not None
 

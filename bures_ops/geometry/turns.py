@@ -20,8 +20,7 @@ from ..backends.scaling import reciprocal_or_zero
 from ..linalg import covariance
 from ..linalg.aims import measuring
 from ..linalg.covariance import Factored
-from ..linalg.factor import FAINTEST, factor_matrix, noise_level, shortest_row
-from ..linalg.pairs import in_blocks
+from ..linalg.factor import FAINTEST, noise_level, shortest_row
 from ..linalg.polar import resolved_polar
 from ..linalg.roots import root_of
 from ..linalg.spectral import among_last, eigenpairs
@@ -32,10 +31,6 @@ from .stacks import product
 FAINT = 1e-8
 # A ratio of singular values beyond which a gradient needs each entry of P to have its own digits.
 WIDE = 1e-6
-
-
-def factored(backend: Backend, a: Tensor) -> Factored:
-    return Factored(a, *in_blocks(lambda part: Factored.of(part, factor_matrix(backend, part)[0])[1:], a))
 
 
 def graded_turns(backend: Backend, m: Tensor, ranks: Tensor) -> list[Tensor]:

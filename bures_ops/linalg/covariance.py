@@ -50,6 +50,10 @@ class Factored(NamedTuple):
         return Factor(self.r, self.pivots)
 
 
+def factored(backend: Backend, a: Tensor) -> Factored:
+    return Factored(a, *in_blocks(lambda part: Factored.of(part, factor_matrix(backend, part)[0])[1:], a))
+
+
 class Nothing(NamedTuple):
     pass
 
@@ -77,10 +81,7 @@ class CovarianceRoute(PairRoute):
         return x.shape[-1], x.shape[-1]
 
     def describe(self, backend: Backend, x: Tensor, y: Tensor, options: Options) -> tuple[Factored, Factored]:
-        def factored(a: Tensor) -> Sequence[Tensor]:
-            return Factored.of(a, factor_matrix(backend, a)[0])[1:]
-
-        return Factored(x, *in_blocks(factored, x)), Factored(y, *in_blocks(factored, y))
+        return factored(backend, x), factored(backend, y)
 
     def slopes(
         self,

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..backends.operands import Factor
 from ..backends.reference import Backend
 from .aims import measuring
-from .gap import TRUST
+from .gap import trust_of
 from .rows import KERNEL_FLOOR
 
 PANELS = 8
@@ -46,7 +46,7 @@ def distance_and_slope(
     aim = measuring(dtype, KERNEL_FLOOR)
     p, overlap = backend.turn(cross.div_(norm), min(m - 1, len(cross)), aim, wants_slope)
     spread, shift = a * a + b * b - 2 * a * b * float(overlap), mean - fixed_mean[order]
-    if not spread >= TRUST[size.dtype].near * (a * a + b * b):
+    if not spread >= trust_of(dtype, size.dtype, is_iterated=False, longest_sum=d).near * (a * a + b * b):
         return None
     value = (shift.square().sum() + spread).to(dtype)
     if not wants_slope:

@@ -115,8 +115,7 @@ class _Gradient(Operator):
     def _defined(self, inputs: Tensors, options: Any) -> tuple[Tensors, Callable[..., Tensors]]:
         """The gradients by the definition, and their pull-back to the upstream and the operands."""
         state = {name: t.detach() for name, t in zip(self.state, inputs[1 + self.count :], strict=True)}
-        # torch.func refuses to run under saved-tensor hooks, and autograd cannot run under torch.func.
-        vjp: Any = autograd_vjp if compat.is_unobserved(inputs) else torch.func.vjp
+        vjp = vjp_for(inputs)
 
         def gradients(upstream: Tensor, *operands: Tensor) -> Tensors:
             result, pull_back = vjp(functools.partial(self.definition, lambda: state, options), *operands)
@@ -126,7 +125,12 @@ class _Gradient(Operator):
         return found
 
 
-def autograd_vjp(function: Callable[..., Any], *inputs: Tensor) -> tuple[Any, Callable[..., Tensors]]:
+def vjp_for(inputs: Tensors) -> Any:
+    """torch.func refuses to run under saved-tensor hooks, and autograd cannot run under torch.func."""
+    return _autograd_vjp if compat.is_unobserved(inputs) else torch.func.vjp
+
+
+def _autograd_vjp(function: Callable[..., Any], *inputs: Tensor) -> tuple[Any, Callable[..., Tensors]]:
     with torch.enable_grad():
         # Fresh nodes, so that a path from one input to another outside `function` does not count.
         fresh = [t.view_as(t) if t.requires_grad else t.detach().requires_grad_() for t in inputs]
