@@ -6,8 +6,16 @@ from types import ModuleType
 
 from . import losses
 from .frechet import fid, frechet_distance
-from .functional import covariance_distance, distance, inv_sqrtm, sqrtm
-from .geometry.functional import barycenter, geodesic, pairwise, transport_map
+from .functional import (
+    barycenter,
+    covariance_distance,
+    distance,
+    geodesic,
+    inv_sqrtm,
+    pairwise,
+    sqrtm,
+    transport_map,
+)
 from .losses import BuresLoss, FrechetLoss
 from .statistics import moments
 from .statistics.moments import Moments

@@ -1,25 +1,24 @@
 """The Fréchet distance between batches of features, fixed statistics, or one of each."""
 
-import functools
 import math
-from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from .backends.formulas import mean_less
 from .backends.operands import Factor, wide_dtype
-from .functional import BackendName, covariance_distance, distance
+from .functional import BackendName, call, covariance_distance, distance
 from .linalg import few_rows
-from .ops import checks, compat
+from .linalg.covariance import Options
+from .linalg.route import specs_of
+from .ops import checks, compat, fixed
+from .ops import distance as batches
 from .ops.distance import finished
+from .selection.solvers import task_for
 from .selection.table import select
 from .statistics import arrays
 from .statistics.arrays import Array, Numbers
 from .statistics.moments import Moments
-
-# From this many features on, fewer rows than features are quicker against the triangle of a kept factor.
-WIDE = 384
 
 
 def fid(
@@ -72,10 +71,8 @@ def frechet_distance(
         return finished(_against_moments("y", y, x, backend), squared)
     if isinstance(y, Moments):
         return finished(_against_moments("x", x, y, backend), squared)
-    result: Tensor = torch.ops.bures.frechet_distance.default(
-        *_promoted(x, y), squared=squared, backend=backend
-    )
-    return result
+    found: Tensor = call(batches.frechet_distance, _promoted(x, y), squared=squared, backend=backend)
+    return found
 
 
 def _promoted(x: Array, y: Array) -> tuple[Tensor, Tensor]:
@@ -94,80 +91,62 @@ def _between_moments(x: Moments, y: Moments, backend: BackendName) -> Tensor:
     checks.one_of("backend", backend, checks.BACKENDS)
     _check_widths("x and y", x.features, y.features)
     device = x.tally.origin.device
-    (mean_x, rx), (mean_y, ry) = (side.factored(torch.float64, device, backend) for side in (x, y))
+    rx, ry = (side.factored(torch.float64, device, backend)[1] for side in (x, y))
     spread: Tensor = torch.ops.bures._between_factors.default(*rx, *ry, backend)
-    return spread + (mean_x - mean_y).square().sum()
+    return spread + (_mean_of(x, device) - _mean_of(y, device)).sum(0).square().sum()
 
 
-def _against_moments(name: str, features: Array, fixed: Moments, backend: BackendName) -> Tensor:
+def _against_moments(name: str, features: Array, target: Moments, backend: BackendName) -> Tensor:
     checks.one_of("backend", backend, checks.BACKENDS)
     batch = checks.batch(name, arrays.as_tensor(name, features), least_rows=2)
-    d, dtype, device = batch.shape[-1], batch.dtype, batch.device
-    _check_widths("x and y", d, fixed.features)
+    if batch.is_mps:
+        return _against_moments(name, batch.cpu(), target, backend).to(batch.device)
+    dtype, device = batch.dtype, batch.device
+    _check_widths("x and y", batch.shape[-1], target.features)
 
-    def factored() -> tuple[Tensor, Factor]:
-        return fixed.factored(wide_dtype(device), device, backend)
+    def factor() -> Factor:
+        return target.factored(torch.float64, device, backend)[1]
 
-    mean, rows = fixed.derived(("rows", dtype, device), lambda: _stand_in(*factored(), dtype))
-    general = functools.partial(_against_rows, mean, rows, backend)
-    if not (compat.is_unobserved([batch]) and batch.dim() == 2 and d >= WIDE and len(batch) < d):
-        return general(batch)
-    chosen = select(backend, device)
-    if not chosen.is_rational:
-        return general(batch)
-    kept = fixed.derived("panels", lambda: few_rows.kept_of(*factored()))
-    wants_slope = batch.requires_grad and torch.is_grad_enabled()
-    (checked,) = checks.dense("frechet_distance", [name], [batch.detach()])
-    found = few_rows.distance_and_slope(chosen, kept, checked, wants_slope)
-    if found is None:
-        return general(batch)
-    value: Tensor = _KnownSlope.apply(batch, *found, general) if wants_slope else found[0]
-    return value
+    mean, rows = target.derived(
+        ("rows", dtype, device), lambda: [_mean_of(target, device), _stand_in(factor(), dtype)]
+    )
+    if compat.is_unobserved([batch]) and batch.dim() == 2:
+        options = Options(backend, keeps=batch.requires_grad and torch.is_grad_enabled())
+        if task_for("against_moments", select(backend, device), device, specs_of([batch]), options).solvers:
+            triangle = target.derived("triangle", lambda: few_rows.triangle_of(factor()))
+            value = fixed.TRIANGLE([batch, mean, rows, *triangle], options)[0]
+            if not value.isnan():
+                return value
+    return _against_rows(mean, rows, backend, batch)
 
 
-def _stand_in(mean: Tensor, factor: Factor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """The mean, and d + 1 centred rows whose unbiased covariance is R^T R.
+def _mean_of(moments: Moments, device: torch.device) -> Tensor:
+    """As two rows that add up to it, since one float64 number would round a large mean too much."""
+    return torch.stack([moments.tally.origin, moments.tally.offset]).to(device)
+
+
+def _stand_in(factor: Factor, dtype: torch.dtype) -> Tensor:
+    """d + 1 centred rows whose unbiased covariance is R^T R.
 
     Past R's rank k they are all equal, so that they span k directions even after rounding.
     """
-    d, k = len(mean), factor.rank.to(mean.dtype)
+    d, k = len(factor.r), factor.rank.double()
     r, others = torch.nn.functional.pad(factor.r, (0, 0, 0, 1)), d + 1 - k
-    is_live = torch.arange(d + 1, device=mean.device) < k
+    is_live = torch.arange(d + 1, device=r.device) < k
     shares = torch.where(is_live, (1 - (others / (d + 1)).sqrt()) / k, (others * (d + 1)).rsqrt())
-    return mean, (r.addr(shares, r.sum(0), alpha=-1) * d**0.5).to(dtype)
+    return (r.addr(shares, r.sum(0), alpha=-1) * d**0.5).to(dtype)
 
 
 def _against_rows(mean: Tensor, rows: Tensor, backend: BackendName, batch: Tensor) -> Tensor:
     spread = distance(rows, batch, normalize=False, covariance="unbiased", backend=backend)
-    return spread + (_mean_of(batch, mean.dtype) - mean).square().sum(-1).to(spread.dtype)
-
-
-def _mean_of(batch: Tensor, wide: torch.dtype) -> Tensor:
-    """Wide in value. The gradient takes the narrow sum, whose own is a view and costs no pass."""
-    if batch.dtype == wide:
-        return batch.mean(-2)
-    narrow = batch.sum(-2)
-    return batch.detach().mean(-2, dtype=wide) + (narrow - narrow.detach()) / batch.shape[-2]
-
-
-class _KnownSlope(torch.autograd.Function):
-    """A value whose gradient came with it. `general` computes it again for a second derivative."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, batch: Tensor, value: Tensor, slope: Tensor, general: Callable[[Tensor], Tensor]
-    ) -> Tensor:
-        ctx.save_for_backward(batch, slope)
-        ctx.general = general
-        return value.clone()
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None, None]:
-        batch, slope = ctx.saved_tensors
-        if torch.is_grad_enabled():
-            (again,) = torch.autograd.grad(ctx.general(batch), batch, create_graph=True)
-            slope = slope + (again - again.detach())
-        return upstream * slope, None, None, None
+    if batch.dtype == mean.dtype:
+        gap = mean_less(batch, mean[0])
+    else:  # the gradient takes the narrow sum, whose own is a view and costs no pass
+        narrow = batch.sum(-2)
+        gap = (
+            batch.detach().mean(-2, dtype=mean.dtype) - mean[0] + (narrow - narrow.detach()) / batch.shape[-2]
+        )
+    return spread + (gap - mean[1]).square().sum(-1).to(spread.dtype)
 
 
 def _check_widths(names: str, first: int, second: int) -> None:

@@ -1,21 +1,27 @@
 """Typed, documented fronts of the operators in `torch.ops.bures`."""
 
-from typing import Literal
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypeVar, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from .ops import compat, roots
+from .ops import compat, geometry, roots
+from .ops import covariance as matrices
 from .ops import distance as batches
+from .statistics.arrays import Array, Numbers, as_tensor
 
+# A function of matrices gives an array if it is given only arrays.
+Matrices = TypeVar("Matrices", bound=Array)
 BackendName = Literal["auto", "torch", "cpp", "triton", "cupy"]
 Covariance = Literal["sum", "mean", "unbiased"]
 Expression = Literal["auto", "feature", "kernel"]
 
 
 def distance(
-    phi_real: Tensor,
-    phi_fake: Tensor,
+    phi_real: Array,
+    phi_fake: Array,
     *,
     center: bool = True,
     normalize: bool = True,
@@ -48,26 +54,14 @@ def distance(
     Returns:
         Shape (...); float64 for float64 input, else float32.
     """
-    # The dispatcher takes a tenth of a small step. It is needed to convert options, and by whoever watches.
-    is_plain = type(center) is type(normalize) is type(squared) is bool and type(eps) is float
-    is_direct = is_plain and not (compat.is_intercepted(phi_real) or compat.is_intercepted(phi_fake))
-    result: Tensor = (batches.distance if is_direct else torch.ops.bures.distance.default)(
-        phi_real,
-        phi_fake,
-        center=center,
-        normalize=normalize,
-        covariance=covariance,
-        eps=eps,
-        expression=expression,
-        squared=squared,
-        backend=backend,
-    )
-    return result
+    options = {"center": center, "normalize": normalize, "covariance": covariance, "eps": eps}
+    inputs = _tensors(("phi_real", "phi_fake"), (phi_real, phi_fake))
+    return call(batches.distance, inputs, **options, expression=expression, squared=squared, backend=backend)
 
 
 def covariance_distance(
-    a: Tensor, b: Tensor, *, squared: bool = True, backend: BackendName = "auto"
-) -> Tensor:
+    a: Matrices, b: Matrices, *, squared: bool = True, backend: BackendName = "auto"
+) -> Matrices:
     """The squared Bures distance Tr A + Tr B - 2 Tr (A^(1/2) B A^(1/2))^(1/2).
 
     Args:
@@ -79,11 +73,10 @@ def covariance_distance(
     Returns:
         Shape (...); NaN where a matrix is not near such a one.
     """
-    result: Tensor = torch.ops.bures.covariance_distance.default(a, b, squared=squared, backend=backend)
-    return result
+    return _of_matrices(matrices.covariance_distance, ("a", "b"), (a, b), squared=squared, backend=backend)
 
 
-def sqrtm(a: Tensor, *, backend: BackendName = "auto") -> Tensor:
+def sqrtm(a: Matrices, *, backend: BackendName = "auto") -> Matrices:
     """The positive semi-definite S with S S = A.
 
     At a singular matrix the gradient is the finite one along matrices of the same rank.
@@ -95,13 +88,10 @@ def sqrtm(a: Tensor, *, backend: BackendName = "auto") -> Tensor:
     Returns:
         Shape (..., d, d); NaN where a matrix is not near such a one.
     """
-    if not compat.is_intercepted(a):  # the dispatcher would take as long as a small root
-        return roots.sqrtm(a, backend=backend)
-    result: Tensor = torch.ops.bures.sqrtm.default(a, backend=backend)
-    return result
+    return _of_matrices(roots.sqrtm, ("a",), (a,), backend=backend)
 
 
-def inv_sqrtm(a: Tensor, *, rtol: float | None = None, backend: BackendName = "auto") -> Tensor:
+def inv_sqrtm(a: Matrices, *, rtol: float | None = None, backend: BackendName = "auto") -> Matrices:
     """The pseudo-inverse of `sqrtm(a)`.
 
     Args:
@@ -114,5 +104,134 @@ def inv_sqrtm(a: Tensor, *, rtol: float | None = None, backend: BackendName = "a
     Returns:
         Shape (..., d, d); NaN where a matrix is not near such a one.
     """
-    result: Tensor = torch.ops.bures.inv_sqrtm.default(a, rtol=rtol, backend=backend)
-    return result
+    return _of_matrices(roots.inv_sqrtm, ("a",), (a,), rtol=rtol, backend=backend)
+
+
+def transport_map(a: Matrices, b: Matrices, *, backend: BackendName = "auto") -> Matrices:
+    """The symmetric T with T A T = B: x -> T x is the cheapest way to turn N(0, A) into N(0, B).
+
+        T = A^(-1/2) (A^(1/2) B A^(1/2))^(1/2) A^(-1/2)
+
+    A map cannot raise the rank. From a singular A, T gives as much of B as can be reached.
+
+    Args:
+        a: Symmetric or Hermitian, and positive semi-definite, shape (..., d, d).
+        b: Likewise. Leading dimensions broadcast.
+        backend: "auto" takes the fastest that works on the device.
+
+    Returns:
+        Shape (..., d, d); NaN where a matrix is not near such a one.
+    """
+    return _of_matrices(geometry.transport_map, ("a", "b"), (a, b), backend=backend)
+
+
+def geodesic(a: Matrices, b: Matrices, t: Numbers, *, backend: BackendName = "auto") -> Matrices:
+    """The covariance a share t of the way from A to B, along a shortest path of the Bures metric.
+
+        (1 - t)^2 A + t^2 B + t (1 - t) (A T + T A),  with T = transport_map(A, B)
+
+    Args:
+        a: Symmetric or Hermitian, and positive semi-definite, shape (..., d, d).
+        b: Likewise. Leading dimensions broadcast.
+        t: A number, or a tensor that broadcasts with the leading dimensions. Beyond 0 and 1 it extrapolates.
+        backend: "auto" takes the fastest that works on the device.
+
+    Returns:
+        Shape (..., d, d); NaN where a matrix is not near such a one.
+    """
+    return _of_matrices(geometry.geodesic, ("a", "b"), (a, b), t, backend=backend)
+
+
+def barycenter(
+    covariances: Matrices, weights: Numbers | None = None, *, backend: BackendName = "auto"
+) -> Matrices:
+    """The S with the least weighted sum of `covariance_distance(S, covariances[i])`.
+
+    It iterates until the result has its dtype's accuracy, and so waits for a GPU.
+
+    Args:
+        covariances: Symmetric or Hermitian, and positive semi-definite, shape (..., k, d, d).
+        weights: Shape (..., k), none negative. They are divided by their sum, and are equal by default.
+            Leading dimensions broadcast.
+        backend: "auto" takes the fastest that works on the device.
+
+    Returns:
+        Shape (..., d, d); NaN where a matrix is not near such a one, or, with a warning, where the
+        iteration does not converge.
+    """
+    return _of_matrices(geometry.barycenter, ("covariances",), (covariances,), weights, backend=backend)
+
+
+def pairwise(
+    a: Matrices, b: Matrices | None = None, *, squared: bool = True, backend: BackendName = "auto"
+) -> Matrices:
+    """The table of `covariance_distance(a[i], b[j])`.
+
+    Args:
+        a: Symmetric or Hermitian, and positive semi-definite, shape (..., p, d, d).
+        b: Likewise, shape (..., q, d, d). By default `a` meets itself, each pair once, and the table is
+            exactly symmetric with a zero diagonal.
+        squared: False gives the metric itself, whose gradient at 0 is zero.
+        backend: "auto" takes the fastest that works on the device.
+
+    Returns:
+        Shape (..., p, q); NaN where a matrix is not near such a one.
+    """
+    return _of_matrices(
+        geometry.pairwise, ("a", "b"), (a,) if b is None else (a, b), squared=squared, backend=backend
+    )
+
+
+def call(front: Callable[..., Tensor], inputs: Sequence[Any], **options: Any) -> Tensor:
+    """The operator that `front` implements.
+
+    The dispatcher is as slow as a small problem, so it runs only to convert options and for whoever watches.
+    """
+    kinds = map(type, (front.__kwdefaults__ or {}).values())
+    is_plain = list(map(type, options.values())) == list(kinds) and not getattr(inputs[0], "is_mps", False)
+    if is_plain and not compat.is_intercepted(inputs):
+        return front(*inputs, **options)
+    inputs = [torch.tensor(t, dtype=torch.float64, device="cpu") if type(t) is float else t for t in inputs]
+    found: Tensor = getattr(torch.ops.bures, front.__name__).default(*inputs, **options)
+    return found
+
+
+def _of_matrices(
+    front: Callable[..., Tensor], names: Sequence[str], given: Sequence[Matrices], *more: Any, **options: Any
+) -> Matrices:
+    """`more` holds the numbers that go with the matrices, if the operator takes any."""
+    inputs = _tensors(names, given)
+    numbers = [_numbers("weights" if len(given) == 1 else "t", t, inputs[0]) for t in more]
+    found: Any = call(front, (*inputs, *numbers), **options)
+    if inputs is not given and not any(isinstance(t, Tensor) for t in (*given, *more)):
+        found = found.numpy()
+    return cast(Matrices, found)
+
+
+def _tensors(names: Sequence[str], given: Sequence[Any]) -> Sequence[Tensor]:
+    """Arrays become tensors. They join any tensor's device, and both take the wider dtype."""
+    if not (isinstance(given[0], np.ndarray) or isinstance(given[-1], np.ndarray)):
+        return given
+    device = next((t.device for t in given if isinstance(t, Tensor)), "cpu")
+    found = [
+        t if isinstance(t, Tensor) else _from_array(n, t).to(device)
+        for n, t in zip(names, given, strict=False)
+    ]
+    is_double = any(t.dtype.to_real() == torch.float64 for t in found)
+    return [t.to(torch.promote_types(t.dtype, torch.float64)) for t in found] if is_double else found
+
+
+def _from_array(name: str, array: Any) -> Tensor:
+    if np.iscomplexobj(array):
+        return torch.complex(as_tensor(name, array.real), as_tensor(name, array.imag))
+    return as_tensor(name, array)
+
+
+def _numbers(name: str, given: Any, beside: Tensor) -> Tensor | float | None:
+    if given is None or isinstance(given, Tensor) or (type(given) is float and name == "t"):
+        return given
+    is_elsewhere = isinstance(beside, Tensor) and not beside.is_mps
+    try:
+        return torch.tensor(given, dtype=torch.float64, device=beside.device if is_elsewhere else "cpu")
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{name} must be a tensor or real numbers, got {type(given).__name__}") from error

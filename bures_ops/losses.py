@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from .backends.operands import wide_dtype
 from .distributed import global_batch, has_ranks
 from .functional import BackendName, Covariance, Expression, distance
-from .ops import checks, compat, copies, running  # noqa: F401  (the last two register operators)
+from .ops import checks, compat
 from .ops.distance import check_options
 from .statistics.moments import Moments
 from .statistics.stored import Conversion, Stored, destination

@@ -10,9 +10,12 @@ if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
 from bures_ops.backends.cpp import instruction_sets
+from bures_ops.backends.cpp_plans import CppPlan
+from bures_ops.linalg.route import Route
+from bures_ops.selection.solvers import SOLVERS
 from bures_ops.selection.table import TABLE, load, refusal
 
-from .subject import Subject, forget_decisions
+from .subject import EIGENSOLVERS, KERNELS, Subject, forget_decisions, steer
 
 
 def _names(variable, default=()):
@@ -31,10 +34,26 @@ if torch.cuda.is_available():
 
 
 def _params(variants):
-    # Without a card, cupy is the interpreted triton backend again, apart from a few emulated kernels.
-    slow = [] if torch.cuda.is_available() else [pytest.mark.slow]
-    chosen = [variant for variant in variants if variant.partition("-")[0] in CHOSEN]
-    return [pytest.param(variant, marks=slow if variant == "cupy" else []) for variant in chosen]
+    return [variant for variant in variants if variant.partition("-")[0] in CHOSEN]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Another instruction set is the same source, and without a card cupy is triton but for three kernels.
+
+    So the general fixtures give those only to tests marked `each_build`. Triton's interpreter is slow.
+    """
+    has_card, kept = torch.cuda.is_available(), []
+    repeats = {"cpp-avx2", "cpp-portable"} | (set() if has_card else {"cupy"})
+    for item in items:
+        given = getattr(getattr(item, "callspec", None), "params", {})
+        variant = given.get("backend", given.get("matrix_backend"))
+        if variant in repeats and not item.get_closest_marker("each_build"):
+            continue
+        if not has_card and (variant == "triton" or any(str(v).startswith("cupy") for v in given.values())):
+            item.add_marker(pytest.mark.slow)
+        kept.append(item)
+    items[:] = kept
 
 
 def _subject(variant, monkeypatch):
@@ -45,11 +64,10 @@ def _subject(variant, monkeypatch):
     reason = refusal(name, device)
     if reason is not None:
         (pytest.fail if name in REQUIRED else pytest.skip)(f"{name}: {reason}")
-    if option in ("careful", "spectral"):
-        monkeypatch.setattr(backend, "plan", lambda _: None)
-    if option:
-        crossovers = dict.fromkeys(TABLE[name].crossovers, 0) if option == "spectral" else {}
-        monkeypatch.setitem(TABLE, name, TABLE[name]._replace(crossovers=crossovers))
+    if option == "spectral":
+        steer(monkeypatch, without=KERNELS, always=EIGENSOLVERS)
+    elif option in ("careful", "iterated", "blind"):
+        steer(monkeypatch, without=EIGENSOLVERS + KERNELS * (option == "careful"))
     if option == "blind":
         monkeypatch.setattr(backend, "can_look", lambda _: False)
     if option in ("avx2", "portable"):
@@ -90,6 +108,27 @@ def gpu(request, monkeypatch):
 def blind(request, monkeypatch):
     """The GPU kernels, launched as on a card."""
     return _subject(request.param, monkeypatch)
+
+
+@pytest.fixture
+def solvers_run(monkeypatch):
+    """The name of each solver that a problem is offered to, in order. A kernel's backward pass counts too."""
+    seen = []
+
+    def noting(name, run):
+        return lambda *given: seen.append(name(*given) if callable(name) else name) or run(*given)
+
+    def kernel(plan, *_):
+        return "lanes" if plan.kernel.startswith("tiny") else "native"
+
+    monkeypatch.setattr(CppPlan, "forward", noting(kernel, CppPlan.forward))
+    for operator, solvers in SOLVERS.items():
+        noted = [s._replace(run=noting(s.name, s.run)) if callable(s.run) else s for s in solvers]
+        monkeypatch.setitem(SOLVERS, operator, noted)
+        for solver in (s for s in solvers if isinstance(s.run, Route)):
+            monkeypatch.setattr(type(solver.run), "forward", noting(solver.name, type(solver.run).forward))
+    forget_decisions()
+    return seen
 
 
 @pytest.fixture(autouse=True)

@@ -8,15 +8,18 @@ from dataclasses import dataclass
 import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import bures_ops
-from bures_ops.geometry.definite import plan_for
+from bures_ops.linalg.route import specs_of
 from bures_ops.ops.choice import known_choice
 from bures_ops.ops.registration import known_kernel
+from bures_ops.selection.solvers import SOLVERS, task_for
 from bures_ops.selection.table import load
 
 # Multiplies the number of Hypothesis examples, for a deeper search.
 DEPTH = float(os.environ.get("BURES_TEST_DEPTH", "1"))
+KERNELS, EIGENSOLVERS = ("lanes", "threads", "native"), ("eigenvalues", "eigenvectors")
 
 
 @dataclass(frozen=True)
@@ -63,10 +66,39 @@ class Subject:
         return lambda check: seeded(given(*strategies)(check))()
 
 
+class Recording(TorchDispatchMode):
+    """The last call of each of our operators."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = {}
+
+    def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+        if operator.namespace == "bures":
+            self.calls[operator] = [t.detach() if isinstance(t, torch.Tensor) else t for t in arguments]
+        return operator(*arguments, **(options or {}))
+
+
 def forget_decisions():
     known_choice.cache_clear()
     known_kernel.cache_clear()
-    plan_for.cache_clear()
+
+
+def steer(monkeypatch, without=(), always=()):
+    """Until the test ends, no call takes the first solvers, and the second apply at any size."""
+    for operator, solvers in SOLVERS.items():
+        kept = [s._replace(applies=lambda _: True) if s.name in always else s for s in solvers]
+        monkeypatch.setitem(SOLVERS, operator, [s for s in kept if s.name not in without])
+    forget_decisions()
+
+
+def task_of(route, backend, options, *inputs):
+    """What a route is handed when it is called directly, as on a card."""
+    return task_for(route.operator, backend, torch.device("cuda"), specs_of(inputs), options)
+
+
+def run_route(route, backend, options, upstream, *inputs):
+    return route.with_gradients(task_of(route, backend, options, *inputs), upstream, *inputs)
 
 
 def gradients(function, *inputs, upstream=None, **options):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from bures_ops.linalg.schedule import polar_schedule
+from bures_ops.backends.schedule import polar_schedule
 
 from .. import oracle
 from ..baselines import familiar

@@ -36,14 +36,10 @@ def take_the_cpu_for_a_card() -> None:
     """The same selection as on a card, but no trial: the mock computes nothing."""
     backend: Any = importlib.import_module("bures_ops.backends.triton").TritonBackend
     backend.decline = lambda *_: None
-    try:
-        table, trial, routes = (
-            importlib.import_module(f"bures_ops.selection.{name}") for name in ("table", "trial", "routes")
-        )
-    except ImportError:  # a commit that chose its routes without looking at the device
-        return
-    for_rows = routes.for_rows
-    vars(routes).update(for_rows=lambda *given, **named: for_rows(*given[:4], CARD, *given[5:], **named))
+    table, trial = (importlib.import_module(f"bures_ops.selection.{name}") for name in ("table", "trial"))
+    solvers = importlib.import_module("bures_ops.selection.solvers")
+    expression = solvers.expression
+    vars(solvers).update(expression=lambda call, asked: expression(call._replace(device=CARD), asked))
     vars(table).update(_is_on_a_card=lambda name, _: name == "triton")
     vars(trial).update(run=lambda *_: None)
 

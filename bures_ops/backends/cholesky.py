@@ -5,8 +5,9 @@ import functools
 import torch
 from torch import Tensor
 
+from ..tolerances import Cutoff
 from .interruptible import interruptible
-from .operands import Cutoff, Factor
+from .operands import Factor
 
 
 def pivoted_cholesky(a: Tensor, cutoff: Cutoff) -> Factor:
@@ -27,7 +28,7 @@ def pivoted_cholesky(a: Tensor, cutoff: Cutoff) -> Factor:
         live, pivot = square > 0, square.sqrt()
         above = r[..., :i, :]
         weights = above.take_along_dim(j[..., None], -1)
-        known = (weights * above).sum(-2) if a.dtype != torch.float64 else (weights.mT @ above)[..., 0, :]
+        known = (weights.mT @ above)[..., 0, :]
         row = ((a.take_along_dim(j[..., None], -2)[..., 0, :] - known) / pivot).clamp(-pivot, pivot)
         is_pivot = columns == j
         row = torch.where(live & unused, torch.where(is_pivot, pivot, row), 0)

@@ -13,12 +13,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import cpp_plans
-from .operands import Aim, Batch, Cutoff, Factor, Preparation, Schedule
+from ..tolerances import Aim, Cutoff
+from .cpp_plans import CppPlan, packed
+from .operands import Batch, Factor, Polar, Preparation, Schedule
 from .plans import Plan, Problem
 from .reference import Backend
 
 F64, CPU = torch.float64, torch.device("cpu")
+# Up to this size, packing costs more than torch's whole product.
+SHORT_SUM = 32
 _PACKED: dict[int, tuple[Schedule, bytes]] = {}
 
 
@@ -29,7 +32,6 @@ def instruction_sets() -> list[str]:
 
 class CppBackend(Backend):
     name = "cpp"
-    grades_float32 = is_rational = True
 
     def __init__(self) -> None:
         self.instruction_set = os.environ.get("BURES_CPU_ISA", "")
@@ -61,10 +63,12 @@ class CppBackend(Backend):
     def describe(self) -> str:
         return f"C++ kernels, {self.instruction_set}"
 
-    def plan(self, problem: Problem) -> Plan | None:
-        return cpp_plans.plan(self, problem)
+    def plan(self, kernel: str, problem: Problem) -> Plan:
+        return CppPlan(self, problem, in_lanes=kernel == "lanes")
 
     def matmul(self, a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
+        if a.shape[-1] <= SHORT_SUM and dtype is a.dtype is b.dtype is F64 and a.shape[-2] <= SHORT_SUM:
+            return a @ b
         out = a.new_empty(*a.shape[:-1], b.shape[-1], dtype=dtype)
         self.native.matmul(*_call(out), _tensor(a), _tensor(b), _tensor(out))
         return out
@@ -109,18 +113,23 @@ class CppBackend(Backend):
         self.native.sylvester(*_call(s), _tensor(s), _tensor(g), _packed(schedule), _tensor(out))
         return out
 
-    def turn(self, m: Tensor, rank: int, aim: Aim, keeps: bool) -> tuple[Tensor, Tensor]:
-        p, overlap = _new_turn(m, keeps)
-        self.native.turn(
-            *_call(m), _tensor(m), rank, cpp_plans.packed_aim(aim), _tensor(p), overlap.data_ptr()
-        )
-        return p, overlap
+    def turn(self, m: Tensor, rank: Tensor, aim: Aim, keeps: bool) -> Polar:
+        found, ranks = _new_polar(m, keeps), rank.long().expand(m.shape[:-2]).contiguous()
+        outputs = _tensor(found.p), found.overlap.data_ptr()
+        self.native.turn(*_call(m), _tensor(m), ranks.data_ptr(), packed(aim), *outputs)
+        return found
 
-    def meet(self, a: Factor, b: Factor, aim: Aim, keeps: bool) -> tuple[Tensor, Tensor]:
-        p, overlap = _new_turn(a.r, keeps)
-        packed = cpp_plans.packed_aim(aim)
-        self.native.meet(*_call(a.r), _factor(a), _factor(b), packed, _tensor(p), overlap.data_ptr())
-        return p, overlap
+    def meet(self, a: Factor, b: Factor, aim: Aim, keeps: bool) -> Polar:
+        found = _new_polar(a.r, keeps)
+        outputs = _tensor(found.p), found.overlap.data_ptr()
+        self.native.meet(*_call(a.r), _factor(a), _factor(b), packed(aim), *outputs)
+        return found
+
+    def inverse_root(self, g: Tensor, least: float) -> Tensor:
+        """G^(-1/2) for a float64 G, or NaN unless its eigenvalues are at least this share of the largest."""
+        out = torch.empty_like(g)
+        self.native.inverse_root(*_call(g), _tensor(g), least, _tensor(out))
+        return out
 
     def accumulator(self, count: ctypes.c_double, *sums: Tensor) -> Callable[[Tensor], bool]:
         """What adds rows in place to the count, origin, offset and upper scatter of `Moments`.
@@ -181,11 +190,10 @@ def _new_factor(like: Tensor) -> Factor:
     return Factor(like.new_empty(*leading, d, d, dtype=F64), like.new_empty(*leading, d, dtype=torch.int32))
 
 
-def _new_turn(like: Tensor, keeps: bool) -> tuple[Tensor, Tensor]:
+def _new_polar(like: Tensor, keeps: bool) -> Polar:
     leading = like.shape[:-2]
-    return like.new_empty(like.shape if keeps else (*leading, 0, 0), dtype=F64), like.new_empty(
-        leading, dtype=F64
-    )
+    p = like.new_empty(like.shape if keeps else (*leading, 0, 0), dtype=F64)
+    return Polar(p, like.new_empty(leading, dtype=F64), is_iterated=False)
 
 
 # The arguments as csrc/cpu/module.cpp parses them.

@@ -46,24 +46,19 @@ class Factor(NamedTuple):
     def rank(self) -> Tensor:
         return (self.pivots >= 0).sum(-1)
 
+    @property
+    def is_pivot(self) -> Tensor:
+        """For each column."""
+        marks = self.pivots.new_zeros((*self.pivots.shape[:-1], self.pivots.shape[-1] + 1), dtype=torch.bool)
+        return marks.scatter_(-1, self.pivots.long().clamp(-1, self.r.shape[-1] - 1) + 1, True)[..., 1:]
 
-class Cutoff(NamedTuple):
-    """Column j can be a pivot while its remainder exceeds `own * A[j, j] + largest * max(diag A)`."""
 
-    own: float
-    largest: float
+class Polar(NamedTuple):
+    """The polar factor P of some M, in float64."""
 
-
-class Aim(NamedTuple):
-    """How far `turn` goes. Errors are shares of the traces, and spans are ratios of singular values."""
-
-    value_error: float
-    root_error: float  # in the distance's root
-    near: float  # a smaller distance is left to its residual; 0 for the training loss, which has no such rule
-    floor: float  # singular values below this share of the largest may stay unresolved
-    last_span: float  # of the round that ends with P
-    rough_span: float  # of a round before it
-    is_double: bool
+    p: Tensor  # it may be 0 x 0 if it is not kept
+    overlap: Tensor  # <P, M>, which is the sum of M's singular values
+    is_iterated: bool  # if so, each entry of P has its own digits. If not, P is only as good as was asked
 
 
 # Coefficients (a, b, c) per step: each singular value s in (0, 1] becomes a s + b s^3 + c s^5.

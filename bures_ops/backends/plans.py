@@ -6,31 +6,8 @@ from typing import Literal, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from .operands import Aim, Cutoff, Preparation
-
-# A matrix whose negative part is a larger share of its norm gives NaN.
-NEGATIVE = 1e-2
-
-
-class RankRule(NamedTuple):
-    """When a matrix input is definite, singular or refused. `linalg/factor.py` explains each number."""
-
-    level: float
-    margin: float
-    faintest: float
-    lift: float
-    skew: float
-    even: float
-
-
-class RootTerms(NamedTuple):
-    inverse: bool
-    # The shares of the largest eigenvalue up to which the inverse drops them.
-    definite_cut: float
-    singular_cut: float
-    left_out: float  # what a singular matrix's factor may miss, as a share of its least kept eigenvalue
-    # Eigenvalues down to 4^-deepest of the largest are resolved. Down to 4^-18 each has five digits.
-    deepest: int = 18
+from ..tolerances import Aim, Cutoff, RankRule, Reach
+from .operands import Preparation
 
 
 class RowTerms(NamedTuple):
@@ -42,16 +19,20 @@ class RowTerms(NamedTuple):
 
 
 class Problem(NamedTuple):
-    """All of a call but its numbers. Leading dimensions may broadcast."""
+    """All of a call but its numbers. Leading dimensions may broadcast.
 
-    kind: Literal["rows", "covariances", "roots"]
+    "maps" has only `backward`, which gives the first input the transport maps, weighted by the upstream.
+    """
+
+    kind: Literal["rows", "covariances", "maps", "roots"]
     shapes: tuple[tuple[int, ...], ...]
     dtype: torch.dtype
     rule: RankRule
     aim: Aim | None = None
-    root: RootTerms | None = None
+    reach: Reach | None = None
     rows: RowTerms | None = None
-    state_size: int = 0  # wide numbers for each problem; 0 where nothing is kept for backward
+    only_definite: bool = False
+    state_size: int = 0  # float64 numbers for each problem; 0 where nothing is kept for backward
 
 
 class Plan(Protocol):

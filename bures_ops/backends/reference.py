@@ -5,27 +5,33 @@ docstring allows it. Results are new contiguous tensors. No primitive writes an 
 device, or lets a NaN cross from one batch entry to another.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from itertools import compress
 
 import torch
 from torch import Tensor
 
+from ..tolerances import F64, POLAR_ROUNDING, Aim, Cutoff
 from .cholesky import pivoted_cholesky, pivoted_solve
+from .formulas import centred, frobenius, inner, reciprocal_or_zero, safe_norm, squared_distance
 from .interruptible import interruptible
-from .operands import Aim, Batch, Cutoff, Factor, Preparation, Schedule, wide_dtype
+from .operands import Batch, Factor, Polar, Preparation, Schedule
 from .plans import Plan, Problem
-from .scaling import frobenius, reciprocal_or_zero, safe_norm
+from .schedule import polar_rounds
 
 Kernel = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
 
+def is_capturing(device: torch.device) -> bool:
+    if device.type != "cuda":
+        return False
+    with torch.cuda.device(device):
+        return torch.cuda.is_current_stream_capturing()
+
+
 class Backend:
     name = "torch"
-    # Whether `polar` is quicker in float32 and still keeps each entry's own accuracy, however small it is.
-    grades_float32 = False
-    # Whether it has `turn` and `meet`, which then take the place of Newton-Schulz in a distance.
-    is_rational = False
 
     def decline(self, device: torch.device) -> str | None:
         """Why this backend cannot take tensors on `device`, or None if it can."""
@@ -39,8 +45,8 @@ class Backend:
         """A few words for `python -m bures_ops`."""
         return "plain torch, any device"
 
-    def plan(self, problem: Problem) -> Plan | None:
-        """A way to run a whole operator, for the problems that this backend is best at."""
+    def plan(self, kernel: str, problem: Problem) -> Plan | None:
+        """The named kernel for a whole operator, unless it cannot index such a problem."""
         return None
 
     def repeated(self, kernel: Kernel) -> Kernel:
@@ -48,8 +54,8 @@ class Backend:
         return kernel
 
     def can_look(self, t: Tensor) -> bool:
-        """Whether reading a value of `t` is free. Anywhere but on a CPU it would wait for the device."""
-        return t.is_cpu
+        """Whether a value of `t` may be read. That waits for a GPU, which the capture of a graph forbids."""
+        return t.is_cpu or not (t.is_meta or is_capturing(t.device))
 
     def amend(
         self,
@@ -60,7 +66,7 @@ class Backend:
     ) -> Sequence[Tensor]:
         """`results`, with those of `compute(*inputs)` for the problems where `needed` is true.
 
-        A CPU computes only those. Another device is handed zeros for the rest, at which its iterations end.
+        It computes only those. If it cannot look, the rest are handed zeros, at which their iterations end.
         """
 
         def spread(t: Tensor) -> Tensor:
@@ -80,20 +86,16 @@ class Backend:
     def matmul(self, a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
         """A B as `dtype`, to at least that precision. Either may be an `.mT`, and of either float dtype."""
         # float64 products are the only ones that neither autocast nor the TF32 switches can reach.
-        wide = wide_dtype(a.device)
-        if wide == torch.float64:
-            return interruptible(torch.matmul, a.numel() * b.shape[-1] // 8, a.to(wide), b.to(wide)).to(dtype)
-        with torch.autocast(a.device.type, enabled=False):
-            return a @ b
+        return interruptible(torch.matmul, a.numel() * b.shape[-1] // 8, a.double(), b.double()).to(dtype)
 
     def prepare(self, x: Tensor, y: Tensor, how_x: Preparation, how_y: Preparation) -> tuple[Batch, Batch]:
         """The statistics of both batches. Equal rows centre to exactly zero."""
         return _prepare(x, how_x), _prepare(y, how_y)
 
     def unit_rows(self, x: Batch) -> Tensor:
-        """X / |X|_F in the wide dtype."""
+        """X / |X|_F in float64."""
         scales = _row_scales(x) * reciprocal_or_zero(x.trace.sqrt())[..., None]
-        return _centred(x.values, x.mean, x.how) * scales[..., None]
+        return (centred(x.values)[0] if x.how.center else x.values) * scales[..., None]
 
     def cross(self, x: Batch, y: Batch, dtype: torch.dtype) -> Tensor:
         """X Y^T of the unit rows."""
@@ -116,7 +118,7 @@ class Backend:
         Pivots and `cutoff` refer to A at about unit diagonal, which shows its rank best: each variable is
         divided by the root of its diagonal entry plus `lift` times the largest.
         """
-        a = a.to(wide_dtype(a.device))
+        a = a.double()
         diagonal = a.diagonal(dim1=-2, dim2=-1).abs()[..., None, :]
         sizes = (diagonal + lift * diagonal.amax(-1, keepdim=True)).sqrt()
         shrink = reciprocal_or_zero(sizes)
@@ -131,25 +133,45 @@ class Backend:
 
     def polar(self, m: Tensor, schedule: Schedule) -> Tensor:
         """The polar factor U V^T of M = U S V^T by Newton-Schulz, for M of any scale. Zero gives zero."""
-        wide = wide_dtype(m.device)
         is_tall = m.shape[-2] >= m.shape[-1]
-        x = (m if is_tall else m.mT).to(wide)
+        x = (m if is_tall else m.mT).double()
         x = x * reciprocal_or_zero(frobenius(x))
         for step, (a, b, c) in enumerate(schedule):
-            g = self.matmul(x.mT, x, wide)
+            g = self.matmul(x.mT, x, F64)
             if step == 0:  # |G|_F bounds the squared top singular value more tightly than |X|_F^2
                 shrink = reciprocal_or_zero(frobenius(g))
                 x, g = x * shrink.sqrt(), g * shrink
-            x = a * x + self.matmul(x, b * g + c * self.matmul(g, g, wide), wide)
+            x = a * x + self.matmul(x, b * g + c * self.matmul(g, g, F64), F64)
         return (x if is_tall else x.mT).to(m.dtype).contiguous()
 
-    def turn(self, m: Tensor, rank: int, aim: Aim, keeps: bool) -> tuple[Tensor, Tensor]:
-        """The wide polar factor of an M with norm at most 1, or 0 x 0 unless `keeps`, and the wide <P, M>."""
-        raise NotImplementedError(f"backend {self.name!r} is not rational")
+    def resolved_polar(self, m: Tensor, rank: Tensor, floor: float) -> Tensor:
+        """`polar` in rounds, until `rank` singular values are resolved. None begins below `floor` of M.
 
-    def meet(self, a: Factor, b: Factor, aim: Aim, keeps: bool) -> tuple[Tensor, Tensor]:
+        A round multiplies the values that it leaves by about one over its own floor. So |P|_F^2 counts the
+        resolved ones, and a round on P itself goes that much deeper. This reaches far below the rounding when
+        M is graded, with rows and columns that fall in size: each entry of a product is then a sum of terms
+        of its own size, and keeps its own digits.
+        """
+
+        def rounds(schedules: Sequence[Schedule], m: Tensor, rank: Tensor) -> Sequence[Tensor]:
+            p = self.polar(m, schedules[0])
+            if len(schedules) == 1:
+                return [p]
+            # A row at a time, since a long float32 sum would drift by more than is looked for.
+            count = torch.linalg.vector_norm(p, dim=-1).double().square().sum(-1)
+            unresolved = count / (1 - POLAR_ROUNDING[p.dtype]) < rank
+            return self.amend(unresolved, [p], functools.partial(rounds, schedules[1:]), p, rank)
+
+        return rounds(polar_rounds(m.dtype, floor), m, rank)[0]
+
+    def turn(self, m: Tensor, rank: Tensor, aim: Aim, keeps: bool) -> Polar:
+        """The polar factor of a float64 M with a norm of at most 1, by this backend's quickest means."""
+        p = self.resolved_polar(m, rank, aim.floor)
+        return Polar(p, inner(p, m), is_iterated=True)
+
+    def meet(self, a: Factor, b: Factor, aim: Aim, keeps: bool) -> Polar:
         """`turn` of Ra Rb^T."""
-        return self.turn(self.matmul(a.r, b.r.mT, a.r.dtype), a.r.shape[-1], aim, keeps)
+        return self.turn(self.matmul(a.r, b.r.mT, F64), a.rank.minimum(b.rank), aim, keeps)
 
     def sylvester(self, s: Tensor, g: Tensor, schedule: Schedule) -> Tensor:
         """Z with S Z + Z S = G, for positive definite S, symmetric G and a cubic schedule.
@@ -171,18 +193,7 @@ class Backend:
     def combine(self, x: Batch, y: Batch, p: Tensor, m: Tensor) -> Tensor:
         """The distance a^2 + b^2 - 2 a b <P, M>, at least 0, where a and b are sqrt(weight * trace)."""
         a, b = x.size, y.size
-        overlap = (p.to(a.dtype) * m).sum((-2, -1))
-        return (a * a + b * b - 2 * a * b * overlap).clamp_min(0).to(x.values.dtype)
-
-    def loss(self, x: Batch, y: Batch, m: Tensor, schedule: Schedule) -> tuple[Tensor, Tensor]:
-        """The distance by one fixed schedule, and P."""
-        p = self.polar(m, schedule)
-        return self.combine(x, y, p, m), p
-
-    def kernel_loss(self, x: Batch, y: Batch, schedule: Schedule) -> tuple[Tensor, Tensor, Tensor]:
-        """`loss` of M = X Y^T, and M."""
-        m = self.cross(x, y, x.values.dtype)
-        return *self.loss(x, y, m, schedule), m
+        return squared_distance(a * a + b * b, a * b * inner(p.double(), m)).clamp_min(0).to(x.values.dtype)
 
     def pull_back(self, own: Batch, other: Batch, h: Tensor, upstream: Tensor) -> Tensor:
         """`upstream` times the distance's gradient for `own.values`, given H = d<P, M> / d(own unit rows).
@@ -236,19 +247,11 @@ class Backend:
 
 
 def _prepare(values: Tensor, how: Preparation) -> Batch:
-    wide = values.to(wide_dtype(values.device))
-    first = wide[..., 0, :]
-    mean = first + (wide - first[..., None, :]).mean(-2) if how.center else torch.zeros_like(first)
-    norms = safe_norm(_centred(wide, mean, how), (-1,))[..., 0]
+    rows, offset = centred(values) if how.center else (values.double(), None)
+    mean = torch.zeros_like(rows[..., 0, :]) if offset is None else values[..., 0, :] + offset
+    norms = safe_norm(rows, (-1,))[..., 0]
     lengths = norms if how.eps is None else norms / norms.clamp_min(how.eps)
     return Batch(values, mean.contiguous(), norms, lengths.square().sum(-1), how)
-
-
-def _centred(values: Tensor, mean: Tensor, how: Preparation) -> Tensor:
-    rows = values.to(mean.dtype) - mean[..., None, :]
-    if how.center and mean.dtype != torch.float64:  # what a float32 mean of a large offset leaves behind
-        rows = rows - rows.mean(-2, keepdim=True)
-    return rows
 
 
 def _row_scales(x: Batch) -> Tensor:

@@ -8,11 +8,12 @@ from torch import Tensor
 
 from ..kernels.common import tape
 from ..kernels.common.dry_run import Launch
-from .operands import Batch, Cutoff, Factor, Preparation, Schedule
+from ..tolerances import Cutoff
+from .formulas import frobenius, reciprocal_or_zero
+from .operands import Batch, Factor, Preparation, Schedule
 from .plans import Plan, Problem
 from .reasons import summary
 from .reference import Backend
-from .scaling import frobenius, reciprocal_or_zero
 
 try:
     from ..kernels.batch import (
@@ -52,7 +53,7 @@ class TritonBackend(Backend):
     def describe(self) -> str:
         return f"Triton {launch.triton.__version__}" + ", interpreted on the CPU" * launch.INTERPRETED
 
-    def plan(self, problem: Problem) -> Plan | None:
+    def plan(self, kernel: str, problem: Problem) -> Plan | None:
         return triton_plans.plan(problem, self.can_look)
 
     def taped(

@@ -5,12 +5,10 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from ..kernels.common import tuning
 from ..kernels.tiny import distance, roots
 from ..kernels.tiny.rank import Rule
-from .plans import NEGATIVE, Plan, Problem
-
-KINDS = ("roots", "covariances")
+from ..tolerances import LIKE_UNITS, NEGATIVE, SIGN_FLOOR
+from .plans import Plan, Problem
 
 
 class ThreadEach:
@@ -20,21 +18,22 @@ class ThreadEach:
 
     def __init__(self, problem: Problem, can_look: Callable[[Tensor], bool]) -> None:
         rule, self.can_look = problem.rule, can_look
-        self.rule = Rule(
-            *map(float, (rule.level, rule.margin, rule.faintest, rule.lift, rule.skew, NEGATIVE))
-        )
+        numbers = rule.level, rule.sure, rule.faintest, rule.lift, rule.skew, rule.grade, NEGATIVE, SIGN_FLOOR
+        self.rule = Rule(*map(float, numbers))
 
     def refuses(self, result: Tensor) -> bool:
-        return self.can_look(result) and bool(result.isnan().any())
+        return result.is_cpu and self.can_look(result) and bool(result.isnan().any())
 
 
 class Roots(ThreadEach):
     def __init__(self, problem: Problem, can_look: Callable[[Tensor], bool]) -> None:
         super().__init__(problem, can_look)
-        terms = problem.root
+        terms = problem.reach
         assert terms is not None
         self.cuts = (
-            roots.Cuts(float(terms.definite_cut), float(terms.singular_cut)) if terms.inverse else None
+            roots.Cuts(*map(float, (terms.definite_cut, terms.singular_cut, LIKE_UNITS)))
+            if terms.inverse
+            else None
         )
 
     def forward(self, inputs: Sequence[Tensor], result: Tensor, state: Tensor) -> bool:
@@ -69,8 +68,6 @@ class Distances(ThreadEach):
 
 def plan(problem: Problem, can_look: Callable[[Tensor], bool]) -> Plan | None:
     first, last = problem.shapes[0], problem.shapes[-1]
-    if problem.kind not in KINDS or problem.state_size or first[-1] not in tuning.THREAD_SIZES:
-        return None
     if problem.kind == "roots":
         return Roots(problem, can_look) if math.prod(first[:-2]) < 2**31 else None
     pairing = distance.pairing_of(first[:-2], last[:-2])

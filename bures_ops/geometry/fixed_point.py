@@ -6,13 +6,13 @@ The residual must be a negative multiple of the cost's gradient. A cost of 0 tur
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..backends.scaling import reciprocal_or_zero
+from ..backends.formulas import reciprocal_or_zero
+from ..tolerances import Goal
 
 # step(x, *context) -> the next x, how much that changes what is wanted of x, and the cost of x
 Step = Callable[..., tuple[Tensor, Tensor, Tensor]]
@@ -23,12 +23,6 @@ MOST_STEPS = 3000
 PATIENCE = 5
 # A mixture that fails after this many steps marks a hard problem.
 LONG = 20
-
-
-class Goal(NamedTuple):
-    change: float
-    stalled: float  # what is good enough where rounding allows no better
-    hopeless: int = MOST_STEPS  # steps that do not lessen the change, after which it gives up
 
 
 def settle(

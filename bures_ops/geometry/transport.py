@@ -3,122 +3,106 @@
 With A = Ra^T Ra, B = Rb^T Rb and P the polar factor of Ra Rb^T, X = P Rb is the factor of B nearest to Ra.
 T is the symmetric solution of Ra T = X, and A T = Ra^T X needs no inverse. Where A is singular, that leaves
 T's null-null block free, and it is zero.
+
+In mixed units, that zero block can tie a small variable to the difference of two large ones, whose rounding
+then swamps it. Such a pair is solved with a ridge on its dependent variables, which fills the block.
 """
 
 import functools
-import math
 from collections.abc import Sequence
 from itertools import compress
 
 import torch
 from torch import Tensor
 
+from ..backends.formulas import reciprocal_or_zero
+from ..backends.operands import Factor
 from ..backends.reference import Backend
-from ..backends.scaling import reciprocal_or_zero
-from ..linalg.aims import measuring
-from ..linalg.alignment import align
-from ..linalg.covariance import Factored, Options, factored
-from ..linalg.factor import FAINTEST
-from ..linalg.polar import resolved_polar
-from ..linalg.route import Route, Spec
-from ..linalg.symmetric import identity, symmetric_part
-from ..ops.choice import COPIED_ELEMENTS
+from ..linalg.blocks import blockwise, joint
+from ..linalg.covariance import Factored, Options, factored, lifted, range_projector
+from ..linalg.factor import inverse_of
+from ..linalg.route import Route, Spec, Task, Tensors
+from ..linalg.symmetric import deviations, diagonal, identity, outer, product, symmetric_part
+from ..tolerances import FAINTEST, LIKE_UNITS, MAP_MISFIT, MAP_RIDGE, Cutoff, measuring, noise_level
 from . import definite
-from .stacks import joint, product, summed
-from .turns import deviations, inverse_of, lifted, linearised
+from .turns import are_singular, measured
 
 
 class Transport(Route):
-    """The state says which pairs were plainly definite, and so may take the shortcut back."""
+    """The state says which pairs a kernel took, and by what shares the variances of A and B were raised."""
 
-    inputs, state, needs_result = ("a", "b"), ("is_definite",), False
+    operator, inputs, state = "transport_map", ("a", "b"), ("is_definite", "ridges")
+    waits = (False, True)
 
     def __init__(self, is_map: bool) -> None:
         self.is_map, self.name = is_map, "transport" if is_map else "cross_term"
 
-    def fitting(self, inputs: Sequence[Spec], wide: torch.dtype) -> list[Spec]:
-        d = inputs[0].shape[-1]
-        return [spec.each(d, d, dtype=inputs[0].dtype) for spec in inputs]
-
-    def layout(self, inputs: Sequence[Spec], wide: torch.dtype, options: Options) -> list[Spec]:
+    def layout(self, inputs: Sequence[Spec], options: Options) -> list[Spec]:
         result = Spec(joint(inputs[0].shape, inputs[1].shape), inputs[0].dtype)
-        return [result, result.each(dtype=torch.int32)]
+        return [result, result.each(dtype=torch.int32), result.each(2, result.shape[-1])]
 
-    def forward(self, backend: Backend, inputs: Sequence[Tensor], options: Options) -> list[Tensor]:
-        a, b = inputs
-        if not _tries_shortcut(backend, a, b):
-            result = self._carefully(backend, a, b)[0]
-            return [result, result.new_zeros(result.shape[:-2], dtype=torch.int32)]
-        if a.dim() == 2:
-            return list(self._quickly(backend, a, b))
-        problems = joint(a.shape[:-2], b.shape[:-2])
-        quickly = functools.partial(self._quickly, backend)
-        return list(summed(quickly, problems, a.shape[-1] ** 2, inputs, [problems] * 2))
-
-    def _quickly(self, backend: Backend, a: Tensor, b: Tensor) -> Sequence[Tensor]:
-        found, any_refused = definite.maps(backend, a, b)
-        if not self.is_map:
+    def forward(self, task: Task, inputs: Tensors) -> Tensors:
+        def by_kernel(a: Tensor, b: Tensor) -> Tensors:
             wide = a.double()
-            half = product(backend, found, wide.lerp(wide.mT, 0.5).contiguous())
-            found = half + half.mT
-        found = found if a.dtype is found.dtype else found.to(a.dtype)
-        if not any_refused:
-            return found, a.new_ones(a.shape[:-2], dtype=torch.int32)
-        refused = found[..., 0, 0].isnan()
-        carefully = functools.partial(self._carefully, backend)
-        return backend.amend(refused, [found], carefully, a, b)[0], (~refused).int()
+            found, any_refused = definite.weighted_maps(
+                task, wide, b.double(), wide.new_full(a.shape[:-2], -1), a.dtype
+            )
+            if not self.is_map:
+                half = product(task.backend, found, wide.lerp(wide.mT, 0.5).contiguous())
+                found = half + half.mT
+            outputs = self._outputs(found.to(a.dtype), is_definite=True)
+            if not any_refused:
+                return outputs
+            return task.backend.amend(
+                found[..., 0, 0].isnan(), outputs, functools.partial(task.solve, self), a, b
+            )
 
-    def _carefully(self, backend: Backend, a: Tensor, b: Tensor) -> Sequence[Tensor]:
-        def meet(*sides: Tensor) -> list[Tensor]:
-            x, y = Factored(*sides[:4]), Factored(*sides[4:])
-            aligned = product(backend, _turn(backend, x, y), y.r).mul_(y.size[..., None, None])
-            if self.is_map:
-                return [lifted(backend, x, aligned, deviations(y.values))]
-            half = product(backend, x.r.mT, aligned).mul_(x.size[..., None, None])
-            return [(half + half.mT).to(a.dtype)]
+        if task.kernel is None:
+            found: Tensors = task.solve(self, *inputs)
+            return found
+        return blockwise(by_kernel, joint(*(t.shape[:-2] for t in inputs)), _elements(inputs[0]), inputs)
 
-        problems, sides = joint(a.shape[:-2], b.shape[:-2]), (*factored(backend, a), *factored(backend, b))
-        return summed(meet, problems, a.shape[-1] ** 2, sides, [problems])
+    def _outputs(self, result: Tensor, is_definite: bool) -> list[Tensor]:
+        leading = result.shape[:-2]
+        flags = result.new_full(leading, is_definite, dtype=torch.int32)
+        return [result, flags, result.new_zeros(*leading, 2, result.shape[-1])]
 
-    def backward(
-        self,
-        backend: Backend,
-        upstream: Tensor,
-        inputs: Sequence[Tensor],
-        state: Sequence[Tensor],
-        needs: Sequence[bool],
-        options: Options,
-    ) -> list[Tensor]:
-        carefully = functools.partial(self._gradients, backend, needs)
-        if not _tries_shortcut(backend, *inputs):
-            return carefully(upstream, *inputs)
+    def backward(self, task: Task, upstream: Tensor, inputs: Tensors, state: Tensors) -> Tensors:
+        def by_pair(upstream: Tensor, is_definite: Tensor, ridges: Tensor, a: Tensor, b: Tensor) -> Tensors:
+            found: Tensors = [torch.full_like(a, torch.nan)] * sum(task.needs)
+            if task.kernel is not None:
+                by_kernel = functools.partial(definite.pull_back, task, self.is_map)
+                found = backend.amend(is_definite != 0, found, by_kernel, upstream, a, b)
+            found = backend.amend(ridges.any((-2, -1)), found, with_ridges, upstream, ridges, a, b)
+            return backend.amend(found[0][..., 0, 0].isnan(), found, by_factors, upstream, a, b)
 
-        def quickly(upstream: Tensor, is_definite: Tensor, a: Tensor, b: Tensor) -> Sequence[Tensor]:
-            pull_back = functools.partial(definite.pull_back, backend, self.is_map, needs)
-            found: Sequence[Tensor] = [torch.full_like(a, torch.nan)] * sum(needs)
-            found = backend.amend(is_definite != 0, found, pull_back, upstream, a, b)
-            return backend.amend(found[0][..., 0, 0].isnan(), found, carefully, upstream, a, b)
+        def with_ridges(upstream: Tensor, ridges: Tensor, a: Tensor, b: Tensor) -> Tensors:
+            found = zip(
+                by_factors(upstream, *raised(ridges, a, b)),
+                compress(ridges.unbind(-2), task.needs),
+                strict=True,
+            )
+            return [(z * (1 + shares.double().diag_embed())).to(a.dtype) for z, shares in found]
 
-        leading = [t.shape[:-2] for t in compress(inputs, needs)]
-        given = (upstream, *state, *inputs)
-        return list(summed(quickly, upstream.shape[:-2], upstream.shape[-1] ** 2, given, leading))
+        backend, by_factors = task.backend, functools.partial(self._gradients, task)
+        if task.kernel is None and not state[1].any():
+            return by_factors(upstream, *inputs)
+        leading = [t.shape[:-2] for t in compress(inputs, task.needs)]
+        return blockwise(
+            by_pair, upstream.shape[:-2], _elements(upstream), (upstream, *state, *inputs), leading
+        )
 
-    def _gradients(
-        self, backend: Backend, needs: Sequence[bool], upstream: Tensor, a: Tensor, b: Tensor
-    ) -> list[Tensor]:
+    def _gradients(self, task: Task, upstream: Tensor, a: Tensor, b: Tensor) -> Tensors:
         """Half the gradient for a factor adds up over its pairs, and is then lifted once."""
 
         def slopes(upstream: Tensor, *sides: Tensor) -> list[Tensor]:
-            x, y = Factored(*sides[:4]), Factored(*sides[4:])
-            g = symmetric_part(upstream.to(x.r.dtype))
-            p, slope = linearised(backend, x.r, y.r, x.factor.rank.minimum(y.factor.rank))
+            x, y, g = Factored(*sides[:4]), Factored(*sides[4:]), symmetric_part(upstream.double())
+            p, slope = measured(backend, x.factor, y.factor, a.dtype)
             aligned = product(backend, p, y.r)
             # The result is gain times that of the unit factors.
             if self.is_map:
-                gain, (for_x, for_aligned) = (
-                    y.size * reciprocal_or_zero(x.size),
-                    _unlift(backend, x, aligned, g),
-                )
+                gain = y.size * reciprocal_or_zero(x.size)
+                for_x, for_aligned = _unlift(backend, x, aligned, g)
             else:
                 gain = 2 * x.size * y.size
                 for_x, for_aligned = product(backend, aligned, g), product(backend, x.r, g)
@@ -133,25 +117,90 @@ class Transport(Route):
                 rows.mul_((gain * reciprocal_or_zero(2 * own.size))[..., None, None])
             return found
 
+        backend, needs = task.backend, task.needs
         x, y = factored(backend, a), factored(backend, b)
         wanted = list(compress((x, y), needs))
         leading = [side.size.shape for side in wanted for _ in range(2)]
-        sums = summed(slopes, upstream.shape[:-2], a.shape[-1] ** 2, (upstream, *x, *y), leading)
+        sums = blockwise(slopes, upstream.shape[:-2], _elements(a), (upstream, *x, *y), leading)
         return [lifted(backend, *each) for each in zip(wanted, sums[::2], sums[1::2], strict=True)]
 
 
-def _tries_shortcut(backend: Backend, a: Tensor, b: Tensor) -> bool:
-    """It factors a matrix again for each of its pairs, which pays only if they are few or tiny."""
-    shape = joint(a.shape, b.shape)
-    if a.shape != b.shape and 2 * math.prod(shape) > COPIED_ELEMENTS:
-        return definite.takes_lanes(backend, shape[-1])
-    return definite.plan_for(backend, definite.DISTANCE, a.dtype, shape, shape) is not None
+def _elements(a: Tensor) -> int:
+    return 4 * a.shape[-1] ** 2  # a pair has some tens of temporaries
 
 
-def _turn(backend: Backend, x: Factored, y: Factored) -> Tensor:
-    if backend.is_rational:
-        return backend.meet(x.factor, y.factor, measuring(x.values.dtype, FAINTEST), True)[0]
-    return align(backend, x.r, y.r, x.factor.rank.minimum(y.factor.rank))[0]
+def by_factors(task: Task, route: Transport, a: Tensor, b: Tensor) -> Tensors:
+    def meet(*sides: Tensor) -> Tensors:
+        x, y = Factored(*sides[:4]), Factored(*sides[4:])
+        if not route.is_map:
+            half = product(backend, x.r.mT, _aligned(backend, x, y)).mul_(x.size[..., None, None])
+            return route._outputs((half + half.mT).to(a.dtype), is_definite=False)
+        t, is_definite, ridges = route._outputs(_map(backend, x, y), is_definite=False)
+        least, largest = (
+            torch.where(x.r.any(-2), diagonal(x.values), torch.nan).mul(LIKE_UNITS),
+            diagonal(x.values),
+        )
+        is_mixed = (x.pivots[..., -1] < 0) & (least < largest.amax(-1, keepdim=True)).any(-1)
+        t, ridges = backend.amend(
+            is_mixed, (t, ridges), functools.partial(_checked, backend), t, ridges, x.values, y.values
+        )
+        return t, is_definite, ridges
+
+    backend = task.backend
+    sides = (*factored(backend, a), *factored(backend, b))
+    return blockwise(meet, joint(a.shape[:-2], b.shape[:-2]), _elements(a), sides)
+
+
+def _aligned(backend: Backend, x: Factored, y: Factored) -> Tensor:
+    """X at its true size. Measuring M's rank waits, so a captured graph takes what rounding makes of it."""
+
+    def by_measuring(*fields: Tensor) -> Tensors:
+        return measured(backend, Factor(*fields[:2]), Factor(*fields[2:]), dtype)[:1]
+
+    def at_once(*fields: Tensor) -> Tensors:
+        return backend.meet(Factor(*fields[:2]), Factor(*fields[2:]), measuring(dtype), True)[:1]
+
+    dtype, fields = x.values.dtype, (*x.factor, *y.factor)
+    if backend.can_look(x.r):
+        both = are_singular(x.factor, y.factor)
+        (p,) = backend.amend(~both, backend.amend(both, [x.r], by_measuring, *fields), at_once, *fields)
+    else:
+        (p,) = at_once(*fields)
+    return product(backend, p, y.r).mul_(y.size[..., None, None])
+
+
+def _map(backend: Backend, x: Factored, y: Factored) -> Tensor:
+    return lifted(backend, x, _aligned(backend, x, y), deviations(y.values))
+
+
+def _checked(backend: Backend, t: Tensor, ridges: Tensor, a: Tensor, b: Tensor) -> Tensors:
+    """T and no ridges, or the map with ridges if T misses B and that one does not."""
+
+    def misfit(t: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        wide, shrink = t.double(), reciprocal_or_zero(deviations(b))
+        gaps = (product(backend, wide, a.double(), wide) - b).mul_(outer(shrink)).abs_().amax((-2, -1))
+        terms = (wide * deviations(a)[..., None, :]).square().sum(-1) * shrink.square()
+        return gaps + torch.finfo(t.dtype).eps * terms.amax(-1)
+
+    def dependent(a: Tensor) -> Tensor:
+        correlations = symmetric_part(a.double()).mul_(outer(reciprocal_or_zero(deviations(a))))
+        return ~backend.cholesky(correlations, Cutoff(noise_level(a.dtype, a.shape[-1]), FAINTEST)).is_pivot
+
+    def again(t: Tensor, a: Tensor, b: Tensor, missed: Tensor) -> Tensors:
+        ridges = torch.stack([dependent(a), dependent(b)], -2).to(a.dtype) * MAP_RIDGE[a.dtype]
+        other = _map(backend, *(factored(backend, side) for side in raised(ridges, a, b))).to(a.dtype)
+        is_better = (misfit(other, a, b) < missed.clamp_max(1e-2))[..., None, None]
+        return torch.where(is_better, other, t), ridges * is_better
+
+    missed = misfit(t, a, b)
+    return backend.amend(missed > MAP_MISFIT[a.dtype], (t, ridges), again, t, a, b, missed)
+
+
+def raised(ridges: Tensor, a: Tensor, b: Tensor) -> list[Tensor]:
+    """A and B in float64, with their variances raised by these shares."""
+    return [
+        t * (1 + shares.diag_embed()) for t, shares in zip((a, b), ridges.double().unbind(-2), strict=True)
+    ]
 
 
 def _unlift(backend: Backend, x: Factored, aligned: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
@@ -161,8 +210,7 @@ def _unlift(backend: Backend, x: Factored, aligned: Tensor, g: Tensor) -> tuple[
     """
 
     def singular(g: Tensor, inverse: Tensor, r: Tensor, rank: Tensor, aligned: Tensor) -> list[Tensor]:
-        basis = resolved_polar(backend, r, rank, FAINTEST**0.5)
-        null = identity(r) - product(backend, basis.mT, basis)
+        null = identity(r) - range_projector(backend, r, rank)
         inverse = inverse - product(backend, null, inverse)
         inside = product(backend, inverse, aligned)
         across = product(backend, inside, null)

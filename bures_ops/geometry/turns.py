@@ -7,117 +7,126 @@ With M = P H, the derivative of P is its own adjoint, and takes G to
 In the eigenvectors of H that is a division, so a barycentre can afford it at every step of an iteration.
 """
 
-import functools
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..backends.operands import Cutoff, Factor
+from ..backends.formulas import inner, reciprocal_or_zero
+from ..backends.operands import Factor
 from ..backends.reference import Backend
-from ..backends.scaling import reciprocal_or_zero
-from ..linalg import covariance
-from ..linalg.aims import measuring
-from ..linalg.covariance import Factored
-from ..linalg.factor import FAINTEST, noise_level, shortest_row
-from ..linalg.polar import resolved_polar
+from ..linalg.factor import span
 from ..linalg.roots import root_of
-from ..linalg.spectral import among_last, eigenpairs
-from ..linalg.symmetric import diagonal, identity, symmetric_part
-from .stacks import product
-
-# An eigenvalue of H below this share of the largest is taken from H's root, where it has twice the digits.
-FAINT = 1e-8
-# A ratio of singular values beyond which a gradient needs each entry of P to have its own digits.
-WIDE = 1e-6
-
-
-def graded_turns(backend: Backend, m: Tensor, ranks: Tensor) -> list[Tensor]:
-    """The P of each M by Newton-Schulz, which keeps even its small entries."""
-    return [resolved_polar(backend, m, ranks, FAINTEST)]
-
-
-def rational_turns(backend: Backend, dtype: torch.dtype, m: Tensor, ranks: Tensor) -> list[Tensor]:
-    """The same more quickly, as well as input of `dtype` needs it. M's norm is at most about 1."""
-
-    def of_rank(rank: int, m: Tensor) -> list[Tensor]:
-        return [backend.turn(m, max(rank, 1), measuring(dtype, FAINTEST), True)[0]]
-
-    least, most = map(int, ranks.aminmax())
-    if least == most:
-        return of_rank(most, m)
-    found: Sequence[Tensor] = [m]
-    for rank in ranks.unique().tolist():
-        found = backend.amend(ranks == rank, found, functools.partial(of_rank, rank), m)
-    return list(found)
-
-
-def linearised(backend: Backend, x: Tensor, y: Tensor, ranks: Tensor) -> tuple[Tensor, "Slope"]:
-    """The P of M = X Y^T, for graded factors with norms of at most 1, and its derivative."""
-    m, graded = product(backend, x, y.mT), functools.partial(graded_turns, backend)
-    if backend.is_rational:
-        is_wide = _span(x) * _span(y) < WIDE
-        found = backend.amend(is_wide, [m], graded, m, ranks)
-        (p,) = backend.amend(~is_wide, found, functools.partial(rational_turns, backend, m.dtype), m, ranks)
-    else:
-        (p,) = graded(m, ranks)
-    return p, Slope.of(backend, m, p)
-
-
-def _span(r: Tensor) -> Tensor:
-    """About the ratio of a graded factor's least and largest singular values."""
-    return shortest_row(r) * reciprocal_or_zero(torch.linalg.vector_norm(r[..., 0, :], dim=-1))
-
-
-def lifted(backend: Backend, a: Factored, rows: Tensor, lengths: Tensor) -> Tensor:
-    """The symmetric Z with R Z = `rows` and no null-null block, for the factor R of A at its true size.
-
-    The rounding in each column of `rows` is in proportion to its entry of `lengths`.
-    """
-    slope = torch.cat([rows, lengths[..., None, :].to(rows.dtype)], -2)
-    return covariance.ITERATED.gradients(backend, a, a, [slope], (True, False))[0]
-
-
-def inverse_of(backend: Backend, factor: Factor) -> Tensor:
-    return backend.solve(factor, identity(factor.r).expand_as(factor.r).contiguous())
-
-
-def deviations(a: Tensor) -> Tensor:
-    return diagonal(a).abs().sqrt()
+from ..linalg.route import Tensors
+from ..linalg.symmetric import among_last, eigenpairs, product, symmetric_part
+from ..tolerances import (
+    F64,
+    FAINT_SINGULAR_VALUE,
+    FAINTEST,
+    PERPENDICULAR,
+    RANGE_NOISE,
+    WIDE_SPAN,
+    Cutoff,
+    measuring,
+    noise_level,
+)
 
 
 class Slope(NamedTuple):
-    """The derivative of P, for M = U S V^T."""
+    """M = U S V^T, for the derivative of its polar factor."""
 
     left: Tensor  # U^T, with zero rows where S is zero
     right: Tensor  # V^T
-    sums: Tensor  # 1 / (si + sj)
+    values: Tensor  # S
 
     @classmethod
     def of(cls, backend: Backend, m: Tensor, p: Tensor) -> "Slope":
-        def by_root(h: Tensor) -> list[Tensor]:
-            factor = backend.cholesky(h, Cutoff(noise_level(h.dtype, h.shape[-1]), FAINTEST))
-            values, vectors = eigenpairs(root_of(backend, h, factor, h.dtype)[0])
-            return [values.square(), vectors]
+        def by_root(h: Tensor, m: Tensor, p: Tensor) -> Tensors:
+            factor = backend.cholesky(h, Cutoff(noise_level(F64, h.shape[-1]), FAINTEST))
+            roots, right = eigenpairs(root_of(backend, factor.r, factor.rank)[0])
+            values = roots.square() * among_last(factor.rank, roots)
+            # The entry of a large singular value's vector in a small row has more digits as M v / s.
+            left, rows = product(backend, right, p.mT), torch.linalg.vector_norm(m, dim=-1)
+            is_small = rows[..., None, :] < values[..., None]
+            left = torch.where(is_small, product(backend, right, m.mT) / values[..., None], left)
+            # That of a small one's in a large row follows from their being perpendicular.
+            return left - product(backend, product(backend, left, left.mT).triu(1), left), right, values
 
         h = symmetric_part(product(backend, p.mT, m))
-        values, vectors = eigenpairs(h.clone())
-        kept = among_last(p.square().sum((-2, -1)).round(), values)
-        is_faint = (kept & (values < FAINT * values[..., -1:])).any(-1)
-        values, vectors = backend.amend(is_faint, [values, vectors], by_root, h)
-        values = values * kept
-        left = product(backend, vectors, p.mT).mul_(kept[..., None])
-        return cls(left, vectors, reciprocal_or_zero(values[..., :, None] + values[..., None, :]))
+        values, right = eigenpairs(h)
+        kept = among_last(inner(p, p).round(), values)
+        is_faint = (kept & (values < FAINT_SINGULAR_VALUE * values[..., -1:])).any(-1)
+        found = cls(
+            *backend.amend(is_faint, [product(backend, right, p.mT), right, values], by_root, h, m, p)
+        )
+        return found.within(kept & (found.values > 0))
+
+    def within(self, kept: Tensor) -> "Slope":
+        return Slope(self.left * kept[..., None], self.right, self.values * kept)
 
     def at(self, backend: Backend, g: Tensor) -> Tensor:
-        def outside(found: Tensor, turned: Tensor, core: Tensor, left: Tensor, sums: Tensor) -> list[Tensor]:
+        def outside(found: Tensor, turned: Tensor, core: Tensor, left: Tensor, values: Tensor) -> Tensors:
             rest = turned - product(backend, left.mT, core)
-            return [found.addcmul(rest, diagonal(sums)[..., None, :], value=2)]
+            return [found.addcmul(rest, reciprocal_or_zero(values)[..., None, :])]
 
-        turned = product(backend, g, self.right.mT)
-        core = product(backend, self.left, turned)
-        found = product(backend, self.left.mT, (core - core.mT).mul_(self.sums))
-        is_partial = (self.sums[..., 0, 0] == 0) | (g.shape[-2] > g.shape[-1])
-        (found,) = backend.amend(is_partial, [found], outside, found, turned, core, self.left, self.sums)
-        return product(backend, found, self.right)
+        left, right, values = self
+        turned = product(backend, g, right.mT)
+        core, sums = product(backend, left, turned), values[..., :, None] + values[..., None, :]
+        found = product(backend, left.mT, (core - core.mT).div_(sums.masked_fill_(sums == 0, 1)))
+        is_partial = (values == 0).any(-1) | (g.shape[-2] > g.shape[-1])
+        (found,) = backend.amend(is_partial, [found], outside, found, turned, core, left, values)
+        return product(backend, found, right)
+
+
+def linearised(backend: Backend, x: Tensor, y: Tensor, rank: Tensor) -> tuple[Tensor, Slope]:
+    """The P of M = X Y^T, for graded factors with norms of at most 1, and its derivative."""
+
+    def iterated(m: Tensor, rank: Tensor) -> Tensors:
+        return [backend.resolved_polar(m, rank, FAINTEST)]
+
+    m = product(backend, x, y.mT)
+    p, _, is_iterated = backend.turn(m, rank, measuring(F64), True)
+    if not is_iterated:
+        (p,) = backend.amend(span(x) * span(y) < WIDE_SPAN, [p], iterated, m, rank)
+    return p, Slope.of(backend, m, p)
+
+
+def measured(backend: Backend, x: Factor, y: Factor, dtype: torch.dtype) -> tuple[Tensor, Slope]:
+    """`linearised`, less the singular values that are only the rounding of input of `dtype`.
+
+    Where both sides are singular, a direction of one can be perpendicular to all of the other. M then has a
+    lower rank than either, and rounding stands in for its zeros.
+    """
+
+    def without_noise(p: Tensor, *fields: Tensor) -> Tensors:
+        x, y, slope = Factor(*fields[:2]), Factor(*fields[2:4]), Slope(*fields[4:])
+        kept = slope.values > _noise(backend, x, y, slope, dtype)
+        dropped = slope.right * ~kept[..., None]
+        return p - product(backend, p, dropped.mT, dropped), *slope.within(kept)
+
+    p, slope = linearised(backend, x.r, y.r, x.rank.minimum(y.rank))
+    p, *fields = backend.amend(are_singular(x, y), (p, *slope), without_noise, p, *x, *y, *slope)
+    return p, Slope(*fields)
+
+
+def are_singular(x: Factor, y: Factor) -> Tensor:
+    return (x.pivots[..., -1] < 0) & (y.pivots[..., -1] < 0)
+
+
+def _noise(backend: Backend, x: Factor, y: Factor, slope: Slope, dtype: torch.dtype) -> Tensor:
+    """How large rounding alone can make each singular value, which is the product of X^T u and Y^T v.
+
+    A change dA tilts A's range, and moves that product by (X^+ u) dA (Y^T v) over the variables that are no
+    pivots. In mixed units that can pass for any value, so only a sum whose terms cancel counts as zero.
+    """
+    sizes, terms, tilts = [torch.linalg.vector_norm(side.r, dim=-2) for side in (x, y)], [], []
+    sides = zip((x, y), (y, x), sizes, (slope.left, slope.right), (slope.right, slope.left), strict=True)
+    for own, other, size, u, v in sides:
+        reach = torch.linalg.vector_norm(backend.solve(own, u.mT.contiguous()) * size[..., None], dim=-2)
+        across = product(backend, v, other.r) * (size * ~own.is_pivot)[..., None, :]
+        tilts.append(reach * torch.linalg.vector_norm(across, dim=-1))
+        terms.append(product(backend, u.square(), own.r.square()))
+    whole = (terms[0] * terms[1]).sum(-1).sqrt()
+    return (RANGE_NOISE[dtype] * (tilts[0] + tilts[1])).minimum(PERPENDICULAR * whole) + RANGE_NOISE[
+        F64
+    ] * whole

@@ -6,7 +6,6 @@ give the same through 2 Ra Z, which fixes W = Pi Z = Ra^+ (Ra - P Rb), where Pi 
 With the null-null block zero, Z = W + W^T - W Pi.
 """
 
-import functools
 from collections.abc import Sequence
 from itertools import compress
 from typing import Any, NamedTuple
@@ -14,19 +13,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..backends.operands import Factor
+from ..backends.formulas import reciprocal_or_zero
+from ..backends.operands import Factor, Polar
 from ..backends.plans import Problem
 from ..backends.reference import Backend
-from ..backends.scaling import reciprocal_or_zero
-from . import gap
-from .aims import measuring
-from .alignment import Turn, align, residual_operands
-from .factor import FAINTEST, factor_matrix, rank_rule
-from .nuclear import nuclear_norms
-from .pairs import PairRoute, in_blocks
-from .polar import resolved_polar
-from .route import Spec
-from .symmetric import diagonal, graded_symmetric_part, symmetric_part
+from ..tolerances import FAINTEST, measuring, rank_rule
+from . import alignment
+from .blocks import blockwise
+from .factor import factor_matrix
+from .pairs import PairRoute
+from .route import Spec, Task, Tensors
+from .symmetric import deviations, graded_symmetric_part, product, symmetric_part
 
 
 class Options(NamedTuple):
@@ -51,130 +48,85 @@ class Factored(NamedTuple):
 
 
 def factored(backend: Backend, a: Tensor) -> Factored:
-    return Factored(a, *in_blocks(lambda part: Factored.of(part, factor_matrix(backend, part)[0])[1:], a))
+    def fields(part: Tensor) -> Tensors:
+        return Factored.of(part, factor_matrix(backend, part)[0])[1:]
+
+    return Factored(a, *blockwise(fields, a.shape[:-2], 4 * a.shape[-1] ** 2, [a]))
 
 
-class Nothing(NamedTuple):
-    pass
+def by_polar_factor(task: Task, x: Factored, y: Factored) -> Polar:
+    return task.backend.meet(x.factor, y.factor, measuring(x.values.dtype), task.options.keeps)
 
 
-class CovarianceRoute(PairRoute):
-    Side = Factored
+class Covariances(PairRoute):
+    """Its solvers take two sides and give their `Polar`."""
 
-    def turn(self, backend: Backend, a: Factored, b: Factored, meeting: Any) -> Tensor:
-        """P, as the gradient needs it."""
-        return align(backend, a.r, b.r, _rank(a, b))[0]
+    name, operator, Side = "covariance", "covariance_distance", Factored
 
     def problem(self, inputs: Sequence[Spec], options: Options) -> Problem:
         (a, dtype), (b, _) = inputs
-        return Problem("covariances", (a, b), dtype, rank_rule(dtype, a[-1]), measuring(dtype, FAINTEST))
+        return Problem("covariances", (a, b), dtype, rank_rule(dtype, a[-1]), measuring(dtype))
 
-    def fitting(self, inputs: Sequence[Spec], wide: torch.dtype) -> list[Spec]:
-        d = inputs[0].shape[-1]
-        return [spec.each(d, d, dtype=inputs[0].dtype) for spec in inputs]
-
-    def side_layout(self, values: Spec, wide: torch.dtype) -> list[Spec]:
+    def side_layout(self, values: Spec) -> list[Spec]:
         d = values.shape[-1]
-        return [values.each(d, d, dtype=wide), values.each(d, dtype=torch.int32), values.each(dtype=wide)]
+        return [values.wide(d, d), values.each(d, dtype=torch.int32), values.wide()]
 
-    def meeting_shape(self, x: Spec, y: Spec) -> tuple[int, int]:
-        return x.shape[-1], x.shape[-1]
+    def describe(self, task: Task, x: Tensor, y: Tensor) -> tuple[Factored, Factored]:
+        return factored(task.backend, x), factored(task.backend, y)
 
-    def describe(self, backend: Backend, x: Tensor, y: Tensor, options: Options) -> tuple[Factored, Factored]:
-        return factored(backend, x), factored(backend, y)
+    def meet(self, task: Task, x: Factored, y: Factored) -> Tensors:
+        polar = task.solve(x, y)
+        terms = alignment.Terms(x.size, y.size, polar.overlap, torch.zeros_like(x.size))
+        operands = alignment.Operands(lambda *given: given, (x.r, y.r, x.factor.rank.minimum(y.factor.rank)))
+        value = alignment.distance(task.backend, terms, polar, (x.values, y.values), operands)
+        return value, polar.p.to(value.dtype)
 
-    def slopes(
-        self,
-        backend: Backend,
-        upstream: Tensor,
-        x: Any,
-        y: Any,
-        meeting: Any,
-        needs: Sequence[bool],
-        options: Options,
-    ) -> list[Tensor]:
+    def slopes(self, task: Task, upstream: Tensor, x: Any, y: Any, *kept: Tensor) -> Tensors:
         """Ra - P Rb, weighted. Summing it over the pairs first leaves one solve per matrix.
 
         One more row holds the size of the terms in each column, which their rounding is in proportion to.
         """
-        p, slopes = self.turn(backend, x, y, meeting), []
-        lengths = (diagonal(x.values).abs().sqrt() + diagonal(y.values).abs().sqrt()).to(x.r.dtype)
-        lengths = (lengths * upstream.abs()[..., None])[..., None, :]
-        for own, other, turn in compress(((x, y, p), (y, x, p.mT)), needs):
-            aligned = backend.matmul(turn, other.r, p.dtype)
+        (p,), slopes = kept, []
+        lengths = ((deviations(x.values) + deviations(y.values)) * upstream.abs()[..., None])[..., None, :]
+        for own, other, turn in compress(((x, y, p), (y, x, p.mT)), task.needs):
+            aligned = task.backend.matmul(turn, other.r, p.dtype)
             weight_own, weight_other = ((upstream * side.size)[..., None, None] for side in (own, other))
-            slopes.append(
-                torch.cat([(weight_own * own.r).addcmul_(weight_other, aligned, value=-1), lengths], -2)
-            )
+            rows = (weight_own * own.r).addcmul_(weight_other, aligned, value=-1)
+            slopes.append(torch.cat([rows, lengths], -2))
         return slopes
 
-    def gradients(
-        self, backend: Backend, x: Any, y: Any, slopes: list[Tensor], needs: Sequence[bool]
-    ) -> list[Tensor]:
-        sides = zip(compress((x, y), needs), slopes, strict=True)
-        return [in_blocks(functools.partial(_gradient, backend), *side, slope)[0] for side, slope in sides]
+    def gradients(self, task: Task, sides: Sequence[Factored], slopes: Tensors) -> Tensors:
+        pairs = zip(sides, slopes, strict=True)
+        return [lifted(task.backend, side, slope[..., :-1, :], slope[..., -1, :]) for side, slope in pairs]
 
 
-def _gradient(
-    backend: Backend, a: Tensor, r: Tensor, pivots: Tensor, size: Tensor, slope: Tensor
-) -> list[Tensor]:
+def lifted(backend: Backend, a: Factored, rows: Tensor, lengths: Tensor) -> Tensor:
+    """The symmetric Z with R Z = `rows` and no null-null block, for the factor R of A at its true size.
+
+    The rounding in each column of `rows` is in proportion to its entry of `lengths`.
+    """
+
     def on_the_range(sizes: Tensor, w: Tensor, r: Tensor, rank: Tensor) -> list[Tensor]:
-        basis = resolved_polar(backend, r, rank, FAINTEST**0.5)
-        projector = backend.matmul(basis.mT, basis, w.dtype)
-        w = backend.matmul(projector, w, w.dtype)
-        inside = backend.matmul(w, projector, w.dtype)
+        projector = range_projector(backend, r, rank)
+        w = product(backend, projector, w)
+        inside = product(backend, w, projector)
         return [graded_symmetric_part(inside, sizes) + 2 * symmetric_part(w - inside)]
 
-    factor = Factor(r, pivots)
-    w = backend.solve(factor, slope[..., :-1, :].contiguous()).mul_(reciprocal_or_zero(size)[..., None, None])
-    # The error of W[i, j] is that of the slope's column j over the size of variable i.
-    sizes, rank = diagonal(a).abs().sqrt() * slope[..., -1, :], factor.rank
-    (z,) = backend.amend(
-        rank < a.shape[-1], [graded_symmetric_part(w, sizes)], on_the_range, sizes, w, r, rank
-    )
-    return [z.to(a.dtype).contiguous()]
+    def lift(rows: Tensor, lengths: Tensor, *fields: Tensor) -> list[Tensor]:
+        a = Factored(*fields)
+        w = backend.solve(a.factor, rows).mul_(reciprocal_or_zero(a.size)[..., None, None])
+        # The error of W[i, j] is that of column j of the rows over the size of variable i.
+        sizes, rank = deviations(a.values) * lengths, a.factor.rank
+        found = [graded_symmetric_part(w, sizes)]
+        (z,) = backend.amend(rank < w.shape[-1], found, on_the_range, sizes, w, a.r, rank)
+        return [z.to(a.values.dtype).contiguous()]
+
+    return blockwise(lift, a.size.shape, 4 * rows.shape[-1] ** 2, (rows, lengths, *a))[0]
 
 
-def _rank(a: Factored, b: Factored) -> Tensor:
-    return a.factor.rank.minimum(b.factor.rank)
+def range_projector(backend: Backend, r: Tensor, rank: Tensor) -> Tensor:
+    basis = backend.resolved_polar(r, rank, FAINTEST**0.5)
+    return product(backend, basis.mT, basis)
 
 
-class Iterated(CovarianceRoute):
-    name, Meeting = "covariance", Turn
-
-    def turn(self, backend: Backend, a: Factored, b: Factored, meeting: Turn) -> Tensor:
-        return meeting.p
-
-    def meet(self, backend: Backend, x: Factored, y: Factored, options: Options) -> tuple[Tensor, Turn]:
-        dtype, rank = x.values.dtype, _rank(x, y)
-        if backend.is_rational:
-            p, overlap = backend.meet(x.factor, y.factor, measuring(dtype, FAINTEST), options.keeps)
-        else:
-            p, overlap = align(backend, x.r, y.r, rank)
-        terms = gap.Terms(x.size, y.size, overlap, torch.zeros_like(x.size))
-        trust, operands = (
-            gap.trust_of(dtype, p.dtype, not backend.is_rational),
-            functools.partial(residual_operands, backend),
-        )
-        value = gap.distance(backend, terms, trust, (x.values, y.values), operands, x.r, y.r, rank, p)
-        return value, Turn(p.to(dtype))
-
-
-class Spectral(CovarianceRoute):
-    """The value from singular values alone. Only a gradient or a small distance pays for P."""
-
-    name, Meeting = "covariance_spectral", Nothing
-    has_shortcut = False
-
-    def meet(self, backend: Backend, x: Factored, y: Factored, options: Options) -> tuple[Tensor, Nothing]:
-        def operands(ra: Tensor, rb: Tensor, rank: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-            return ra, rb, align(backend, ra, rb, rank)[0]
-
-        overlap = nuclear_norms(backend, x.factor, y.factor, x.size, y.size, x.values.dtype)
-        terms = gap.Terms(x.size, y.size, overlap, torch.zeros_like(x.size))
-        trust = gap.trust_of(x.values.dtype, overlap.dtype, is_iterated=False)
-        value = gap.distance(backend, terms, trust, (x.values, y.values), operands, x.r, y.r, _rank(x, y))
-        return value, Nothing()
-
-
-ITERATED, SPECTRAL = Iterated(), Spectral()
+COVARIANCES = Covariances()

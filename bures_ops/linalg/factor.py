@@ -12,43 +12,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ..backends.formulas import frobenius, reciprocal_or_zero
 from ..backends.interruptible import interruptible
-from ..backends.operands import Cutoff, Factor, wide_dtype
-from ..backends.plans import NEGATIVE, RankRule
+from ..backends.operands import Factor
 from ..backends.reference import Backend
-from ..backends.scaling import frobenius
-from .polar import resolved_polar
-from .symmetric import diagonal, symmetric_part
-
-# A matrix whose skew part is a larger share of its norm gives NaN.
-SKEW = 1e-4
-# A variance below this share of the largest counts as zero.
-FAINTEST = 1e-32
-# Balancing stops this far short of unit diagonal, so that size and not rounding picks among equal pivots.
-LIFT = 1e-8
-# Variances within this ratio need no grading.
-EVEN = {torch.float32: 256, torch.float64: 2e4}
-
-
-def noise_level(dtype: torch.dtype, d: int) -> float:
-    """In a singular matrix, pivots below this share of their diagonal entry are the input's own rounding."""
-    return 4e-6 if dtype == torch.float32 else max(d, 48) * 2e-16
-
-
-def definite_margin(dtype: torch.dtype, d: int, inverse: bool) -> float:
-    """At unit diagonal, rounding alone does not lift every eigenvalue of a singular matrix above this.
-
-    The smallest matrices have few entries to round. An inverse magnifies a mistake, so it takes no risk.
-    """
-    if dtype == torch.float64:
-        return 8 * torch.finfo(dtype).eps
-    return (4 if inverse else min(max(d - 2, 1), 4)) * torch.finfo(dtype).eps
-
-
-def rank_rule(dtype: torch.dtype, d: int, inverse: bool = False) -> RankRule:
-    return RankRule(
-        noise_level(dtype, d), definite_margin(dtype, d, inverse), FAINTEST, LIFT, SKEW, EVEN[dtype]
-    )
+from ..tolerances import NEGATIVE, SIGN_FLOOR, SKEW, STRAY, Cutoff, RankRule, rank_rule
+from .symmetric import deviations, diagonal, identity, outer, product, symmetric_part
 
 
 def shortest_row(r: Tensor) -> Tensor:
@@ -57,73 +26,98 @@ def shortest_row(r: Tensor) -> Tensor:
     return torch.where(lengths > 0, lengths, lengths[..., :1]).amin(-1)
 
 
-def factor_matrix(backend: Backend, a: Tensor, inverse: bool = False) -> tuple[Factor, Tensor]:
+def span(r: Tensor) -> Tensor:
+    """About the ratio of a graded factor's least and largest singular values."""
+    return shortest_row(r) * reciprocal_or_zero(torch.linalg.vector_norm(r[..., 0, :], dim=-1))
+
+
+def factor_matrix(backend: Backend, a: Tensor, rule: RankRule | None = None) -> tuple[Factor, Tensor]:
     """A graded R with R^T R = A up to the detected rank, and whether A is definite but for zero rows.
 
     R is NaN where A is not near a symmetric positive semi-definite matrix.
     """
-    d = a.shape[-1]
-    level, margin = noise_level(a.dtype, d), definite_margin(a.dtype, d, inverse)
-    r, pivots = backend.checked_cholesky(a, Cutoff(level, FAINTEST / LIFT), LIFT, SKEW)
-    variances = diagonal(a)
-    # The last pivot is at most about d times the least eigenvalue.
-    definite = (r[..., -1, :].square() / (4 * d * margin) > variances.abs()).any(-1)
+    rule, variances = rule or rank_rule(a.dtype, a.shape[-1]), diagonal(a)
+    r, pivots = backend.checked_cholesky(
+        a, Cutoff(rule.level, rule.faintest / rule.lift), rule.lift, rule.skew
+    )
+    definite = (r[..., -1, :].square() / rule.plain_pivot > variances.abs()).any(-1)
     least, largest = variances.aminmax(dim=-1)
-    doubtful = (least < largest / EVEN[a.dtype]) | ~definite
-    look_again = functools.partial(_look_again, backend, level, margin)
+    doubtful = (least < largest / rule.even) | ~definite
+    look_again = functools.partial(_look_again, backend, rule)
     r, pivots, definite = backend.amend(doubtful, (r, pivots, definite), look_again, a, r, pivots, definite)
     return Factor(r, pivots), definite
 
 
-def _look_again(
-    backend: Backend, level: float, margin: float, a: Tensor, r: Tensor, pivots: Tensor, definite: Tensor
-) -> Sequence[Tensor]:
-    wide, refused, variances = r.dtype, r[..., 0, 0].isnan(), diagonal(a).to(r.dtype)
-    largest = variances.amax(-1, keepdim=True)
-    is_live = variances > FAINTEST * largest
+def inverse_of(backend: Backend, factor: Factor) -> Tensor:
+    return backend.solve(factor, identity(factor.r).expand_as(factor.r).contiguous())
 
-    def test(a: Tensor, is_live: Tensor) -> list[Tensor]:
+
+def stays_definite(a: Tensor, among: Tensor, margin: float) -> Tensor:
+    """Whether the variables `among` those of A are definite when their variances are lowered by a share."""
+    lowered = symmetric_part(a.double()).mul_(outer(among))
+    diagonal(lowered).mul_(1 - margin).add_(~among)
+    failed: Tensor = interruptible(torch.linalg.cholesky_ex, a.numel() * a.shape[-1] // 8, lowered.mT).info
+    return failed == 0
+
+
+def _look_again(
+    backend: Backend, rule: RankRule, a: Tensor, r: Tensor, pivots: Tensor, definite: Tensor
+) -> Sequence[Tensor]:
+    refused, variances = r[..., 0, 0].isnan(), diagonal(a).double()
+    largest = variances.amax(-1, keepdim=True)
+    is_live = variances > rule.faintest * largest
+
+    def test(a: Tensor, is_live: Tensor, pivots: Tensor) -> Sequence[Tensor]:
         # Noise takes either sign and a ridge only one, so this tells them apart where no pivot's size can.
-        lowered = symmetric_part(a.to(wide)).mul_(is_live[..., :, None] & is_live[..., None, :])
-        diagonal(lowered).mul_(1 - margin).add_(~is_live)
-        return [interruptible(torch.linalg.cholesky_ex, a.numel() * a.shape[-1] // 8, lowered.mT).info == 0]
+        found = [stays_definite(a, is_live, rule.sure)]
+        return (
+            found
+            if rule.sure == rule.margin
+            else backend.amend(~found[0], found, is_ridge, a, is_live, pivots)
+        )
+
+    def is_ridge(a: Tensor, is_live: Tensor, pivots: Tensor) -> list[Tensor]:
+        """One or two faint eigenvalues may all be positive by chance. Two variables fewer would lose them."""
+        is_early = torch.arange(a.shape[-1], device=a.device) < is_live.sum(-1, keepdim=True) - 2
+        others = Factor(a, pivots.masked_fill(~is_early, -1)).is_pivot
+        has_few = (others.sum(-1) == is_early.sum(-1)) & stays_definite(a, others, rule.sure)
+        return [~has_few & stays_definite(a, is_live, rule.margin)]
 
     def regrade(a: Tensor, r: Tensor, pivots: Tensor, definite: Tensor, rank: Tensor) -> Sequence[Tensor]:
         beyond = torch.arange(a.shape[-1], device=a.device) >= rank[..., None]
         r, pivots = r * ~beyond[..., None], pivots.masked_fill(beyond, -1)
         cleaned = torch.where(
-            definite[..., None, None], symmetric_part(a.to(wide)), backend.matmul(r.mT, r, wide)
+            definite[..., None, None], symmetric_part(a.double()), product(backend, r.mT, r)
         )
-        # What remains is float64's rounding, and a definite matrix has no pivot below its margin.
-        graded = backend.cholesky(cleaned, Cutoff(min(1e-11, margin / 2), FAINTEST))
+        graded = backend.cholesky(cleaned, Cutoff(rule.regraded, rule.faintest))
         agrees = (graded.rank == rank)[..., None]
         return torch.where(agrees[..., None], graded.r, r), torch.where(agrees, graded.pivots, pivots)
 
-    live, found = is_live.sum(-1), Factor(r, pivots).rank
+    live, count = is_live.sum(-1), Factor(r, pivots).rank
     # A variable that is no pivot, and that the pivots explain to within the margin, settles it.
-    explained = is_live & (r.square().sum(-2) > (1 - margin / 2) * variances)
-    (definite,) = backend.amend(
-        ~definite & ~refused & (explained.sum(-1) <= found), [definite], test, a, is_live
-    )
-    rank = torch.where(definite, live, found.minimum(live - 1))
-    uneven = (is_live & (variances < largest / EVEN[a.dtype])).any(-1)
-    graded = backend.amend(
-        (uneven | (found != rank)) & ~refused, (r, pivots), regrade, a, r, pivots, definite, rank
-    )
-    return *backend.amend(refused, graded, functools.partial(_nearest, backend, level), a), definite
+    explained = is_live & (r.square().sum(-2) > (1 - rule.margin / 2) * variances)
+    unsettled = ~definite & ~refused & (explained.sum(-1) <= count)
+    (definite,) = backend.amend(unsettled, [definite], test, a, is_live, pivots)
+    rank = torch.where(definite, live, count.minimum(live - 1))
+    uneven = (is_live & (variances < largest / rule.even)).any(-1)
+    is_rough = (uneven | (count != rank)) & ~refused
+    graded = backend.amend(is_rough, (r, pivots), regrade, a, r, pivots, definite, rank)
+    found = Factor(*backend.amend(refused, graded, functools.partial(_nearest, backend, rule), a))
+    # Rounding in a large dependent variable would tie it to small ones, and tilt the range towards them.
+    noise = STRAY[a.dtype] * deviations(a) * ~found.is_pivot
+    return found.r.masked_fill(found.r.abs() < noise[..., None, :], 0), found.pivots, definite
 
 
-def _nearest(backend: Backend, level: float, a: Tensor) -> Factor:
+def _nearest(backend: Backend, rule: RankRule, a: Tensor) -> Factor:
     """The factor of the nearest semi-definite matrix, (A + sign(A) A) / 2, or NaN if that is not near."""
-    a = a.to(wide_dtype(a.device))
+    a = a.double()
     symmetric, norm = symmetric_part(a), frobenius(a)
-    rank = a.new_full(a.shape[:-2], a.shape[-1])
-    sign = resolved_polar(backend, symmetric, rank, 1e-10)
-    nearest = symmetric_part(symmetric + backend.matmul(sign, symmetric, a.dtype)) / 2
+    sign = backend.resolved_polar(symmetric, a.new_full(a.shape[:-2], a.shape[-1]), SIGN_FLOOR)
+    nearest = symmetric_part(symmetric + product(backend, sign, symmetric)) / 2
     skew, negative = frobenius(a - symmetric) / norm, frobenius(symmetric - nearest) / norm
     if backend.can_look(a):
         _warn(skew, negative)
-    r, pivots = backend.cholesky(nearest, Cutoff(level, 1e-10))
+    r, pivots = backend.cholesky(nearest, Cutoff(rule.level, SIGN_FLOOR))
     return Factor(torch.where((skew <= SKEW) & (negative <= NEGATIVE), r, torch.nan), pivots)
 
 

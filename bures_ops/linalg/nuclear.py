@@ -6,28 +6,29 @@ import torch
 from torch import Tensor
 
 from ..backends.interruptible import interruptible
-from ..backends.operands import Factor
+from ..backends.operands import Polar
 from ..backends.reference import Backend
-from .aims import ROOT_ERROR, VALUE_ERROR
-from .gap import TRUST
-
-# What the eigensolver itself may add to an eigenvalue, relative to the largest.
-SOLVER_NOISE = 8 * torch.finfo(torch.float64).eps
+from ..tolerances import EIGENSOLVER_NOISE, NEAR, ROOT_BOUND_SPAN, ROOT_ERROR, VALUE_ERROR
+from .covariance import Factored
+from .route import Task
 
 
-def nuclear_norms(backend: Backend, x: Factor, y: Factor, a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
-    """|M|_* for M = Rx Ry^T, as accurately as a^2 + b^2 - 2 a b |M|_* needs it for input of `dtype`."""
+def by_eigenvalues(task: Task, x: Factored, y: Factored) -> Polar | None:
+    """|M|_* for M = Rx Ry^T, as accurately as the distance needs it. It hands on a call that needs P."""
+    if task.options.keeps:
+        return None
+    backend, a, b = task.backend, x.size, y.size
     weights = (2 * a * b / (a * a + b * b)).nan_to_num(0).flatten().tolist()
 
-    def live_rows(factor: Factor) -> list[Tensor]:
-        stack, ranks = factor.r.reshape(-1, *factor.r.shape[-2:]), factor.rank.flatten().tolist()
+    def live_rows(side: Factored) -> list[Tensor]:
+        stack, ranks = side.r.reshape(-1, *side.r.shape[-2:]), side.factor.rank.flatten().tolist()
         return [r[: max(rank, 1)] for r, rank in zip(stack, ranks, strict=True)]
 
     norms = [
-        _nuclear_norm(backend, backend.matmul(rx, ry.mT, a.dtype), weight, dtype)
+        _nuclear_norm(backend, backend.matmul(rx, ry.mT, a.dtype), weight, x.values.dtype)
         for rx, ry, weight in zip(live_rows(x), live_rows(y), weights, strict=True)
     ]
-    return a.new_tensor(norms).view(a.shape)
+    return Polar(a.new_empty(*a.shape, 0, 0), a.new_tensor(norms).view(a.shape), is_iterated=False)
 
 
 def _nuclear_norm(backend: Backend, m: Tensor, weight: float, dtype: torch.dtype) -> float:
@@ -41,12 +42,12 @@ def _nuclear_norm(backend: Backend, m: Tensor, weight: float, dtype: torch.dtype
     (rows, columns), m = m.shape, m / peak
     short, work = m if rows <= columns else m.mT, rows * columns * min(rows, columns)
     squares = interruptible(torch.linalg.eigvalsh, work, backend.matmul(short, short.mT, m.dtype))
-    noise = SOLVER_NOISE * squares[-1]
+    noise = EIGENSOLVER_NOISE * squares[-1]
     squares = squares.clamp_min(0)
     total = float(squares.sqrt().sum())
     share, allowed = 1 - weight * peak * total, VALUE_ERROR[dtype]
     # A small distance is taken from its residual, and a root is held to its bound up to a condition of 1e6.
-    if share >= TRUST[m.dtype].near / 2 and not (rows == columns and squares[0] < 1e-13 * squares[-1]):
+    if share >= NEAR / 2 and not (rows == columns and squares[0] < ROOT_BOUND_SPAN * squares[-1]):
         allowed = min(allowed, 2 * ROOT_ERROR[dtype] * math.sqrt(share))
 
     def suffices(noise: Tensor) -> bool:

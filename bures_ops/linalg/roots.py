@@ -8,29 +8,37 @@ is G[i, j] times
                    range-range                range-null             null-null
     root           1 / (si + sj)              1 / si                 0
     inverse root   -1 / (si sj (si + sj))     1 / (si (si^2 - l))    0
+
+Cutting a singular matrix's eigenvalues at a share of the largest can lose whole variables in small units.
+Such a matrix is cut at unit diagonal: with D its deviations and K = D^-1 (D^-1 A D^-1)^(-1/2), the result
+is the root of K K^T. That W is symmetric, and W A W is a projector.
 """
 
+from abc import abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..backends.operands import Cutoff, Factor, wide_dtype
-from ..backends.plans import Problem, RootTerms
+from ..backends.formulas import frobenius, inner, reciprocal_or_zero
+from ..backends.operands import Factor
+from ..backends.plans import Problem
 from ..backends.reference import Backend
-from ..backends.scaling import frobenius, reciprocal_or_zero
-from .factor import FAINTEST, factor_matrix, noise_level, rank_rule, shortest_row
-from .polar import iteration_dtype, resolved_polar
-from .route import Route, Spec
-from .schedule import USUAL_FLOOR, deepest_sylvester_schedule, sylvester_schedule
-from .symmetric import diagonal, graded_symmetric_part, identity, sandwich, symmetric_part
-
-SMALLEST_RTOL = 1e-18
-# Nearer to float64's rounding, an eigenvalue of a singular matrix has under three digits.
-SMALLEST_DEFAULT_RTOL = 1e-13
-# About the relative error of an inverse root that is taken from a singular matrix's factor.
-LEFT_OUT = {torch.float32: 2e-4, torch.float64: 1e-10}
+from ..backends.schedule import USUAL_FLOOR, deepest_sylvester_schedule, sylvester_schedule
+from ..tolerances import CUT_FLOOR, F64, FAINTEST, LEAST_SLACK, LIKE_UNITS, Cutoff, cuts, rank_rule, reach
+from .factor import factor_matrix, shortest_row, stays_definite
+from .route import Route, Spec, Task, Tensors
+from .symmetric import (
+    deviations,
+    diagonal,
+    graded_symmetric_part,
+    identity,
+    outer,
+    product,
+    sandwich,
+    symmetric_part,
+)
 
 
 class Options(NamedTuple):
@@ -39,211 +47,236 @@ class Options(NamedTuple):
     keeps: bool = True
 
 
-class RootState(NamedTuple):
-    root: Tensor
-    projector: Tensor
-    least: Tensor  # about the least non-zero eigenvalue of the root
-
-
-class InverseState(NamedTuple):
-    inverse: Tensor
-    filled: Tensor  # the root, with its null space filled
-    least: Tensor
-    projector: Tensor  # wide
-    threshold: Tensor  # wide; it lies between the eigenvalues of A that are dropped and those that are kept
-
-
-def _cuts(dtype: torch.dtype, wide: torch.dtype, d: int, rtol: float | None) -> tuple[float, float]:
-    """`cut_share` for a definite matrix, and for a singular one."""
-    if rtol is None:
-        return 0, max(noise_level(dtype, d), SMALLEST_DEFAULT_RTOL)
-    return max(rtol, SMALLEST_RTOL), max(rtol, noise_level(wide, d))
-
-
-def cut_share(a: Tensor, definite: Tensor, rtol: float | None) -> Tensor:
-    """The share of the largest eigenvalue up to which the inverse root drops them; 0 drops only zero rows."""
-    wide = wide_dtype(a.device)
-    if_definite, if_singular = _cuts(a.dtype, wide, a.shape[-1], rtol)
-    return torch.full_like(definite, if_singular, dtype=wide).masked_fill_(definite, if_definite)
-
-
 class RootRoute(Route):
     inputs = ("a",)
-    inverse: bool
 
     def problem(self, inputs: Sequence[Spec], options: Options) -> Problem:
-        ((shape, dtype),) = inputs
-        terms = RootTerms(
-            self.inverse, *_cuts(dtype, torch.float64, shape[-1], options.rtol), LEFT_OUT[dtype]
-        )
-        return Problem("roots", (shape,), dtype, rank_rule(dtype, shape[-1], self.inverse), root=terms)
+        ((shape, dtype),), inverse = inputs, isinstance(self, InverseRoute)
+        limits = reach(dtype, shape[-1], inverse, options.rtol)
+        rule = rank_rule(dtype, shape[-1], inverse, options.rtol)
+        return Problem("roots", (shape,), dtype, rule, reach=limits)
 
 
-def root_of(backend: Backend, a: Tensor, factor: Factor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """S and P, in `dtype`."""
-    r = factor.r.to(dtype)
-    p = resolved_polar(backend, r, factor.rank, FAINTEST**0.5)
-    return graded_symmetric_part(backend.matmul(p.mT, r, dtype), diagonal(a)), p
-
-
-def inverse_root_of(
-    backend: Backend, a: Tensor, factor: Factor, share: Tensor, dtype: torch.dtype
-) -> InverseState:
-    """The roots are iterated in `dtype`, and returned wide."""
-    wide = factor.r.dtype
-
-    def cut(a: Tensor, share: Tensor, nan_if_refused: Tensor) -> Sequence[Tensor]:
-        # A truncated factor would move the input's rounding into the small eigenvalues, so A itself is cut.
-        a = symmetric_part(a.to(wide)) + nan_if_refused[..., None, None]
-        largest = _largest_eigenvalue(backend, a)
-        threshold = torch.where(largest > 0, share[..., None, None] * largest, 1)
-        sign = resolved_polar(
-            backend, a - threshold * identity(a), torch.full_like(share, a.shape[-1]), 1e-20
-        )
-        projector = symmetric_part(sign + identity(a)) / 2
-        for _ in range(2):  # rounding turns the sign a little among eigenvalues near the threshold
-            projector = sandwich(backend, projector, 3 * identity(a) - 2 * projector)
-        filled = sandwich(backend, projector, a) + largest * _null_projector(backend, projector)
-        r, pivots = backend.cholesky(filled, Cutoff(0, FAINTEST))
-        return r + nan_if_refused[..., None, None], pivots, projector, threshold[..., 0, 0]
-
-    def project(inverse: Tensor, projector: Tensor) -> list[Tensor]:
-        return [sandwich(backend, projector, inverse)]
-
-    is_cut, live = share > 0, factor.r.any(-2).to(wide)
-    uncut = (*factor, live.diag_embed(), share)
-    r, pivots, projector, threshold = backend.amend(is_cut, uncut, cut, a, share, 0 * factor.r[..., 0, 0])
-    factor = Factor(r, pivots)
-    root, p = root_of(backend, a, factor, dtype)
-    inverse = graded_symmetric_part(backend.solve(factor, p), diagonal(a))
-    (inverse,) = backend.amend(is_cut, [inverse], project, inverse, projector)
-    least = reciprocal_or_zero(frobenius(inverse))[..., 0, 0]
-    filled = root.to(wide) + (least[..., None] * ~r.any(-2)).diag_embed()
-    return InverseState(inverse, filled, least, projector, threshold.maximum(least.square() / 2))
+def root_of(backend: Backend, r: Tensor, rank: Tensor) -> tuple[Tensor, Tensor]:
+    """S and P, for an R whose rows or columns are graded."""
+    p = backend.resolved_polar(r, rank, FAINTEST**0.5)
+    return graded_symmetric_part(product(backend, p.mT, r), r.square().sum(-2)), p
 
 
 class Root(RootRoute):
-    name, inverse, state = "root", False, RootState._fields[1:]
+    name, operator, is_own_adjoint = "root", "sqrtm", True
+    state = ("root", "projector", "least")  # the last is about the least non-zero eigenvalue of the root
 
-    def layout(self, inputs: Sequence[Spec], wide: torch.dtype, options: Options) -> list[Spec]:
-        (a,) = inputs
-        return [a, a, a.each()]
+    def layout(self, inputs: Sequence[Spec], options: Options) -> list[Spec]:
+        (a,), d = inputs, inputs[0].shape[-1]
+        return [a, a.wide(d, d), a.wide(d, d), a.wide()]
 
-    def forward(self, backend: Backend, inputs: Sequence[Tensor], options: Options) -> list[Tensor]:
-        (a,) = inputs
+    def forward(self, task: Task, inputs: Tensors) -> Tensors:
+        backend, (a,) = task.backend, inputs
         factor, _ = factor_matrix(backend, a)
-        root, p = root_of(backend, a, factor, iteration_dtype(backend, a.dtype, factor.r.dtype))
-        state = RootState(root, backend.matmul(p.mT, p, p.dtype), shortest_row(factor.r))
-        return [t.to(a.dtype).contiguous() for t in state]
+        root, p = root_of(backend, factor.r, factor.rank)
+        return root.to(a.dtype, copy=True), root, product(backend, p.mT, p), shortest_row(factor.r)
 
-    def backward(
-        self,
-        backend: Backend,
-        upstream: Tensor,
-        inputs: Sequence[Tensor],
-        state: Sequence[Tensor],
-        needs: Sequence[bool],
-        options: Options,
-    ) -> list[Tensor]:
-        root, projector, least = RootState(*state)
-        g, dtype = symmetric_part(upstream), root.dtype
-
-        def fill(root: Tensor, projector: Tensor) -> list[Tensor]:
-            return [root + frobenius(root) / root.shape[-1] * _null_projector(backend, projector)]
-
-        def solve(filled: Tensor, sources: Tensor, least: Tensor) -> list[Tensor]:
-            return [_sylvester(backend, filled, sources, least)]
-
-        def across(z: Tensor, g: Tensor, inverse: Tensor, projector: Tensor) -> list[Tensor]:
-            inverse = sandwich(backend, projector, inverse)
-            cross = backend.matmul(inverse, g - backend.matmul(g, projector, dtype), dtype)
-            return [sandwich(backend, projector, z) + (cross + cross.mT)]
-
-        singular = diagonal(projector).sum(-1) < root.shape[-1] - 0.5
-        (filled,) = backend.amend(singular, [root], fill, root, projector)
-        # Only a singular root needs its inverse. As one more problem of the same solve it adds no launch.
-        wanted = torch.stack([torch.ones_like(singular), singular])
-        sources = torch.stack([g, projector + projector.mT])
-        filled, least = torch.stack([filled, filled]), torch.stack([least, least])
-        z, inverse = backend.amend(wanted, [sources], solve, filled, sources, least)[0]
-        return [backend.amend(singular, [z], across, z, g, inverse, projector)[0].clone()]
+    def backward(self, task: Task, upstream: Tensor, inputs: Tensors, state: Tensors) -> Tensors:
+        g = symmetric_part(upstream.double())
+        return [_root_slope(task.backend, upstream.dtype, g, *state).to(upstream.dtype, copy=True)]
 
 
-class InverseRoot(RootRoute):
-    name, inverse, state = "inverse_root", True, InverseState._fields[1:]
+def _root_slope(
+    backend: Backend, dtype: torch.dtype, g: Tensor, root: Tensor, projector: Tensor, least: Tensor
+) -> Tensor:
+    def fill(root: Tensor, projector: Tensor) -> list[Tensor]:
+        return [root + frobenius(root) / root.shape[-1] * _null_projector(backend, projector)]
 
-    def layout(self, inputs: Sequence[Spec], wide: torch.dtype, options: Options) -> list[Spec]:
-        (a,) = inputs
-        return [a, a, a.each(), a._replace(dtype=wide), a.each(dtype=wide)]
+    def solve(filled: Tensor, sources: Tensor, least: Tensor) -> list[Tensor]:
+        return [_sylvester(backend, dtype, filled, sources, least)]
 
-    def forward(self, backend: Backend, inputs: Sequence[Tensor], options: Options) -> list[Tensor]:
-        (a,) = inputs
-        factor, definite = factor_matrix(backend, a, inverse=True)
-        dtype = iteration_dtype(backend, a.dtype, factor.r.dtype)
-        found = inverse_root_of(backend, a, factor, cut_share(a, definite, options.rtol), dtype)
+    def across(z: Tensor, g: Tensor, inverse: Tensor, projector: Tensor) -> list[Tensor]:
+        cross = product(backend, sandwich(backend, projector, inverse), g - product(backend, g, projector))
+        return [sandwich(backend, projector, z) + (cross + cross.mT)]
+
+    singular = _rank_of(projector) < root.shape[-1]
+    (filled,) = backend.amend(singular, [root], fill, root, projector)
+    # Only a singular root needs its inverse. As one more problem of the same solve it adds no launch.
+    wanted = torch.stack([torch.ones_like(singular), singular])
+    sources = torch.stack([g, projector + projector.mT])
+    filled, least = torch.stack([filled, filled]), torch.stack([least, least])
+    z, inverse = backend.amend(wanted, [sources], solve, filled, sources, least)[0]
+    return backend.amend(singular, [z], across, z, g, inverse, projector)[0]
+
+
+class Cut(NamedTuple):
+    """The pseudo-inverse root of A, in float64."""
+
+    inverse: Tensor
+    rank: Tensor
+    threshold: Tensor  # it lies between the eigenvalues of A that are dropped and those that are kept
+
+
+class InverseRoute(RootRoute):
+    """It picks the units in which A is cut. A subclass does the cutting, and adds its own state."""
+
+    operator = "inv_sqrtm"
+    state: tuple[str, ...] = ("units", *Cut._fields)
+
+    @abstractmethod
+    def cut(self, backend: Backend, a: Tensor, factor: Factor, share: Tensor) -> Tensors:
+        """A `Cut`, then its own state. A `share` of 0 drops only zero rows; any other needs no factor."""
+
+    @abstractmethod
+    def slope(
+        self, backend: Backend, dtype: torch.dtype, g: Tensor, a: Tensor, cut: Cut, state: Tensors
+    ) -> Tensor:
+        """The gradient of <G, cut.inverse>, for a symmetric G."""
+
+    def layout(self, inputs: Sequence[Spec], options: Options) -> list[Spec]:
+        (a,), d = inputs, inputs[0].shape[-1]
+        return [a, a.wide(d), a.wide(d, d), a.wide(), a.wide()]
+
+    def forward(self, task: Task, inputs: Tensors) -> Tensors:
+        def whiten(inverse: Tensor, units: Tensor, rank: Tensor) -> list[Tensor]:
+            return [root_of(backend, inverse / units[..., None, :], rank)[0]]
+
+        backend, (a,), rtol = task.backend, inputs, task.options.rtol
+        factor, definite = factor_matrix(backend, a, rank_rule(a.dtype, a.shape[-1], True, rtol))
+        if_definite, if_singular = cuts(a.dtype, a.shape[-1], rtol)
+        share = torch.full_like(definite, if_singular, dtype=F64).masked_fill_(definite, if_definite)
+        units = _units(backend, a, factor, ~definite & (rtol is None), if_singular)
+        found = self.cut(backend, _in_units(a, units), factor, share)
+        (result,) = backend.amend((units != 1).any(-1), found[:1], whiten, found[0], units, found[1])
+        return [result.to(a.dtype, copy=True).contiguous(), units, *(t.contiguous() for t in found)]
+
+    def backward(self, task: Task, upstream: Tensor, inputs: Tensors, state: Tensors) -> Tensors:
+        def through_root(g: Tensor, inverse: Tensor, units: Tensor, rank: Tensor) -> list[Tensor]:
+            """The gradients for the inverse root, and for the logarithms of the variances."""
+            k = inverse / units[..., None, :]
+            root, p = root_of(backend, k, rank)
+            least = reciprocal_or_zero(units.amax(-1) * units.shape[-1] ** 0.5)
+            for_square = _root_slope(backend, F64, g, root, product(backend, p.mT, p), least)
+            half = product(backend, k, for_square).div_(units[..., None, :])
+            return [half + half.mT, -(inverse * half).sum(-2)]
+
+        def through_units(z: Tensor, a: Tensor, units: Tensor, for_logarithms: Tensor) -> list[Tensor]:
+            moved = z + (for_logarithms - (a * z).sum(-1)).mul_(diagonal(a)).diag_embed()
+            return [moved / outer(units)]
+
+        backend, units, cut, g = task.backend, state[0], Cut(*state[1:4]), symmetric_part(upstream.double())
+        a, is_scaled = _in_units(inputs[0], units), (units != 1).any(-1)
+        g, for_logarithms = backend.amend(
+            is_scaled, [g, units], through_root, g, cut.inverse, units, cut.rank
+        )
+        z = self.slope(backend, upstream.dtype, g, a, cut, state[4:])
         return [
-            *(t.to(a.dtype).contiguous() for t in found[:3]),
-            found.projector.contiguous(),
-            found.threshold,
+            backend.amend(is_scaled, [z], through_units, z, a, units, for_logarithms)[0].to(upstream.dtype)
         ]
 
-    def backward(
-        self,
-        backend: Backend,
-        upstream: Tensor,
-        inputs: Sequence[Tensor],
-        state: Sequence[Tensor],
-        needs: Sequence[bool],
-        options: Options,
-    ) -> list[Tensor]:
-        inverse, filled, least, projector, threshold = InverseState(*state)
-        g, wide = symmetric_part(upstream), projector.dtype
 
-        def across(
-            z: Tensor, g: Tensor, a: Tensor, inverse: Tensor, projector: Tensor, t: Tensor
-        ) -> list[Tensor]:
+def _units(backend: Backend, a: Tensor, factor: Factor, is_singular: Tensor, share: float) -> Tensor:
+    """A's deviations if cutting A itself would drop more than the factor has, and otherwise ones."""
+
+    def checked(r: Tensor, pivots: Tensor, own: Tensor) -> list[Tensor]:
+        gram = product(backend, r, r.mT)  # definite, with A's eigenvalues
+        diagonal(gram).sub_(share * _largest_eigenvalue(backend, gram, squarings=2)[..., 0])
+        return [torch.where(stays_definite(gram, pivots >= 0, 0)[..., None], 1, own)]
+
+    own, is_live = deviations(a), factor.r.any(-2)
+    largest = own.amax(-1, keepdim=True)
+    own = torch.where(is_live, own, largest)
+    is_mixed = is_singular & (LIKE_UNITS * own.square() < largest.square()).any(-1)
+    return backend.amend(is_mixed, [torch.ones_like(own)], checked, *factor, own)[0]
+
+
+def _in_units(a: Tensor, units: Tensor) -> Tensor:
+    return symmetric_part(a.double()).div_(outer(units))
+
+
+class InverseRoot(InverseRoute):
+    name = "inverse_root"
+    # The first is the root, with its null space filled.
+    state = (*InverseRoute.state, "filled", "least", "projector")
+
+    def layout(self, inputs: Sequence[Spec], options: Options) -> list[Spec]:
+        *_, matrix, number, _ = common = super().layout(inputs, options)
+        return [*common, matrix, number, matrix]
+
+    def cut(self, backend: Backend, a: Tensor, factor: Factor, share: Tensor) -> Tensors:
+        def by_sign(a: Tensor, share: Tensor, nan_if_refused: Tensor) -> Tensors:
+            # A truncated factor would move rounding into the small eigenvalues, so A itself is cut.
+            a, d = a + nan_if_refused[..., None, None], torch.full_like(share, a.shape[-1])
+            largest = _largest_eigenvalue(backend, a, squarings=8)
+            threshold = torch.where(largest > 0, share[..., None, None] * largest, 1)
+            sign = backend.resolved_polar(a - threshold * identity(a), d, CUT_FLOOR)
+            projector = symmetric_part(sign + identity(a)) / 2
+            for _ in range(2):  # rounding turns the sign a little among eigenvalues near the threshold
+                projector = sandwich(backend, projector, 3 * identity(a) - 2 * projector)
+            filled = sandwich(backend, projector, a) + largest * _null_projector(backend, projector)
+            r, pivots = backend.cholesky(filled, Cutoff(0, FAINTEST))
+            return r + nan_if_refused[..., None, None], pivots, projector, threshold[..., 0, 0]
+
+        def project(inverse: Tensor, projector: Tensor) -> list[Tensor]:
+            return [sandwich(backend, projector, inverse)]
+
+        is_cut, uncut = share > 0, (*factor, factor.r.any(-2).double().diag_embed(), share)
+        r, pivots, projector, threshold = backend.amend(
+            is_cut, uncut, by_sign, a, share, 0 * factor.r[..., 0, 0]
+        )
+        factor = Factor(r, pivots)
+        root, p = root_of(backend, r, factor.rank)
+        inverse = graded_symmetric_part(backend.solve(factor, p), diagonal(a))
+        (inverse,) = backend.amend(is_cut, [inverse], project, inverse, projector)
+        least = reciprocal_or_zero(frobenius(inverse))[..., 0, 0]
+        filled = root + (least[..., None] * ~r.any(-2)).diag_embed()
+        found = Cut(inverse, _rank_of(projector), threshold.maximum(least.square() / 2))
+        return *found, filled, least, projector
+
+    def slope(
+        self, backend: Backend, dtype: torch.dtype, g: Tensor, a: Tensor, cut: Cut, state: Tensors
+    ) -> Tensor:
+        def across(z: Tensor, g: Tensor, a: Tensor, projector: Tensor, inverse: Tensor, t: Tensor) -> Tensors:
             # si^2 - l is the sum of their distances from the threshold, so this too is a Sylvester equation.
-            null = identity(a) - projector
-            shifted = symmetric_part(a.to(wide)) - t[..., None, None] * identity(a)
-            distances = symmetric_part(backend.matmul(projector - null, shifted, wide))
-            source = backend.matmul(inverse.to(wide), backend.matmul(g.to(wide), null, wide), wide)
-            cross = backend.sylvester(distances, 2 * symmetric_part(source), deepest_sylvester_schedule())
-            cross = backend.matmul(projector, backend.matmul(cross, null, wide), wide)
-            return [z + (cross + cross.mT).to(z.dtype)]
+            null, shifted = identity(a) - projector, a - t[..., None, None] * identity(a)
+            distances = symmetric_part(product(backend, projector - null, shifted))
+            source = 2 * symmetric_part(product(backend, inverse, g, null))
+            cross = backend.sylvester(distances, source, deepest_sylvester_schedule())
+            cross = product(backend, projector, cross, null)
+            return [z + (cross + cross.mT)]
 
-        z = _sylvester(backend, filled, -sandwich(backend, inverse, g), least)
-        singular = diagonal(projector).sum(-1) < z.shape[-1] - 0.5
-        return [
-            backend.amend(singular, [z], across, z, g, inputs[0], inverse, projector, threshold)[
-                0
-            ].contiguous()
-        ]
+        (filled, least, projector), (inverse, rank, threshold) = state, cut
+        z = _sylvester(backend, dtype, filled, -sandwich(backend, inverse, g), least)
+        return backend.amend(rank < z.shape[-1], [z], across, z, g, a, projector, inverse, threshold)[0]
+
+
+def _rank_of(projector: Tensor) -> Tensor:
+    return diagonal(projector).sum(-1).round()
 
 
 def _null_projector(backend: Backend, projector: Tensor) -> Tensor:
     """I - Pi, squared so that its rounding on the range is too small to swamp a thin direction."""
     null = identity(projector) - projector
-    return symmetric_part(backend.matmul(null, null, null.dtype))
+    return symmetric_part(product(backend, null, null))
 
 
-def _sylvester(backend: Backend, s: Tensor, g: Tensor, least: Tensor) -> Tensor:
-    """Z with S Z + Z S = G. Where `least` may lie below the usual schedule, a wide and longer one runs."""
+def _sylvester(backend: Backend, dtype: torch.dtype, s: Tensor, g: Tensor, least: Tensor) -> Tensor:
+    """Z with S Z + Z S = G, solved in `dtype` unless `least` may lie below that dtype's schedule."""
 
     def deeply(s: Tensor, g: Tensor) -> list[Tensor]:
-        wide = wide_dtype(s.device)
-        return [backend.sylvester(s.to(wide), g.to(wide), deepest_sylvester_schedule()).to(s.dtype)]
+        return [backend.sylvester(s, g, deepest_sylvester_schedule())]
 
-    thin = least < 30 * USUAL_FLOOR[s.dtype] * diagonal(s).sum(-1)
-    return backend.amend(thin, [backend.sylvester(s, g, sylvester_schedule(s.dtype))], deeply, s, g)[0]
+    def usually(s: Tensor, g: Tensor) -> list[Tensor]:
+        return [backend.sylvester(s.to(dtype), g.to(dtype), sylvester_schedule(dtype)).double()]
+
+    thin = least < LEAST_SLACK * USUAL_FLOOR[dtype] * diagonal(s).sum(-1)
+    return backend.amend(thin, backend.amend(~thin, [g], usually, s, g), deeply, s, g)[0]
 
 
-def _largest_eigenvalue(backend: Backend, a: Tensor) -> Tensor:
+def _largest_eigenvalue(backend: Backend, a: Tensor, squarings: int) -> Tensor:
+    """A mean of the eigenvalues, weighted by a power. After 8 squarings it is within 1% of the largest."""
     size = frobenius(a)
     power = a = a * reciprocal_or_zero(size)
-    for _ in range(8):  # A^512 weights the mean below so that it is within 1% of the largest eigenvalue
-        power = backend.matmul(power, power, a.dtype)
+    for _ in range(squarings):
+        power = product(backend, power, power)
         power = power * reciprocal_or_zero(frobenius(power))
-    return size * (backend.matmul(a, power, a.dtype) * power).sum((-2, -1), keepdim=True)
+    return size * inner(product(backend, a, power), power)[..., None, None]
 
 
 ROOT, INVERSE_ROOT = Root(), InverseRoot()

@@ -1,14 +1,16 @@
-"""A route is one way to compute an operator and its first derivative. It owns the state between the two."""
+"""A route computes an operator and its first derivative with the solvers that it is handed."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..backends.plans import Problem
+from ..backends.plans import Plan, Problem
 from ..backends.reference import Backend
+
+Tensors = Sequence[Tensor]
 
 
 class Spec(NamedTuple):
@@ -21,43 +23,63 @@ class Spec(NamedTuple):
         """For a stack of matrices: a tensor that holds `shape` for each of them."""
         return Spec((*self.shape[:-2], *shape), dtype or self.dtype)
 
+    def wide(self, *shape: int) -> "Spec":
+        return self.each(*shape, dtype=torch.float64)
+
+
+def specs_of(tensors: Tensors) -> list[Spec]:
+    return [Spec(t.shape, t.dtype) for t in tensors]
+
+
+class Task(NamedTuple):
+    """How one call is to be computed. `selection/solvers.py` decides it."""
+
+    backend: Backend
+    options: Any
+    kernel: str | None = None  # the backend's kernel that is offered the whole call first
+    solvers: Sequence[Callable[..., Any]] = ()  # those that follow it, in order
+    needs: Sequence[bool] = (True, True)  # which gradients are wanted
+
+    def plan(self, problem: Problem) -> Plan | None:
+        return None if self.kernel is None else self.backend.plan(self.kernel, problem)
+
+    def solve(self, *problem: Any) -> Any:
+        """The answer of the first solver that gives one. The last always does."""
+        return next(found for solver in self.solvers if (found := solver(self, *problem)) is not None)
+
+    def keeping(self, keeps: bool) -> "Task":
+        return self._replace(options=self.options._replace(keeps=keeps))
+
 
 class Route(ABC):
     """Inputs are stacks of matrices of one dtype and one number of dimensions. No tensor is empty."""
 
     name: str
+    operator: str  # whose list of solvers it takes
     inputs: tuple[str, ...]
     state: tuple[str, ...]
-    # Whether `backward` is handed the result too, in front of the state.
-    needs_result = True
-    # Whether a backend may take it over, given its `problem`.
-    has_shortcut = True
+    # If neither holds, forward mode takes the operator's definition.
+    gives_numbers, is_own_adjoint = False, False
+    # Whether forward, and backward, always wait for a GPU.
+    waits = (False, False)
 
     @abstractmethod
-    def layout(self, inputs: Sequence[Spec], wide: torch.dtype, options: Any) -> list[Spec]:
+    def layout(self, inputs: Sequence[Spec], options: Any) -> list[Spec]:
         """The result, then the state."""
 
     @abstractmethod
-    def forward(self, backend: Backend, inputs: Sequence[Tensor], options: Any) -> list[Tensor]:
+    def forward(self, task: Task, inputs: Tensors) -> Tensors:
         """The result, then the state."""
 
     @abstractmethod
-    def backward(
-        self,
-        backend: Backend,
-        upstream: Tensor,
-        inputs: Sequence[Tensor],
-        state: Sequence[Tensor],
-        needs: Sequence[bool],
-        options: Any,
-    ) -> list[Tensor]:
-        """The gradients that `needs` asks for, in order."""
+    def backward(self, task: Task, upstream: Tensor, inputs: Tensors, state: Tensors) -> Tensors:
+        """The gradients that the task needs, in order."""
 
     def problem(self, inputs: Sequence[Spec], options: Any) -> Problem:
-        """The call as a backend needs to see it, to take it over."""
-        raise NotImplementedError(f"{self.name} has no shortcut")
+        """The call as a backend's kernel needs to see it."""
+        raise NotImplementedError(f"no kernel takes {self.name}")
 
-    def planned(self, backend: Backend, inputs: Sequence[Spec], wide: torch.dtype, options: Any) -> "Route":
+    def planned(self, task: Task, inputs: Sequence[Spec]) -> "Route":
         """The route that runs such calls, with whatever can be worked out before their numbers are known."""
         return self
 
@@ -65,14 +87,12 @@ class Route(ABC):
         """The option `keeps`, given whether a gradient is `wanted`."""
         return True
 
-    def fitting(self, inputs: Sequence[Spec], wide: torch.dtype) -> list[Spec]:
+    def fitting(self, inputs: Sequence[Spec]) -> list[Spec]:
         """What the inputs must be, if the first is taken as given."""
-        return [inputs[0].each(inputs[0].shape[-1], inputs[0].shape[-1])]
+        d = inputs[0].shape[-1]
+        return [spec.each(d, d, dtype=inputs[0].dtype) for spec in inputs]
 
-    def with_gradients(
-        self, backend: Backend, options: Any, upstream: Tensor, *inputs: Tensor
-    ) -> list[Tensor]:
+    def with_gradients(self, task: Task, upstream: Tensor, *inputs: Tensor) -> list[Tensor]:
         """The result and every gradient, without autograd."""
-        outputs = self.forward(backend, inputs, options)
-        state = outputs if self.needs_result else outputs[1:]
-        return [outputs[0], *self.backward(backend, upstream, inputs, state, [True] * len(inputs), options)]
+        outputs = self.forward(task, inputs)
+        return [outputs[0], *self.backward(task, upstream, inputs, outputs[1:])]

@@ -12,32 +12,36 @@ The training loss stops at a fixed floor. A call that `measures` goes on until t
 
 import functools
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import compress
 from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
+from ..backends.formulas import mean_less
 from ..backends.interruptible import qr
-from ..backends.operands import Aim, Batch, Cutoff, Factor, Preparation
+from ..backends.operands import Batch, Factor, Polar, Preparation
 from ..backends.plans import Problem, RowTerms
 from ..backends.reference import Backend
-from . import gap
-from .aims import LOSS, measuring
-from .alignment import Turn, align, residual_operands
-from .factor import FAINTEST, rank_rule
+from ..backends.schedule import polar_schedule
+from ..tolerances import (
+    F32,
+    F64,
+    FAINTEST,
+    KERNEL_FLOOR,
+    LANE_MARGIN,
+    LEAST_PIVOT,
+    LOSS,
+    QR_NOISE,
+    Aim,
+    measuring,
+    rank_rule,
+    rows_cutoff,
+)
+from . import alignment
 from .pairs import PairRoute, are_matched
-from .polar import resolved_polar, shortened_polar
-from .route import Spec
-from .schedule import polar_schedule
-
-# X Y^T is not graded, so below this share of its norm it holds only float64's rounding.
-KERNEL_FLOOR = 1e-14
-# A covariance serves float64 rows while its pivots keep this share of their variances. Others need a QR.
-LEAST_PIVOT = {torch.float32: 0, torch.float64: 1e-12}
-# The same for a backend that tests a tiny covariance for definiteness, and does not pivot.
-LANE_MARGIN = {torch.float32: 1e-11, torch.float64: 1e-8}
+from .route import Spec, Task, Tensors
 
 
 class Options(NamedTuple):
@@ -48,6 +52,7 @@ class Options(NamedTuple):
     covariance: str
     measures: bool
     means: bool  # add the squared distance between the column means
+    features: bool = False  # the feature expression, and not the kernel one
 
 
 class Statistics(NamedTuple):
@@ -76,20 +81,14 @@ class QrSide(NamedTuple):
     rank: Tensor
 
 
-class TurnAndCross(NamedTuple):
-    p: Tensor
-    m: Tensor
-
-
 def preparations(n: int, m: int, options: Options) -> tuple[Preparation, Preparation]:
     if options.covariance == "sum":
         weight_x, weight_y = (m / n) ** 0.5, (n / m) ** 0.5
     else:
         lost = options.covariance == "unbiased"
         weight_x, weight_y = 1 / (n - lost), 1 / (m - lost)
-    return Preparation(options.center, options.eps, weight_x), Preparation(
-        options.center, options.eps, weight_y
-    )
+    center, eps = options.center, options.eps
+    return Preparation(center, eps, weight_x), Preparation(center, eps, weight_y)
 
 
 _known_preparations = functools.lru_cache(maxsize=256)(preparations)
@@ -100,281 +99,206 @@ def _batches(x: Any, y: Any, options: Options) -> tuple[Batch, Batch]:
     return Batch(x.values, x.mean, x.norms, x.trace, how_x), Batch(y.values, y.mean, y.norms, y.trace, how_y)
 
 
+def _aim(dtype: torch.dtype, options: Options) -> Aim:
+    return (
+        measuring(dtype, FAINTEST if options.features else KERNEL_FLOOR) if options.measures else LOSS[dtype]
+    )
+
+
+def _between_means(x: Any, y: Any) -> Tensor:
+    gap: Tensor = x.mean - y.mean
+    return gap + (mean_less(x.values, x.mean) - mean_less(y.values, y.mean)) if x.values.dtype == F64 else gap
+
+
+def by_fixed_schedule(task: Task, route: "RowsRoute", x: Any, y: Any) -> Tensors:
+    """The training loss by the same Newton-Schulz steps whatever the data, so that nothing is ever read."""
+    m = route.cross(task, x, y, x.values.dtype)
+    p = task.backend.polar(m, polar_schedule(m.dtype, min(m.shape[-2:])))
+    return task.backend.combine(*_batches(x, y, task.options), p, m), p, m
+
+
+def by_polar_factor(task: Task, route: "RowsRoute", x: Any, y: Any) -> Tensors:
+    def operands(*fields: Tensor) -> Tensors:
+        return route.operands(task, route.Side(*fields[: len(x)]), route.Side(*fields[len(x) :]))
+
+    options, dtype = task.options, x.values.dtype
+    (first, second), aim = _batches(x, y, options), _aim(dtype, options)
+    polar, *more = route.turn(task, x, y, aim)
+    shift = _between_means(x, y).square().sum(-1) if options.means else torch.zeros_like(x.trace)
+    terms = alignment.Terms(first.size, second.size, polar.overlap, shift)
+    if options.measures:
+        longest_sum = max(*x.values.shape[-2:], y.values.shape[-2])
+        lazily = alignment.Operands(operands, (*x, *y), aim.floor, longest_sum)
+        value = alignment.distance(task.backend, terms, polar, (x.values, y.values), lazily)
+    else:
+        value = terms.short_form
+    return [t.to(dtype) for t in (value, polar.p, *more)]
+
+
 class RowsRoute(PairRoute):
+    """Its solvers take the route and two sides, and give the distance, P and, if they made it, M."""
+
+    operator = "distance"
+
     @abstractmethod
-    def sides(self, backend: Backend, x: Batch, y: Batch, options: Options) -> tuple[Any, Any]:
+    def sides(self, task: Task, x: Batch, y: Batch) -> tuple[Any, Any]:
         """Both sides, from batches with the same leading dimensions."""
 
     @abstractmethod
-    def spread_slopes(
-        self,
-        backend: Backend,
-        upstream: Tensor,
-        x: Any,
-        y: Any,
-        meeting: Any,
-        needs: Sequence[bool],
-        options: Options,
-    ) -> list[Tensor]:
+    def rank(self, task: Task, side: Any) -> Tensor: ...
+
+    @abstractmethod
+    def spread_slopes(self, task: Task, upstream: Tensor, x: Any, y: Any, *kept: Tensor) -> list[Tensor]:
         """`slopes`, without those of the means."""
+
+    def operands(self, task: Task, x: Any, y: Any) -> Tensors:
+        """The X and Y of M = X Y^T, and the most rank that M can have."""
+        return x.r, y.r, self.rank(task, x).minimum(self.rank(task, y))
+
+    def cross(self, task: Task, x: Any, y: Any, dtype: torch.dtype) -> Tensor:
+        return task.backend.matmul(x.r, y.r.mT, dtype)
+
+    def turn(self, task: Task, x: Any, y: Any, aim: Aim) -> tuple[Polar, Tensor] | tuple[Polar]:
+        m, rank = self.cross(task, x, y, F64), self.rank(task, x).minimum(self.rank(task, y))
+        return task.backend.turn(m, rank, aim, task.options.keeps), m
 
     def problem(self, inputs: Sequence[Spec], options: Options) -> Problem:
         (x, dtype), (y, _) = inputs
-        features, least_pivot = isinstance(self, FeatureRoute), LEAST_PIVOT[dtype]
-        how, cutoff = preparations(x[-2], y[-2], options), _cutoff(x[-1], dtype, options)
-        rule = rank_rule(torch.float64, x[-1])._replace(margin=LANE_MARGIN[dtype])
-        aim = _aim(dtype, FAINTEST if features else KERNEL_FLOOR, options)
-        terms = RowTerms(features, how, options.means, cutoff, least_pivot)
-        return Problem("rows", (x, y), dtype, rule, aim, rows=terms)
+        how, cutoff = preparations(x[-2], y[-2], options), rows_cutoff(dtype, x[-1], options.measures)
+        rule = rank_rule(F64, x[-1])._replace(margin=LANE_MARGIN[dtype])
+        terms = RowTerms(options.features, how, options.means, cutoff, LEAST_PIVOT[dtype])
+        return Problem("rows", (x, y), dtype, rule, _aim(dtype, options), rows=terms)
 
-    def side_layout(self, values: Spec, wide: torch.dtype) -> list[Spec]:
+    def fitting(self, inputs: Sequence[Spec]) -> list[Spec]:
+        x, y = inputs
+        return [x, Spec((*y.shape[:-1], x.shape[-1]), x.dtype)]
+
+    def side_layout(self, values: Spec) -> list[Spec]:
         n, d = values.shape[-2:]
-        return [values.each(*shape, dtype=wide) for shape in ((d,), (n,), ())]
+        return [values.wide(d), values.wide(n), values.wide()]
 
-    def describe(self, backend: Backend, x: Tensor, y: Tensor, options: Options) -> tuple[Any, Any]:
-        how = _known_preparations(x.shape[-2], y.shape[-2], options)
+    def describe(self, task: Task, x: Tensor, y: Tensor) -> tuple[Any, Any]:
+        how, prepare = _known_preparations(x.shape[-2], y.shape[-2], task.options), task.backend.prepare
         if are_matched(x, y):
-            return self.sides(backend, *backend.prepare(x, y, *how), options)
+            return self.sides(task, *prepare(x, y, *how))
         # Kernels take both sides in one launch, so each gets one of its own rows as a partner.
-        first = self.sides(backend, *backend.prepare(x, x[..., :1, :].contiguous(), *how), options)[0]
-        return first, self.sides(backend, *backend.prepare(y[..., :1, :].contiguous(), y, *how), options)[1]
+        first = self.sides(task, *prepare(x, x[..., :1, :].contiguous(), *how))[0]
+        return first, self.sides(task, *prepare(y[..., :1, :].contiguous(), y, *how))[1]
 
-    def slopes(
-        self,
-        backend: Backend,
-        upstream: Tensor,
-        x: Any,
-        y: Any,
-        meeting: Any,
-        needs: Sequence[bool],
-        options: Options,
-    ) -> list[Tensor]:
-        slopes = self.spread_slopes(backend, upstream, x, y, meeting, needs, options)
-        if options.means:
-            for slope, (own, other) in zip(slopes, compress(((x, y), (y, x)), needs), strict=True):
+    def meet(self, task: Task, x: Any, y: Any) -> Tensors:
+        found: Tensors = task.solve(self, x, y)[: 1 + len(self.kept)]
+        return found
+
+    def slopes(self, task: Task, upstream: Tensor, x: Any, y: Any, *kept: Tensor) -> Tensors:
+        slopes = self.spread_slopes(task, upstream, x, y, *kept)
+        if task.options.means:
+            for slope, (own, other) in zip(slopes, compress(((x, y), (y, x)), task.needs), strict=True):
                 pull = (own.mean - other.mean) * upstream[..., None] * (2 / slope.shape[-2])
                 slope += pull[..., None, :].to(slope.dtype)
         return slopes
 
 
-def _aim(dtype: torch.dtype, floor: float, options: Options) -> Aim:
-    return measuring(dtype, floor) if options.measures else LOSS[dtype]
-
-
-def _cutoff(d: int, dtype: torch.dtype, options: Options) -> Cutoff:
-    """For the float64 covariance of rows of `dtype`."""
-    if dtype == torch.float64:
-        return Cutoff(1e-15, FAINTEST)
-    # Dropping a share s of a trace moves the distance by at most sqrt(s) of the traces: 2e-6 here.
-    return Cutoff(1e-13, FAINTEST) if options.measures else Cutoff(1e-15, 4e-12 / d)
-
-
-def _distance(
-    backend: Backend,
-    x: Batch,
-    y: Batch,
-    overlap: Tensor,
-    options: Options,
-    operands: Callable[..., tuple[Tensor, Tensor, Tensor]],
-    *sources: Tensor,
-) -> Tensor:
-    shift = (x.mean - y.mean).square().sum(-1) if options.means else torch.zeros_like(x.trace)
-    terms, dtype = gap.Terms(x.size, y.size, overlap, shift), x.values.dtype
-    if not options.measures:
-        return terms.short_form.to(dtype)
-    longest_sum = max(*x.values.shape[-2:], y.values.shape[-2])
-    trust = gap.trust_of(dtype, overlap.dtype, not backend.is_rational, longest_sum)
-    return gap.distance(backend, terms, trust, (x.values, y.values), operands, *sources)
-
-
 class Kernel(RowsRoute):
-    Side, Meeting = Statistics, TurnAndCross
+    name, Side, kept = "kernel", Statistics, ("p", "m")
 
-    def __init__(self, name: str, polar: Callable[[Backend, Tensor, Tensor, float], Tensor]) -> None:
-        super().__init__()
-        self.name, self.polar = name, polar
-
-    def meeting_shape(self, x: Spec, y: Spec) -> tuple[int, int]:
+    def kept_shape(self, x: Spec, y: Spec) -> tuple[int, int]:
         return x.shape[-2], y.shape[-2]
 
-    def sides(self, backend: Backend, x: Batch, y: Batch, options: Options) -> tuple[Statistics, Statistics]:
+    def sides(self, task: Task, x: Batch, y: Batch) -> tuple[Statistics, Statistics]:
         return Statistics(*x[:4]), Statistics(*y[:4])
 
-    def meet(self, backend: Backend, x: Any, y: Any, options: Options) -> tuple[Tensor, TurnAndCross]:
-        x, y = _batches(x, y, options)
-        dtype = x.values.dtype
-        k = min(x.norms.shape[-1], y.norms.shape[-1])
-        if not (options.measures or backend.is_rational):
-            value, p, m = backend.kernel_loss(x, y, polar_schedule(dtype, k))
-            return value, TurnAndCross(p, m)
-        m = backend.cross(x, y, x.trace.dtype if options.measures else dtype)
-        rank = min(k - options.center, x.values.shape[-1])
+    def rank(self, task: Task, side: Statistics) -> Tensor:
+        n, d = side.values.shape[-2:]
+        return torch.full_like(side.trace, min(n - task.options.center, d))
 
-        def iterated(m: Tensor) -> Tensor:
-            return self.polar(backend, m, m.new_full(m.shape[:-2], rank), KERNEL_FLOOR)
+    def operands(self, task: Task, x: Any, y: Any) -> Tensors:
+        rows = map(task.backend.unit_rows, _batches(x, y, task.options))
+        return *rows, self.rank(task, x).minimum(self.rank(task, y))
 
-        def operands(p: Tensor, m: Tensor, *fields: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-            first, second = _batches(Statistics(*fields[:4]), Statistics(*fields[4:]), options)
-            return (
-                backend.unit_rows(first),
-                backend.unit_rows(second),
-                iterated(m) if backend.is_rational else p,
-            )
+    def cross(self, task: Task, x: Any, y: Any, dtype: torch.dtype) -> Tensor:
+        """The training loss needs no more digits than its input has."""
+        m = task.backend.cross(
+            *_batches(x, y, task.options), dtype if task.options.measures else x.values.dtype
+        )
+        return m if m.dtype is dtype else m.to(dtype)
 
-        if backend.is_rational:
-            p, overlap = backend.turn(m, rank, _aim(dtype, KERNEL_FLOOR, options), options.keeps)
-        else:
-            overlap = gap.overlap(p := iterated(m), m)
-        value = _distance(backend, x, y, overlap, options, operands, p, m, *x[:4], *y[:4])
-        return value, TurnAndCross(p.to(dtype), m.to(dtype))
-
-    def spread_slopes(
-        self,
-        backend: Backend,
-        upstream: Tensor,
-        x: Any,
-        y: Any,
-        meeting: Any,
-        needs: Sequence[bool],
-        options: Options,
-    ) -> list[Tensor]:
-        return backend.kernel_gradients(*_batches(x, y, options), meeting.p, meeting.m, upstream, needs)
+    def spread_slopes(self, task: Task, upstream: Tensor, x: Any, y: Any, *kept: Tensor) -> list[Tensor]:
+        return task.backend.kernel_gradients(
+            *_batches(x, y, task.options), kept[0], kept[1], upstream, task.needs
+        )
 
 
-class FeatureRoute(RowsRoute):
-    Meeting = Turn
-
-    @abstractmethod
-    def rank(self, side: Any) -> Tensor: ...
-
-    @abstractmethod
-    def turn(self, backend: Backend, x: Any, y: Any, aim: Aim, keeps: bool) -> tuple[Tensor, Tensor]:
-        """`Backend.turn` of Rx Ry^T."""
-
-    def meet(self, backend: Backend, x: Any, y: Any, options: Options) -> tuple[Tensor, Turn]:
-        batches, dtype = _batches(x, y, options), x.values.dtype
-        if not (options.measures or backend.is_rational):
-            m = backend.matmul(x.r, y.r.mT, dtype)
-            value, p = backend.loss(*batches, m, polar_schedule(dtype, min(m.shape[-2:])))
-            return value, Turn(p)
-        rank = self.rank(x).minimum(self.rank(y))
-        if backend.is_rational:
-            p, overlap = self.turn(backend, x, y, _aim(dtype, FAINTEST, options), options.keeps)
-        else:
-            p, overlap = align(backend, x.r, y.r, rank)
-        operands = functools.partial(residual_operands, backend)
-        value = _distance(backend, *batches, overlap, options, operands, x.r, y.r, rank, p)
-        return value, Turn(p.to(dtype))
-
-
-class Cholesky(FeatureRoute):
+class Cholesky(RowsRoute):
     """For float32 input. A covariance squares the condition number, so it needs twice the input's digits."""
 
     name, Side = "cholesky", CholeskySide
 
-    def fitting(self, inputs: Sequence[Spec], wide: torch.dtype) -> list[Spec]:
-        return [spec._replace(dtype=torch.float32) for spec in super().fitting(inputs, wide)]
+    def fitting(self, inputs: Sequence[Spec]) -> list[Spec]:
+        return [spec._replace(dtype=F32) for spec in super().fitting(inputs)]
 
-    def side_layout(self, values: Spec, wide: torch.dtype) -> list[Spec]:
+    def side_layout(self, values: Spec) -> list[Spec]:
         d = values.shape[-1]
-        return [
-            *super().side_layout(values, wide),
-            values.each(d, d, dtype=wide),
-            values.each(d, dtype=torch.int32),
-        ]
+        return [*super().side_layout(values), values.wide(d, d), values.each(d, dtype=torch.int32)]
 
-    def meeting_shape(self, x: Spec, y: Spec) -> tuple[int, int]:
-        return x.shape[-1], x.shape[-1]
-
-    def rank(self, side: CholeskySide) -> Tensor:
-        return Factor(side.r, side.pivots).rank
-
-    def turn(self, backend: Backend, x: Any, y: Any, aim: Aim, keeps: bool) -> tuple[Tensor, Tensor]:
-        return backend.meet(Factor(x.r, x.pivots), Factor(y.r, y.pivots), aim, keeps)
-
-    def sides(
-        self, backend: Backend, x: Batch, y: Batch, options: Options
-    ) -> tuple[CholeskySide, CholeskySide]:
-        factor_x, factor_y = backend.factor(x, y, _cutoff(x.values.shape[-1], x.values.dtype, options))
+    def sides(self, task: Task, x: Batch, y: Batch) -> tuple[CholeskySide, CholeskySide]:
+        cutoff = rows_cutoff(x.values.dtype, x.values.shape[-1], task.options.measures)
+        factor_x, factor_y = task.backend.factor(x, y, cutoff)
         return CholeskySide(*x[:4], *factor_x), CholeskySide(*y[:4], *factor_y)
 
-    def spread_slopes(
-        self,
-        backend: Backend,
-        upstream: Tensor,
-        x: Any,
-        y: Any,
-        meeting: Any,
-        needs: Sequence[bool],
-        options: Options,
-    ) -> list[Tensor]:
-        factors = Factor(x.r, x.pivots), Factor(y.r, y.pivots)
-        return backend.feature_gradients(*_batches(x, y, options), meeting.p, factors, upstream, needs)
+    def rank(self, task: Task, side: CholeskySide) -> Tensor:
+        return Factor(side.r, side.pivots).rank
+
+    def turn(self, task: Task, x: Any, y: Any, aim: Aim) -> tuple[Polar]:
+        return (task.backend.meet(Factor(x.r, x.pivots), Factor(y.r, y.pivots), aim, task.options.keeps),)
+
+    def spread_slopes(self, task: Task, upstream: Tensor, x: Any, y: Any, *kept: Tensor) -> list[Tensor]:
+        batches, factors = _batches(x, y, task.options), (Factor(x.r, x.pivots), Factor(y.r, y.pivots))
+        return task.backend.feature_gradients(*batches, kept[0], factors, upstream, task.needs)
+
+
+class Qr(RowsRoute):
+    """For float64 input, whose covariance would have too few digits."""
+
+    name, Side = "qr", QrSide
+
+    def fitting(self, inputs: Sequence[Spec]) -> list[Spec]:
+        return [spec._replace(dtype=F64) for spec in super().fitting(inputs)]
+
+    def side_layout(self, values: Spec) -> list[Spec]:
+        (n, d), k = values.shape[-2:], _short_side(values)
+        own = values.each(k, d), values.each(n, k), values.each(dtype=torch.int64)
+        return [*super().side_layout(values), *own]
+
+    def kept_shape(self, x: Spec, y: Spec) -> tuple[int, int]:
+        return _short_side(x), _short_side(y)
+
+    def sides(self, task: Task, x: Batch, y: Batch) -> tuple[QrSide, QrSide]:
+        return _by_qr(task.backend, x), _by_qr(task.backend, y)
+
+    def rank(self, task: Task, side: QrSide) -> Tensor:
+        return side.rank
+
+    def spread_slopes(self, task: Task, upstream: Tensor, x: Any, y: Any, *kept: Tensor) -> list[Tensor]:
+        backend, (p,), (batch_x, batch_y) = task.backend, kept, _batches(x, y, task.options)
+        sides = ((batch_x, batch_y, x.q, p, y.r), (batch_y, batch_x, y.q, p.mT, x.r))
+        return [
+            backend.pull_back(own, other, backend.matmul(q, backend.matmul(turn, r, F64), F64), upstream)
+            for own, other, q, turn, r in compress(sides, task.needs)
+        ]
 
 
 def _short_side(spec: Spec) -> int:
     return cast(int, torch.sym_min(*spec.shape[-2:]))
 
 
-class Qr(FeatureRoute):
-    """For input that is already as wide as the device computes."""
-
-    name, Side = "qr", QrSide
-
-    def fitting(self, inputs: Sequence[Spec], wide: torch.dtype) -> list[Spec]:
-        return [spec._replace(dtype=wide) for spec in super().fitting(inputs, wide)]
-
-    def side_layout(self, values: Spec, wide: torch.dtype) -> list[Spec]:
-        n, d = values.shape[-2:]
-        k = _short_side(values)
-        return [
-            *super().side_layout(values, wide),
-            values.each(k, d),
-            values.each(n, k),
-            values.each(dtype=torch.int64),
-        ]
-
-    def meeting_shape(self, x: Spec, y: Spec) -> tuple[int, int]:
-        return _short_side(x), _short_side(y)
-
-    def rank(self, side: QrSide) -> Tensor:
-        return side.rank
-
-    def turn(self, backend: Backend, x: Any, y: Any, aim: Aim, keeps: bool) -> tuple[Tensor, Tensor]:
-        rank = int(x.rank.minimum(y.rank).max())
-        return backend.turn(backend.matmul(x.r, y.r.mT, x.r.dtype), rank, aim, keeps)
-
-    def sides(self, backend: Backend, x: Batch, y: Batch, options: Options) -> tuple[QrSide, QrSide]:
-        return self._side(backend, x), self._side(backend, y)
-
-    def _side(self, backend: Backend, x: Batch) -> QrSide:
-        rows = backend.unit_rows(x)
-        # Householder keeps each column's own accuracy, and taking the longest first grades R.
-        lengths, order = torch.linalg.vector_norm(rows, dim=-2, keepdim=True).sort(
-            dim=-1, descending=True, stable=True
-        )
-        rows = rows.gather(-1, order.expand_as(rows))
-        q, r = qr(rows)
-        rank = (r.abs() > 1e-14 * lengths).any(-1).sum(-1)
-        return QrSide(*x[:4], r.new_empty(r.shape).scatter_(-1, order.expand_as(r), r), q.contiguous(), rank)
-
-    def spread_slopes(
-        self,
-        backend: Backend,
-        upstream: Tensor,
-        x: Any,
-        y: Any,
-        meeting: Any,
-        needs: Sequence[bool],
-        options: Options,
-    ) -> list[Tensor]:
-        batch_x, batch_y = _batches(x, y, options)
-        sides = ((batch_x, batch_y, x.q, meeting.p, y.r), (batch_y, batch_x, y.q, meeting.p.mT, x.r))
-        return [
-            backend.pull_back(own, other, backend.matmul(q, backend.matmul(p, r, p.dtype), p.dtype), upstream)
-            for own, other, q, p, r in compress(sides, needs)
-        ]
+def _by_qr(backend: Backend, x: Batch) -> QrSide:
+    rows = backend.unit_rows(x)
+    # Householder keeps each column's own accuracy, and taking the longest first grades R.
+    lengths = torch.linalg.vector_norm(rows, dim=-2, keepdim=True)
+    lengths, order = lengths.sort(dim=-1, descending=True, stable=True)
+    q, r = qr(rows.gather(-1, order.expand_as(rows)))
+    rank = (r.abs() > QR_NOISE * lengths).any(-1).sum(-1)
+    return QrSide(*x[:4], r.new_empty(r.shape).scatter_(-1, order.expand_as(r), r), q.contiguous(), rank)
 
 
-KERNEL, LONG_KERNEL = Kernel("kernel", resolved_polar), Kernel("long_kernel", shortened_polar)
-CHOLESKY, QR = Cholesky(), Qr()
+KERNEL, CHOLESKY, QR = Kernel(), Cholesky(), Qr()

@@ -5,63 +5,54 @@ this basis, a moving average takes a batch as a low-rank update, and only the ro
 """
 
 import functools
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..backends.operands import Cutoff, Factor
-from ..backends.plans import Problem, RootTerms
-from ..backends.reference import Backend
-from ..backends.scaling import reciprocal_or_zero
-from . import gap
-from .aims import measuring
-from .factor import FAINTEST, noise_level, rank_rule
-from .polar import resolved_polar
-from .symmetric import diagonal
+from ..backends.formulas import reciprocal_or_zero
+from ..backends.operands import Factor
+from ..tolerances import (
+    F64,
+    FAINTEST,
+    RUNNING_LEAST,
+    RUNNING_LIFT,
+    RUNNING_MISFIT,
+    Cutoff,
+    cuts,
+    measuring,
+)
+from .route import Task
+from .symmetric import diagonal, product
 
-F32, F64 = torch.float32, torch.float64
-# By the features' dtype: the share by which G's diagonal is raised, so that G is definite at any rank,
-LIFT = {F32: 1e-12, F64: 2e-14}
-# and how far F G F may be from I for an inverse root F: along the rows of W F, and in the Frobenius norm. The
-# second is mostly rounding in G's null space, which costs the gradient only float64's last digits.
-MISFIT = {F32: (1e-3, 0.5), F64: (1e-4, 5e-4)}
-# A pivoted R grades G, whose small eigenvalues then usually keep digits. They are sought down to 4^-50.
-DEEPEST, PROBES = 50, 8
+PROBES = 8
 
 
-def root_trace(
-    backend: Backend, rows: Tensor, past: Tensor, r: Tensor, dtype: torch.dtype
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The trace, its gradient and G. All are wide, and as accurate as features of `dtype` need."""
-    wide = rows.dtype
-    w = backend.matmul(rows, r.mT, wide)
-    g = backend.matmul(w.mT, w, wide).add_(past)
-    found = _by_inverse_root(backend, g, w, dtype) if backend.is_rational and g.dim() == 2 else None
-    value, turned = found or _by_factor(backend, g, w, dtype)
-    return value, backend.matmul(turned, r, wide), g
+def root_trace(task: Task, rows: Tensor, past: Tensor, r: Tensor, dtype: torch.dtype) -> list[Tensor]:
+    """The trace, its gradient and G, in float64 and as accurate as features of `dtype` need.
+
+    Its solvers take G, W and that dtype, and give Tr G^(1/2) and W G^(-1/2).
+    """
+    w = product(task.backend, rows, r.mT)
+    g = product(task.backend, w.mT, w).add_(past)
+    value, turned = task.solve(g, w, dtype)
+    return [value, product(task.backend, turned, r), g]
 
 
-def _by_inverse_root(
-    backend: Backend, g: Tensor, w: Tensor, dtype: torch.dtype
-) -> tuple[Tensor, Tensor] | None:
-    """Tr G^(1/2) and W G^(-1/2) from the backend's shortcut, taken beyond its own limits and then checked."""
-    rule, terms = rank_rule(F64, len(g))._replace(margin=0), RootTerms(True, 0, 1, 0, DEEPEST)
-    plan = backend.plan(Problem("roots", (tuple(g.shape),), F64, rule, root=terms))
-    if plan is None:
-        return None
-    variances, f = diagonal(g).clone(), torch.empty_like(g)
-    diagonal(g).mul_(1 + LIFT[dtype])
-    is_refused = plan.forward([g], f, g.new_empty(0))
+def by_inverse_root(task: Task, g: Tensor, w: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor] | None:
+    """From one inverse root of G with its diagonal raised, unless a few probes find fault with that."""
+    backend: Any = task.backend
+    variances, lift, (along, anywhere) = diagonal(g).clone(), RUNNING_LIFT[dtype], RUNNING_MISFIT[dtype]
+    diagonal(g).mul_(1 + lift)
+    f = backend.inverse_root(g, RUNNING_LEAST)
     diagonal(g).copy_(variances)
-    if is_refused:
-        return None
-    turned = backend.matmul(w, f, F64)
-    used = backend.matmul(_noise(len(w)), turned, F64)
+    turned = product(backend, w, f)
+    used = product(backend, _noise(len(w)), turned)
     probes = torch.cat([used, _noise(len(g))])
-    thin = backend.matmul(probes, f, F64)
-    spread = backend.matmul(thin, g, F64).addcmul_(thin, variances, value=LIFT[dtype])
-    on_used, on_any = (backend.matmul(spread, f, F64) - probes).view(2, -1).norm(dim=1).tolist()
-    if not (on_used <= MISFIT[dtype][0] * used.norm() and on_any <= MISFIT[dtype][1] * PROBES**0.5):
+    thin = product(backend, probes, f)
+    spread = product(backend, thin, g).addcmul_(thin, variances, value=lift)
+    on_used, on_any = (product(backend, spread, f) - probes).view(2, -1).norm(dim=1).tolist()
+    if not (on_used <= along * used.norm() and on_any <= anywhere * PROBES**0.5):
         return None
     return torch.dot(g.flatten(), f.flatten()), turned
 
@@ -71,17 +62,13 @@ def _noise(size: int) -> Tensor:
     return torch.randn(PROBES, size, dtype=F64, device="cpu", generator=torch.Generator().manual_seed(0))
 
 
-def _by_factor(backend: Backend, g: Tensor, w: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def by_polar_factor(task: Task, g: Tensor, w: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """With G = L^T L, W = Q L and P the polar factor of L, they are <P, L> and Q P."""
-    wide = g.dtype
-    factor = backend.cholesky(g, Cutoff(max(noise_level(wide, g.shape[-1]), 1e-13), FAINTEST**2))
-    size = diagonal(g).sum(-1).sqrt()
+    backend, size = task.backend, diagonal(g).sum(-1).sqrt()
+    factor = backend.cholesky(g, Cutoff(cuts(F64, g.shape[-1], None)[1], FAINTEST**2))
     unit = factor.r * reciprocal_or_zero(size)[..., None, None]
-    if backend.is_rational:
-        p, overlap = backend.turn(unit, int(factor.rank.max()), measuring(dtype, FAINTEST), True)
-    else:
-        overlap = gap.overlap(p := resolved_polar(backend, unit, factor.rank, FAINTEST), unit)
-    return size * overlap, backend.matmul(_coordinates(w, factor), p, wide)
+    polar = backend.turn(unit, factor.rank, measuring(dtype), True)
+    return size * polar.overlap, product(backend, _coordinates(w, factor), polar.p)
 
 
 def _coordinates(rows: Tensor, factor: Factor) -> Tensor:

@@ -1,5 +1,5 @@
 """Importing this package registers `torch.ops.bures`."""
 
-from . import covariance, distance, roots
+from . import copies, covariance, distance, fixed, geometry, roots
 
-__all__ = ["covariance", "distance", "roots"]
+__all__ = ["copies", "covariance", "distance", "fixed", "geometry", "roots"]

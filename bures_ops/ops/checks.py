@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 import torch
 from torch import Tensor
 
-from ..backends.scaling import frobenius
+from ..backends.formulas import frobenius
 from ..linalg.route import Spec
 from ..selection.table import TABLE
 from . import compat

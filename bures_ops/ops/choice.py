@@ -1,41 +1,34 @@
 """From a checked call to the operator that computes it, decided once for each shape and set of options."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..backends.operands import wide_dtype
 from ..linalg.route import Route, Spec
 from ..linalg.shortcut import Shortcut
+from ..selection.solvers import Call, task_for
 from ..selection.table import select
 from . import compat
 from .fused import Definition, Fused, guessed
 
-# choose(inputs, device, options, *details) -> the careful route
-Choose = Callable[..., Route]
+# choose(call, *details) -> the general route, and the options for it
+Choose = Callable[..., tuple[Route, Any]]
 Shapes = tuple[tuple[int, ...], ...]
 
-# Broadcast pairs whose copies hold up to this many elements are quicker as copies, which a shortcut can take.
-COPIED_ELEMENTS = 2**16
-
-_OPERATORS: dict[Route, tuple[Fused, Fused | None]] = {}
+_OPERATORS: dict[Route, tuple[Fused, Fused]] = {}
 
 
 def register(route: Route, options: Any, definition: Definition) -> None:
-    """Registers a careful route, and the shortcut that a backend may offer for it."""
-    careful, shortcut = Fused(route, options, definition), Shortcut(route)
-    _OPERATORS[route] = careful, None
-    if not route.has_shortcut:
-        return
+    """Registers a general route, and the same behind a backend's kernel."""
 
-    def with_careful_state(_: Any, options: Any, *inputs: Tensor) -> Tensor:
-        return definition(lambda: careful.state_of([t.detach() for t in inputs], options), options, *inputs)
+    def with_general_state(_: Any, options: Any, *inputs: Tensor) -> Tensor:
+        return definition(lambda: general.state_of([t.detach() for t in inputs], options), options, *inputs)
 
-    _OPERATORS[route] = careful, Fused(shortcut, options, with_careful_state)
+    general = Fused(route, options, definition)
+    _OPERATORS[route] = general, Fused(Shortcut(route), options, with_general_state)
 
 
 def compute(choose: Choose, inputs: Sequence[Tensor], options: Any, *details: Any) -> Tensor:
@@ -66,36 +59,23 @@ def _choice(
     *details: Any,
 ) -> tuple[Fused, Any, tuple[int, ...] | None]:
     """The operator, its options, and any leading dimensions to which the inputs are first expanded."""
-    inputs = [Spec(shape, dtype) for shape in shapes]
-    route = choose(inputs, device, options, *details)
-    careful, quick = _OPERATORS[route]
-    if quick is not None:
-        shortcut = cast(Shortcut, quick.route)
-        # A shortcut works at any size, so a traced size is judged by its example, with no guard.
-        examples = [Spec(tuple(map(compat.example_size, shape)), dtype) for shape in shapes]
-        backend = select(options.backend, device)
-        plan = shortcut.plan(backend, examples, wide_dtype(device), options._replace(keeps=False))
-        if plan is not None:
-            return (
-                quick,
-                options._replace(keeps=shortcut.keeps_state(inputs, wanted and plan.needs_state)),
-                None,
-            )
-        if is_sized and (copies := _copies(shapes)) is not None:
-            operator, told, _ = _choice(choose, copies, dtype, device, options, wanted, False, *details)
-            if isinstance(operator.route, Shortcut):
-                return operator, told, copies[0][:-2]
-    return careful, options._replace(keeps=route.keeps_state(inputs, wanted)), None
-
-
-def _copies(shapes: Shapes) -> Shapes | None:
-    """The shapes of one copy for each pair, if the pairs broadcast and are few and small."""
-    x, y = shapes[0], shapes[-1]
-    if x[:-2] == y[:-2]:
-        return None
-    pairs = torch.broadcast_shapes(x[:-2], y[:-2])
-    copies = tuple((*pairs, *shape[-2:]) for shape in shapes)
-    return copies if sum(map(math.prod, copies)) <= COPIED_ELEMENTS else None
+    backend = select(options.backend, device)
+    call = Call(backend.name, device, [Spec(shape, dtype) for shape in shapes], options)
+    route, options = choose(call, *details)
+    general, quick = _OPERATORS[route]
+    # A kernel is chosen again when it runs, so a traced size is judged by its example, with no guard.
+    examples = [Spec(tuple(map(compat.example_size, shape)), dtype) for shape in shapes]
+    tries = [(call.inputs, examples)]
+    if is_sized and call.broadcasts and call.is_cheap_to_copy:
+        pairs = torch.broadcast_shapes(*(shape[:-2] for shape in shapes))
+        copies = [Spec((*pairs, *shape[-2:]), dtype) for shape in shapes]
+        tries.append((copies, copies))
+    for inputs, sized in tries if all(0 not in spec.shape for spec in examples) else ():
+        task = task_for(route.operator, backend, device, sized, options._replace(keeps=False))
+        if (plan := task.plan(route.problem(sized, task.options))) is not None:
+            keeps = quick.route.keeps_state(inputs, wanted and plan.needs_state)
+            return quick, options._replace(keeps=keeps), None if inputs is call.inputs else pairs
+    return general, options._replace(keeps=route.keeps_state(call.inputs, wanted)), None
 
 
 known_choice = functools.lru_cache(maxsize=256)(_choice)

@@ -71,11 +71,11 @@ def is_unobserved(tensors: Sequence[Tensor]) -> bool:
     return dense.issuperset([_keys_of_tensor(t).raw_repr() for t in tensors])
 
 
-def is_intercepted(t: Tensor) -> bool:
+def is_intercepted(inputs: Sequence[Any]) -> bool:
     """Whether a subclass, a mode, a tracer or the profiler expects to see a public operator by its name."""
     return (
         torch.compiler.is_compiling()
-        or torch.overrides.has_torch_function_unary(t)
+        or torch.overrides.has_torch_function(inputs)
         or _is_tracing is None
         or _is_profiling is None
         or _is_tracing()

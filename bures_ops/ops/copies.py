@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .registration import LIBRARY
+from .registration import opaque
 
 
 def _copies(tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -24,7 +24,5 @@ def _lasting_copies(tensors: Sequence[Tensor]) -> list[Tensor]:
         return _copies(tensors)
 
 
-for _name, _tags in (("_kept", (torch.Tag.cudagraph_unsafe,)), ("_snapshot", ())):
-    LIBRARY.define(f"{_name}(Tensor[] tensors) -> Tensor[]", tags=_tags)
-    LIBRARY.impl(_name, _lasting_copies, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"bures::{_name}", _copies, lib=LIBRARY)
+opaque("_kept(Tensor[] tensors) -> Tensor[]", _lasting_copies, _copies, torch.Tag.cudagraph_unsafe)
+opaque("_snapshot(Tensor[] tensors) -> Tensor[]", _lasting_copies, _copies)

@@ -1,18 +1,17 @@
 """`torch.ops.bures.distance` and `torch.ops.bures.frechet_distance`."""
 
-import functools
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..backends.operands import Preparation, wide_dtype
+from ..backends.formulas import centred, inner, squared_distance
+from ..backends.operands import Preparation
 from ..linalg import rows
-from ..linalg.pairs import PairRoute
-from ..linalg.route import Route, Spec
-from ..selection import routes
+from ..linalg.route import Route
+from ..selection import solvers
+from ..tolerances import F64, FAINTEST, KERNEL_DERIVATIVE_FLOOR
 from . import checks
 from .choice import compute, register
 from .primitives import factor, nuclear_norm
@@ -72,40 +71,34 @@ def finished(square: Tensor, squared: bool) -> Tensor:
     return torch.where(is_zero, 0, torch.where(is_zero, 1, square).sqrt())
 
 
-def _choose(inputs: Sequence[Spec], device: torch.device, options: rows.Options, expression: str) -> Route:
-    (x, dtype), (y, _) = inputs
-    if expression == "auto" and torch.SymInt in map(type, (*x, *y)):
-        # The full count of operations would tie a compiled graph to nearly these sizes.
-        expression = "feature" if x[-1] < x[-2] and x[-1] < y[-2] else "kernel"
-    pairs = math.prod(map(max, x[:-2], y[:-2])) if expression == "auto" else 1
-    return routes.for_rows(
-        x[-2], y[-2], x[-1], dtype, device, expression, options.measures, pairs, options.backend
-    )
+def _choose(call: solvers.Call, expression: str) -> tuple[Route, rows.Options]:
+    if solvers.expression(call, expression) == "kernel":
+        return rows.KERNEL, call.options
+    return rows.QR if call.inputs[0].dtype == F64 else rows.CHOLESKY, call.options._replace(features=True)
+
+
+def between_factors(x: Tensor, y: Tensor, backend: str, floor: float = FAINTEST) -> Tensor:
+    """The squared distance between X^T X and Y^T Y, in the primitives."""
+    return squared_distance(inner(x, x) + inner(y, y), nuclear_norm(x @ y.mT, backend, floor))
 
 
 def _prepared(values: Tensor, how: Preparation) -> Tensor:
-    x = values.to(wide_dtype(values.device))
-    if how.center:
-        x = x - x[..., :1, :].detach()  # so that equal rows centre to exactly zero
-        x = x - x.mean(-2, keepdim=True)
+    x = centred(values)[0] if how.center else values.double()
     if how.eps is not None:
         squares = x.square().sum(-1, keepdim=True)
         x = x * torch.where(squares == 0, 0, squares.clamp_min(how.eps**2).rsqrt())
     return x * how.weight**0.5
 
 
-def _definition(route: PairRoute, _: Any, options: rows.Options, real: Tensor, fake: Tensor) -> Tensor:
+def definition(_: Any, options: rows.Options, real: Tensor, fake: Tensor) -> Tensor:
     x, y = map(_prepared, (real, fake), rows.preparations(real.shape[-2], fake.shape[-2], options))
-    if isinstance(route, rows.Kernel):
-        nuclear = nuclear_norm(x @ y.mT, options.backend, floor=1e-10)
-    else:
-        rx, ry = (factor(z.mT @ z, options.backend).r for z in (x, y))
-        nuclear = nuclear_norm(rx @ ry.mT, options.backend)
-    value = x.square().sum((-2, -1)) + y.square().sum((-2, -1)) - 2 * nuclear
+    if options.features:
+        x, y = (factor(z.mT @ z, options.backend).r for z in (x, y))
+    value = between_factors(x, y, options.backend, FAINTEST if options.features else KERNEL_DERIVATIVE_FLOOR)
     if options.means:
-        value = value + (real.to(x.dtype).mean(-2) - fake.to(x.dtype).mean(-2)).square().sum(-1)
+        value = value + (real.double().mean(-2) - fake.double().mean(-2)).square().sum(-1)
     return value
 
 
-for _route in (rows.KERNEL, rows.LONG_KERNEL, rows.CHOLESKY, rows.QR):
-    register(_route, rows.Options, functools.partial(_definition, _route))
+for _route in (rows.KERNEL, rows.CHOLESKY, rows.QR):
+    register(_route, rows.Options, definition)

@@ -7,35 +7,59 @@ so they can be differentiated in their turn. `publish` puts a function of operat
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from ..backends.operands import wide_dtype
 from ..backends.reference import Backend, Kernel
-from ..linalg.route import Spec
+from ..linalg.route import Spec, Tensors, specs_of
 from ..selection.table import select
 from . import checks, compat
 
 LIBRARY = torch.library.Library("bures", "DEF")
 SCHEMA_TYPES = {str: "str", bool: "bool", float: "float", float | None: "float?"}
 
-Tensors = Sequence[Tensor]
 Derivatives = Sequence[Tensor | None]
+Signature = tuple[Sequence[Spec], Sequence[Spec]]
+
+
+class Saved(NamedTuple):
+    """What a derivative rule is told of the call."""
+
+    inputs: Tensors
+    outputs: Tensors
+    options: Any
+    needs: Sequence[bool] = ()  # which inputs want a gradient
 
 
 def publish(schema: str) -> Callable[[compat.Function], compat.Function]:
     """Decorates a function of operators, which becomes the public operator with this schema."""
 
     def register(front: compat.Function) -> compat.Function:
+        @functools.wraps(front)
+        def anywhere(*inputs: Any, **options: Any) -> Any:
+            if not getattr(inputs[0], "is_mps", False):
+                return front(*inputs, **options)
+            # Apple's GPUs have no float64, which every solver needs. They share their memory with the CPU.
+            found = front(*(t.cpu() if isinstance(t, Tensor) else t for t in inputs), **options)
+            return found.to(inputs[0].device)
+
         name = LIBRARY.define(schema)
-        LIBRARY.impl(name, front, "CompositeImplicitAutograd")
-        compat.register_before_transforms(LIBRARY, name, front)
+        LIBRARY.impl(name, anywhere, "CompositeImplicitAutograd")
+        compat.register_before_transforms(LIBRARY, name, anywhere)
         return front
 
     return register
+
+
+def opaque(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any], *tags: torch.Tag) -> Any:
+    """An internal operator that a compiler cannot see into. `fake` only allocates its outputs."""
+    name = LIBRARY.define(schema, tags=tags)
+    LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"bures::{name}", fake, lib=LIBRARY)
+    return getattr(torch.ops.bures, name).default
 
 
 def or_zero(derivative: Tensor | None, like: Tensor) -> Tensor:
@@ -55,6 +79,8 @@ class Operator(ABC):
     broadcasts = False
     # How many of the first inputs may be under a transform or a subclass, if not all of them.
     watched: int | None = None
+    # Whether it always waits for a GPU, and so must stay out of a CUDA graph.
+    waits = False
 
     def __init__(
         self, name: str, inputs: Sequence[str], results: Sequence[str], state: Sequence[str], options: Any
@@ -63,8 +89,6 @@ class Operator(ABC):
         arguments = [f"Tensor {name}" for name in inputs]
         arguments += [f"{SCHEMA_TYPES[kind]} {name}" for name, kind in options.__annotations__.items()]
         outputs = [f"Tensor {name}" for name in (*results, *state)]
-        LIBRARY.define(f"{self.name}({', '.join(arguments)}) -> ({', '.join(outputs)})")
-        self._op = getattr(torch.ops.bures, self.name).default
         self._eager, self._general = _functions(self)
 
         def flat(function: Callable[[Any, Any], Tensors]) -> Callable[..., Any]:
@@ -75,15 +99,15 @@ class Operator(ABC):
             found, found_dims = self._mapped(self._dispatch, info.batch_size, dims, tensors, rest)
             return _as_returned(found), _as_returned(found_dims)
 
-        LIBRARY.impl(self.name, flat(self._run), "CompositeExplicitAutograd")
-        torch.library.register_fake(self._op, flat(self._allocate), lib=LIBRARY)
+        schema = f"{self.name}({', '.join(arguments)}) -> ({', '.join(outputs)})"
+        self._op = opaque(
+            schema, flat(self._run), flat(self._allocate), *[torch.Tag.cudagraph_unsafe] * self.waits
+        )
         torch.library.register_vmap(self._op, mapped, lib=LIBRARY)
         compat.register_derivative(LIBRARY, self.name, flat(self._differentiable))
 
     @abstractmethod
-    def signature(
-        self, given: Sequence[Spec], wide: torch.dtype, options: Any
-    ) -> tuple[Sequence[Spec], Sequence[Spec]]:
+    def signature(self, given: Sequence[Spec], options: Any) -> Signature:
         """What the inputs must be, judging by those `given`, and what the outputs then are."""
 
     def kernel(self, backend: Backend, inputs: Tensors, options: Any) -> Tensors:
@@ -91,16 +115,14 @@ class Operator(ABC):
         raise NotImplementedError(f"{self.name} has neither `kernel` nor `bound`")
 
     @abstractmethod
-    def vjp(
-        self, inputs: Tensors, outputs: Tensors, cotangents: Derivatives, needs: Sequence[bool], options: Any
-    ) -> Derivatives:
+    def vjp(self, saved: Saved, cotangents: Derivatives) -> Derivatives:
         """A gradient for each of the first inputs. A cotangent may be None, but not all of them."""
 
     @abstractmethod
-    def jvp(self, inputs: Tensors, outputs: Tensors, tangents: Derivatives, options: Any) -> Derivatives:
+    def jvp(self, saved: Saved, tangents: Derivatives) -> Derivatives:
         """A tangent for each of the first results. An input's tangent may be None, but not all of them."""
 
-    def bound(self, backend: Backend, given: Sequence[Spec], wide: torch.dtype, options: Any) -> Kernel:
+    def bound(self, backend: Backend, device: torch.device, given: Sequence[Spec], options: Any) -> Kernel:
         """`kernel` for such inputs. It is kept, so what depends only on them may be worked out here."""
         return lambda inputs: self.kernel(backend, inputs, options)
 
@@ -137,8 +159,7 @@ class Operator(ABC):
         return outputs
 
     def _allocate(self, inputs: Tensors, options: Any) -> Tensors:
-        given = [Spec(t.shape, t.dtype) for t in inputs]
-        outputs = self.signature(given, wide_dtype(inputs[0].device), options)[1]
+        outputs = self.signature(specs_of(inputs), options)[1]
         return [inputs[0].new_empty(shape, dtype=dtype) for shape, dtype in outputs]
 
     def _mapped(
@@ -160,12 +181,11 @@ def known_kernel(operator: Operator, described: Sequence[checks.Description], op
     """Raises unless such tensors fit the operator's signature."""
     checks.one_of("backend", options.backend, checks.BACKENDS)
     given, device = [Spec(shape, dtype) for shape, dtype, _ in described], described[0][2]
-    wide = wide_dtype(device)
-    checks.fitting(operator.name, operator.inputs, described, operator.signature(given, wide, options)[0])
+    checks.fitting(operator.name, operator.inputs, described, operator.signature(given, options)[0])
     if operator.is_empty(given):
         return lambda inputs: [t.zero_() for t in operator._allocate(inputs, options)]
     backend = select(options.backend, device)
-    return backend.repeated(operator.bound(backend, given, wide, options))
+    return backend.repeated(operator.bound(backend, device, given, options))
 
 
 class _Hidden:
@@ -196,10 +216,8 @@ def _functions(operator: Operator) -> tuple[Callable[..., Any], Callable[..., An
             saved = ctx.saved_tensors
             if [t.dtype for t in saved] != ctx.dtypes:  # a saved-tensor hook may hand back another
                 saved = [t.to(dtype) for t, dtype in zip(saved, ctx.dtypes, strict=True)]
-            needs = ctx.needs_input_grad[1:]
-            gradients = operator.vjp(
-                saved[:count], saved[count:], cotangents[: operator.results], needs, ctx.options
-            )
+            told = Saved(saved[:count], saved[count:], ctx.options, ctx.needs_input_grad[1:])
+            gradients = operator.vjp(told, cotangents[: operator.results])
         return None, *gradients, *[None] * (count - len(gradients))
 
     class Bures(torch.autograd.Function):
@@ -226,7 +244,7 @@ def _functions(operator: Operator) -> tuple[Callable[..., Any], Callable[..., An
             with compat.outer_tangents():
                 # Without this level's own tangents, or the rule would be differentiated at this level too.
                 saved = [forward_ad.unpack_dual(t).primal for t in ctx.saved_tensors]
-                found = operator.jvp(saved[:count], saved[count:], tangents, ctx.options)
+                found = operator.jvp(Saved(saved[:count], saved[count:], ctx.options), tangents)
             return *found, *[None] * (ctx.outputs - len(found))
 
         @staticmethod

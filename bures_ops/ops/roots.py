@@ -1,15 +1,15 @@
 """`torch.ops.bures.sqrtm` and `torch.ops.bures.inv_sqrtm`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..linalg import roots, spectral
-from ..linalg.route import Route, Spec
-from ..linalg.symmetric import diagonal, identity, symmetric_part
-from ..selection import routes
+from ..linalg.route import Route
+from ..linalg.symmetric import deviations, diagonal, identity, outer, symmetric_part
+from ..selection import solvers
 from . import checks, hermitian
 from .choice import compute, register
 from .primitives import factor, polar, solve
@@ -36,8 +36,8 @@ def _root(name: str, a: Tensor, options: roots.Options) -> Tensor:
     return compute(_choose, (a,), options, name)
 
 
-def _choose(inputs: Sequence[Spec], device: torch.device, options: roots.Options, name: str) -> Route:
-    return routes.for_root(name, inputs[0].shape[-1], inputs[0].dtype, device, options.backend)
+def _choose(call: solvers.Call, name: str) -> tuple[Route, Any]:
+    return solvers.route_for(name, call), call.options
 
 
 def _define_root(_: Any, options: roots.Options, a: Tensor) -> Tensor:
@@ -46,9 +46,17 @@ def _define_root(_: Any, options: roots.Options, a: Tensor) -> Tensor:
 
 
 def _define_inverse_root(state: Callable[[], dict[str, Tensor]], options: roots.Options, a: Tensor) -> Tensor:
+    known = state()
+    is_scaled = (known["units"] != 1).any(-1, keepdim=True)
+    follows = is_scaled & (diagonal(a) > 0)
+    units = torch.where(follows, deviations(torch.where(follows[..., None], a, 1)), known["units"])
+    inverse = _cut(symmetric_part(a.double()) / outer(units), known["threshold"][..., None, None], options)
+    k = torch.where(is_scaled[..., None], inverse / units[..., None, :], identity(inverse))
+    return torch.where(is_scaled[..., None], _define_root(None, options, k.mT @ k), inverse)
+
+
+def _cut(a: Tensor, threshold: Tensor, options: roots.Options) -> Tensor:
     """What lies below the threshold is replaced by something regular, and projected away at the end."""
-    threshold = state()["threshold"][..., None, None]
-    a = symmetric_part(a.to(threshold.dtype))
     shifted = a - threshold * identity(a)
     # The sign's derivative has the condition of A itself, so it is left out where nothing is dropped.
     keeps_all = diagonal(polar(shifted.detach(), options.backend)).sum(-1) > a.shape[-1] - 1
@@ -62,4 +70,4 @@ def _define_inverse_root(state: Callable[[], dict[str, Tensor]], options: roots.
 
 
 for _route in (roots.ROOT, spectral.ROOT, roots.INVERSE_ROOT, spectral.INVERSE_ROOT):
-    register(_route, roots.Options, _define_inverse_root if _route.inverse else _define_root)
+    register(_route, roots.Options, _define_inverse_root if _route.operator == "inv_sqrtm" else _define_root)

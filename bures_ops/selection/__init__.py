@@ -1,1 +1,1 @@
-"""Which backend and which route a problem gets. It is decided here, once, and backward is told."""
+"""Which backend and which solvers a call gets, and the check of a GPU's kernels at their first use."""

@@ -32,8 +32,8 @@ class Checked(Backend):
     def describe(self) -> str:
         return self.candidates[0].backend.describe()
 
-    def plan(self, problem: Problem) -> Plan | None:
-        plan = self.candidates[0].backend.plan(problem)
+    def plan(self, kernel: str, problem: Problem) -> Plan | None:
+        plan = self.candidates[0].backend.plan(kernel, problem)
         return None if plan is None else CheckedPlan(plan, problem, self.admits)
 
     def repeated(self, kernel: Kernel) -> Kernel:

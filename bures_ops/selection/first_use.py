@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..backends.reasons import summary
-from ..backends.reference import Backend
+from ..backends.reference import Backend, is_capturing
 from . import plan_trial, trial
 
 
@@ -72,10 +72,3 @@ class FirstUse:
 
 def warn(message: str) -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=2)
-
-
-def is_capturing(device: torch.device) -> bool:
-    if device.type != "cuda":
-        return False
-    with torch.cuda.device(device):
-        return torch.cuda.is_current_stream_capturing()

@@ -8,13 +8,13 @@ from torch import Tensor
 from ..backends.plans import Problem
 from ..backends.reference import Backend
 from ..linalg import covariance, roots
-from ..linalg.route import Route, Spec
+from ..linalg.route import Route, Task, specs_of
 from . import trial
 
 ROUTES: dict[str, tuple[Route, Any]] = {
     "sqrtm": (roots.ROOT, roots.Options("torch", None)),
     "inv_sqrtm": (roots.INVERSE_ROOT, roots.Options("torch", None)),
-    "covariance_distance": (covariance.ITERATED, covariance.Options("torch", True)),
+    "covariance_distance": (covariance.COVARIANCES, covariance.Options("torch", True)),
 }
 
 
@@ -28,7 +28,7 @@ class Kernel(NamedTuple):
 
     @classmethod
     def of(cls, problem: Problem, is_backward: bool) -> "Kernel":
-        root = problem.root
+        root = problem.reach
         operator = "covariance_distance" if root is None else "inv_sqrtm" if root.inverse else "sqrtm"
         return cls(operator, problem.dtype, problem.shapes[0][-1], is_backward)
 
@@ -42,12 +42,14 @@ def run(backend: Backend, kernel: Kernel, device: torch.device) -> None:
     inputs = [_matrices(kernel, [0.3, 0, -1e-3], seed=0)]
     if len(route.inputs) == 2:
         inputs = [inputs[0][:, None], _matrices(kernel, [0.5, 2], seed=1)[None]]
-    specs = [Spec(t.shape, t.dtype) for t in inputs]
-    result = route.layout(specs, torch.float64, options)[0]
+    specs = specs_of(inputs)
+    result = route.layout(specs, options)[0]
     upstream = trial.sample(inputs[0].new_empty(result.shape), seed=2)
-    expected = route.with_gradients(trial.REFERENCE, options, upstream, *inputs)
+    expected = route.with_gradients(
+        Task(trial.REFERENCE, options, None, [covariance.by_polar_factor]), upstream, *inputs
+    )
 
-    plan = backend.plan(route.problem(specs, options))
+    plan = backend.plan("threads", route.problem(specs, options))
     assert plan is not None
     inputs, state = [t.to(device) for t in inputs], torch.empty(0, device=device)
     expected = expected[1:] if kernel.is_backward else expected[:1]

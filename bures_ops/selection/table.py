@@ -1,4 +1,4 @@
-"""The backends, in the order that `auto` tries them, and the sizes at which each changes its route."""
+"""The backends, in the order that `auto` tries them."""
 
 import functools
 import importlib
@@ -10,41 +10,19 @@ from ..backends.reference import Backend
 from .checked import Checked
 from .first_use import FirstUse
 
-F32, F64 = torch.float32, torch.float64
-# By operator and dtype, the size from which an eigensolver beats the iteration on a CPU.
-Crossovers = dict[tuple[str, torch.dtype], int]
-# On a CPU, an X Y^T with one side this many times the other is measured after a QR.
-LONG_SIDE = 5
-# On a card, more problems than this hide one another's latency.
-FEW_PAIRS = 16
-
 
 class Row(NamedTuple):
     module: str
     adapter: str
     device_type: str | None  # where `auto` tries it; None is everywhere
-    crossovers: Crossovers
     builds_on: str | None = None
 
 
-def _crossovers(**sizes: tuple[int, int]) -> Crossovers:
-    return {
-        (name, dtype): size
-        for name, both in sizes.items()
-        for dtype, size in zip((F32, F64), both, strict=True)
-    }
-
-
 TABLE = {
-    "cpp": Row("cpp", "CppBackend", "cpu", _crossovers(sqrtm=(128, 56), inv_sqrtm=(32, 24))),
-    "cupy": Row("cupy", "CupyBackend", "cuda", {}, builds_on="triton"),
-    "triton": Row("triton", "TritonBackend", "cuda", {}),
-    "torch": Row(
-        "reference",
-        "Backend",
-        None,
-        _crossovers(sqrtm=(8, 8), inv_sqrtm=(8, 8), covariance_distance=(32, 32)),
-    ),
+    "cpp": Row("cpp", "CppBackend", "cpu"),
+    "cupy": Row("cupy", "CupyBackend", "cuda", builds_on="triton"),
+    "triton": Row("triton", "TritonBackend", "cuda"),
+    "torch": Row("reference", "Backend", None),
 }
 
 

@@ -10,15 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..backends.operands import Batch, Cutoff, Factor, Preparation
+from ..backends.operands import Batch, Factor, Preparation
 from ..backends.reference import Backend
 from ..kernels.common.dry_run import dry_run
 from ..kernels.common.trees import META, laid_out, mapped, outlined, tensors_of
+from ..tolerances import F32, F64, Cutoff
 
 Arguments = Sequence[Any]
 Family = frozenset[Hashable]
 
-F32, F64 = torch.float32, torch.float64
 # Far above rounding on these problems, and below what unsplit TF32 products would give.
 TOLERANCE = {F32: 2e-4, F64: 1e-9, torch.int32: 0}
 # A multiple of 4 just past each power of two, where the kernels change. Under 8, results may be all rounding.

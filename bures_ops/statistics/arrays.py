@@ -7,12 +7,12 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from ..backends.formulas import frobenius
 from ..backends.interruptible import interruptible
 from ..backends.operands import wide_dtype
-from ..backends.scaling import frobenius
-from ..linalg.factor import NEGATIVE, SKEW
 from ..linalg.symmetric import diagonal, symmetric_part
 from ..ops import checks
+from ..tolerances import NEGATIVE, SKEW
 
 Array = Tensor | np.ndarray
 Numbers = Tensor | ArrayLike

@@ -15,7 +15,7 @@ from ..backends.cpp import CPU, CppBackend
 from ..backends.operands import Factor, wide_dtype
 from ..distributed import has_ranks
 from ..linalg.symmetric import symmetric_part
-from ..ops import checks, compat, copies  # noqa: F401  (`copies` registers operators)
+from ..ops import checks, compat
 from ..selection.table import select
 from . import arrays, files, tally
 from .stored import Conversion, Stored, destination, float64_home

@@ -33,12 +33,14 @@ class DirectCovariances {
       if (!team.leads()) return;
       sizes_[side] = std::sqrt(trace * input.scale);
       traces[side] =
-          rank < 1 ? std::nan("") : trace * input.scale * (rank < d_ ? dot(factor.r, factor.r, rank * d_) : 1);
+          rank < (job_.only_definite ? d_ : 1)
+              ? std::nan("")
+              : trace * input.scale * (rank < d_ ? dot(factor.r, factor.r, rank * d_) : 1);
     });
     if (!finished || !std::isfinite(traces[0] + traces[1])) return false;
-    const double overlap = meeting_.meet(team_, weight_of(sizes_[0], sizes_[1]), job_.aim);
+    const double overlap = meeting_.meet(team_, job_.gives_maps ? 0 : weight_of(sizes_[0], sizes_[1]), job_.aim);
     const double value = distance_or_nan(job_, operands_, traces[0] + traces[1], 2 * sizes_[0] * sizes_[1] * overlap);
-    if (team_.leads()) set_first(operands_.result, value);
+    if (team_.leads() && !job_.gives_maps) set_first(operands_.result, value);
     return !std::isnan(value);
   }
 
@@ -60,7 +62,7 @@ class DirectCovariances {
     if (!meeting_.has_turn()) {
       meeting_.transport(team, side, job_.aim, static_cast<double*>(w.data));
       return write_with_twins(team, w, operands_.gradients[side], [&](Index i, Index j, Wide entry, Wide twin) {
-        return ((indices_from(j) == double(i) ? broadcast(1) : Wide{}) - (entry + twin) * (ratio / 2)) * upstream;
+        return ((indices_from(j) == double(i) ? broadcast(job_.identity()) : Wide{}) - (entry + twin) * (ratio / 2)) * upstream;
       });
     }
     {
@@ -69,7 +71,7 @@ class DirectCovariances {
       const Range mine = team.share(rank);
       for (Index i = mine.begin; i < mine.end; i++)
         for_wides(d_, [&](Index j, auto n) {
-          store(slope[i] + j, load_wide(own.r + i * d_ + j, n) - ratio * load(slope[i] + j));
+          store(slope[i] + j, job_.identity() * load_wide(own.r + i * d_ + j, n) - ratio * load(slope[i] + j));
         });
       solve(team, own, source_of(slope), d_, static_cast<double*>(w.data));
     }
@@ -93,12 +95,13 @@ class DirectCovariances {
     double* grades = scratch.array<double>(round_up(d_, kWide));
     for (Index j = 0; team.leads() && j < round_up(d_, kWide); j++) {
       auto deviation = [&](int of) { return std::sqrt(std::abs(diagonal_entry(operands_.inputs[of], j))); };
-      grades[j] = j < d_ ? deviation(side) * (deviation(0) + deviation(1)) : 0;
+      grades[j] = j < d_ ? deviation(side) * (job_.identity() * deviation(side) + deviation(1 - side)) : 0;
     }
     team.barrier();
     write_with_twins(team, w, operands_.gradients[side], [&](Index i, Index j, Wide entry, Wide twin) {
       const Wide others = load(grades + j);
-      return (grades[i] > 4 * others ? entry : others > 4 * grades[i] ? twin : (entry + twin) * 0.5) * upstream;
+      const double grade = job_.rule.grade;
+      return (grades[i] > grade * others ? entry : others > grade * grades[i] ? twin : (entry + twin) * 0.5) * upstream;
     });
   }
 

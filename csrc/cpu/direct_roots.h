@@ -25,20 +25,23 @@ class DirectRoots {
 
   bool forward() {
     MatrixInput input(operands_.inputs[0]);
+    // No eigenvalue is larger than the least variance, so the diagonal can show that a reduction is in vain.
+    for (Index j = 0; j < d_; j++)
+      if (input.variance(j) < job_.root.least_share) return !job_.only_definite && singular_forward(input);
     const Matrix<double> f = scratch_.matrix<double>(d_, d_);
     input.pack(team_, f);
     if (!(input.skew <= job_.rule.skew * input.norm && input.norm <= d_ + 1 && input.norm > 0)) return false;
     scale_ = input.scale, rank_ = d_;
     tridiagonalize(team_, f, tridiagonal());
-    const bool is_resolved = survey(std::max(deepest(), has_like_units(input) * kDeepestEven));
+    const bool is_resolved = survey(has_like_units(input) ? job_.root.least_even : job_.root.least_share);
     // The largest variance is 1, so an eigenvalue bounds those of the correlations from below.
     if (is_resolved &&
-        (least() > 2 * job_.rule.margin || (are_all_live(input) && input.is_definite(team_, job_.rule)))) {
+        (least() > 2 * job_.rule.sure || input.is_definite(team_, job_.rule, job_.rule.sure))) {
       if (least() <= job_.root.definite_cut * top_) return false;
       is_narrow(input) ? finish_definite(scratch_.matrix<float>(d_, d_)) : finish_definite(f);
       return true;
     }
-    return singular_forward(input);
+    return !job_.only_definite && singular_forward(input);
   }
 
   void backward() {
@@ -49,18 +52,16 @@ class DirectRoots {
   }
 
  private:
-  // In like units, an eigenvalue down to this rung is found to all the digits that the input holds of it.
-  static constexpr int kDeepestEven = 23;
-  static constexpr int kDeepestNarrow = 9, kSmallestNarrow = 48;
-  static constexpr double kLikeVariances = 16;
+  // Below this size float32 reflections are no quicker.
+  static constexpr int kSmallestNarrow = 48;
 
-  int deepest() const { return std::clamp<int>(job_.root.deepest, 1, kRungs); }
   Tridiagonal tridiagonal() const { return Tridiagonal::in(memory_ + 4, rank_); }
   Source basis() const { return {{memory_ + 4 + Tridiagonal::doubles(rank_), true, false, d_, rank_}}; }  // B^T
   const Rule& rule() const { return rule_down_to(depth_, job_.is_double ? kDouble : kSingle); }
   double least() const { return top_ * rung(depth_); }
 
-  bool survey(int deepest) {
+  bool survey(double least_share) {
+    const int deepest = rung_of_share(least_share);
     Census census(tridiagonal());
     top_ = census.top, depth_ = census.depth(0, deepest);
     return depth_ <= deepest && top_ > 0;
@@ -68,13 +69,13 @@ class DirectRoots {
 
   bool has_like_units(const MatrixInput& input) const {
     for (Index j = 0; j < d_; j++)
-      if (!(input.variance(j) * kLikeVariances >= 1)) return false;
+      if (!(input.variance(j) * job_.root.even >= 1)) return false;
     return true;
   }
 
   // A float32 result in like units is rounded by about as much as float32 reflections would move it.
   bool is_narrow(const MatrixInput& input) const {
-    return !job_.is_double && d_ >= kSmallestNarrow && depth_ <= kDeepestNarrow && has_like_units(input);
+    return !job_.is_double && d_ >= kSmallestNarrow && rung(depth_) >= job_.root.least_narrow && has_like_units(input);
   }
 
   template <class T>
@@ -119,22 +120,16 @@ class DirectRoots {
     return u;
   }
 
-  bool are_all_live(const MatrixInput& input) const {
-    for (Index j = 0; j < d_; j++)
-      if (!(input.variance(j) > job_.rule.faintest)) return false;
-    return true;
-  }
-
   bool singular_forward(MatrixInput& input) {
     const Factor factor{scratch_.array<double>(d_ * d_), scratch_.array<int32_t>(d_), d_};
+    if (!input.is_even(job_.rule)) return false;
     const Findings found = input.plain_factor(team_, job_.rule, 1, factor);
     if (found.rank < 1 || found.rank == d_) return false;
-    rank_ = found.rank;
+    scale_ = input.scale, rank_ = found.rank;
     const Matrix<double> columns = transposed_copy(team_, scratch_, Source{factor.rows(rank_)});
     const Matrix<double> f = scratch_.matrix<double>(rank_, rank_), b = scratch_.matrix<double>(d_, rank_);
     tridiagonalize_gram(team_, columns, d_, f, tridiagonal());
-    // B is orthonormal only to the rounding times the root of the condition.
-    if (!survey(job_.is_double ? 11 : deepest())) return false;
+    if (!survey(job_.root.least_singular)) return false;
     if (inverse_ && !job_.root.inverts(least(), top_, std::sqrt(found.misfit))) return false;
     original_power(team_, tridiagonal(), top_, rule(), true, f);
     product(team_, plain(columns), f.block(0, 0, rank_, f.columns), b);

@@ -36,7 +36,7 @@ class DirectRows {
     const double overlap = job_.rows.features ? meet_factors() : meet_rows(), a = sides_[0].size(),
                  b = sides_[1].size();
     double value = distance_or_nan(job_, operands_, a * a + b * b, 2 * a * b * overlap);
-    for (Index j = 0; job_.rows.means && j < job_.d; j++) value += std::pow(sides_[0].mean[j] - sides_[1].mean[j], 2);
+    if (job_.rows.means) value += between_means(a * a + b * b);
     if (team_.leads()) set_first(operands_.result, value);
     return !std::isnan(value);
   }
@@ -53,6 +53,15 @@ class DirectRows {
  private:
   int longer() const { return job_.n < job_.m; }
   double weight() const { return weight_of(sides_[0].size(), sides_[1].size()); }
+
+  // Their squared distance, or NaN if they are so large that their own rounding would show in it.
+  double between_means(double traces) const {
+    double gap = 0, size = 0;
+    for (Index j = 0; j < job_.d; j++)
+      gap += std::pow(sides_[0].mean[j] - sides_[1].mean[j], 2), size += std::pow(sides_[0].mean[j], 2);
+    return job_.is_double && size > job_.aim.far * (traces + gap) ? std::nan("") : gap;
+  }
+
   double* kept(Index count) { return operands_.state ? pieces_.take(count) : nullptr; }
 
   // In the kernel expression P is kept with its long side first.
@@ -110,7 +119,7 @@ class DirectRows {
     });
   }
 
-  // Whether the terms of each column of X T are within 30 times that column of X, so that float32 can add them up.
+  // Whether the terms of each column of X T are near enough to that column of X that float32 can add them up.
   bool cancels_little(Factor factor, const double* transport) {
     const Index d = job_.d;
     Scratch scratch(team_);
@@ -126,7 +135,8 @@ class DirectRows {
     };
     add_squares(factor.r, [](Index) { return 1.0; }, variances);
     add_squares(transport, [&](Index i) { return variances[i]; }, terms);
-    return std::equal(terms, terms + d, variances, [](double term, double variance) { return term <= 900 * variance; });
+    return std::equal(terms, terms + d, variances,
+                      [&](double term, double variance) { return term <= job_.aim.cancellation * variance; });
   }
 
   template <class Body>

@@ -11,10 +11,13 @@ struct Job {
   Index entries, n, m, d, is_double, state_size;
   // Where leading dimensions broadcast: their sizes, last first, and each side's strides and number of matrices.
   Index broadcasts, sizes[kDimensions], strides[2][kDimensions], counts[2];
+  Index gives_maps, only_definite;
   Aim aim;
   RankRule rule;
   struct {
-    double inverse, definite_cut, singular_cut, most_left_out, deepest;
+    // `Reach` in bures_ops/tolerances.py.
+    double inverse, definite_cut, singular_cut, most_left_out;
+    double least_share, least_even, least_singular, least_narrow, least_rotated, even;
 
     // A singular matrix's inverse must cut between the two parts of its spectrum, and magnifies what its factor left
     // out. The range's eigenvalues lie between `least` and `top`.
@@ -28,6 +31,8 @@ struct Job {
     Cutoff cutoff;
   } rows;
 
+  // The distance's gradient is I - T. A map is wanted without that I, which would cost a small T its digits.
+  double identity() const { return !gives_maps; }
   Index height(int side) const { return side ? m : n; }
 };
 
@@ -72,7 +77,7 @@ inline bool are_equal(const Job& job, const Operands& operands) {
 inline double distance_or_nan(const Job& job, const Operands& operands, double traces, double cross_term) {
   const double distance = traces - cross_term, near = job.aim.near;
   if (std::isnan(distance)) return distance;
-  if (near == 0) return std::max(distance, 0.0);
+  if (near == 0 || job.gives_maps) return std::max(distance, 0.0);
   return are_equal(job, operands) ? 0 : distance >= near * traces ? distance : std::nan("");
 }
 

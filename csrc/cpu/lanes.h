@@ -202,7 +202,7 @@ BURES_INLINE Mask singular_factor(Square<Size>& a, const RankRule& rule, Square<
       weights[j] = place == j ? Wide{} : weights[j];
     }
     // Beside a dead variable the others may be definite, and only large pivots settle that.
-    largest = has_dead & (best > 0) & (best < 4 * d * rule.margin) ? Wide{} : largest;
+    largest = has_dead & (best > 0) & (best < rule.plain_pivot) ? Wide{} : largest;
   }
   Mask is_plain = largest > 0;
   for (int j = 0; j < d; j++) is_plain &= ~has_dead | (weights[j] == 0);

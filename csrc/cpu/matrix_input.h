@@ -4,9 +4,9 @@
 
 namespace bures {
 
-// Backends' `RankRule`.
+// As in bures_ops/tolerances.py, which explains each number.
 struct RankRule {
-  double level, margin, faintest, lift, skew, even;
+  double level, margin, sure, plain_pivot, regraded, even, faintest, lift, skew, grade;
 };
 
 class MatrixInput {
@@ -79,8 +79,8 @@ class MatrixInput {
     return cholesky(team, a, cutoff, out, sizes);
   }
 
-  // Whether the live variables stay definite when their variances are lowered by the margin.
-  bool is_definite(const Team& team, const RankRule& rule) {
+  // Whether the live variables stay definite when their variances are lowered by a share.
+  bool is_definite(const Team& team, const RankRule& rule, double margin) {
     Scratch scratch(team);
     const Matrix<double> a = scratch.matrix<double>(d, d);
     double* weights = scratch.array<double>(a.rows);
@@ -88,36 +88,40 @@ class MatrixInput {
     for (Index j = 0; team.leads() && j < a.rows; j++) weights[j] = j < d && variance(j) > rule.faintest;
     team.barrier();
     pack(team, a, weights);
-    for (Index j = 0; team.leads() && j < d; j++) a[j][j] = weights[j] ? a[j][j] * (1 - rule.margin) : 1;
+    for (Index j = 0; team.leads() && j < d; j++) a[j][j] = weights[j] ? a[j][j] * (1 - margin) : 1;
     team.barrier();
-    return cholesky(team, a, {0, 0}, {nullptr, pivots, d}).rank == d;
+    // The factor clamps an entry that is too large for its pivot, which leaves a remainder of rounding and not below 0.
+    return cholesky(team, a, {rule.regraded, 0}, {nullptr, pivots, d}).rank == d;
   }
 
   bool fits(const Findings& found, double gain, double limit) const {
     return std::hypot(std::sqrt(found.misfit) / (gain * gain), skew) <= limit * norm && norm < 1e150;
   }
 
+  // Whether the live variables need no grading.
+  bool is_even(const RankRule& rule) const {
+    for (Index j = 0; j < d; j++)
+      if (!(variance(j) * rule.even >= 1 || std::abs(variance(j)) <= rule.faintest)) return false;
+    return true;
+  }
+
   // `factor` for a matrix whose rank is plain to see. For any other the rank is -1.
   Findings plain_factor(const Team& team, const RankRule& rule, double gain, Factor out) {
     Index live = 0;
-    bool is_even = true;
-    for (Index j = 0; j < d; j++) {
-      live += variance(j) > rule.faintest;
-      is_even &= variance(j) * rule.even >= 1 || std::abs(variance(j)) <= rule.faintest;
-    }
+    for (Index j = 0; j < d; j++) live += variance(j) > rule.faintest;
     Findings found{};
     auto verdict = [&](bool is_plain) {
       if (!is_plain || !live || !fits(found, gain, rule.skew)) found.rank = -1;
       return found;
     };
-    if (is_even) {
+    if (is_even(rule)) {
       found = factor(team, {rule.level, rule.faintest / rule.lift}, rule.lift, gain, out);
-      if (found.rank == live) return verdict(found.least_pivot > 4 * d * rule.margin || is_definite(team, rule));
-      if (found.least_left < rule.margin / 2 || !is_definite(team, rule)) return verdict(found.rank < live);
-    } else if (live < d || !is_definite(team, rule)) {
+      if (found.rank == live) return verdict(found.least_pivot > rule.plain_pivot || is_definite(team, rule, rule.sure));
+      if (found.least_left < rule.margin / 2 || !is_definite(team, rule, rule.margin)) return verdict(found.rank < live);
+    } else if (live < d || !is_definite(team, rule, rule.sure)) {
       return verdict(false);
     }
-    found = factor(team, {std::min(1e-11, rule.margin / 2), rule.faintest}, 0, gain, out);
+    found = factor(team, {rule.regraded, rule.faintest}, 0, gain, out);
     return verdict(found.rank == live);
   }
 

@@ -30,7 +30,7 @@ class Meeting {
       for (int side = 0; side < 2; side++) std::copy_n(factors_[side].pivots, d_, pivots_[side]);
       spectrum().depth = 0;
     }
-    double* room = is_invertible(factors_[1]) ? memory_ : nullptr;
+    double* room = is_invertible(factors_[1], aim) ? memory_ : nullptr;
     const double nuclear = bures::meet(team, factors_[0], factors_[1], weight, aim, turn(), room);
     if (team.leads()) *share_ = 1 - weight * nuclear;
     return nuclear;
@@ -72,15 +72,12 @@ class Meeting {
   }
 
  private:
-  // Two solves divide the rounding of G^(1/2) by the square of a pivot.
-  static constexpr double kLeastPivot = 1e-4;
-
   Spectrum spectrum() const { return Spectrum::in(memory_, d_); }
   Tensor turn() const { return {memory_ ? memory_ + Spectrum::kHead : nullptr, true, false, d_, d_}; }
 
-  bool is_invertible(Factor factor) const {
+  bool is_invertible(Factor factor, const Aim& aim) const {
     bool is_large = factor.rank() == d_;
-    for (Index i = 0; i < d_ && is_large; i++) is_large = factor.r[i * d_ + factor.pivots[i]] >= kLeastPivot;
+    for (Index i = 0; i < d_ && is_large; i++) is_large = factor.r[i * d_ + factor.pivots[i]] >= aim.least_pivot;
     return is_large;
   }
 

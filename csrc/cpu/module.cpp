@@ -133,17 +133,17 @@ PyObject* py_sylvester(PyObject*, PyObject* args) {
 PyObject* py_turn(PyObject*, PyObject* args) {
   Call call;
   Tensor m, p;
-  long long rank;
+  int64_t* ranks;
   Aim aim;
   double* out;
-  if (!PyArg_ParseTuple(args, "iLO&LO&O&O&", &call.threads, &call.entries, to_tensor, &m, &rank, to_struct<Aim>, &aim,
-                        to_tensor, &p, to_address, &out))
+  if (!PyArg_ParseTuple(args, "iLO&O&O&O&O&", &call.threads, &call.entries, to_tensor, &m, to_address, &ranks,
+                        to_struct<Aim>, &aim, to_tensor, &p, to_address, &out))
     return nullptr;
   const Index height = std::max(m.rows, m.columns), k = std::min(m.rows, m.columns);
   m.is_transposed = p.is_transposed = m.rows < m.columns;
   return call.run(12 * elements(m) * (k + kPass) + 1e5, 20, [&](const Team& team, Index i) {
     Scratch scratch(team);
-    const Cross cross{scratch.matrix<double>(height, k), height, k, std::clamp<Index>(rank, 0, k)};
+    const Cross cross{scratch.matrix<double>(height, k), height, k, std::clamp<Index>(ranks[i], 0, k)};
     pack(team, Source{m.entry(i)}, height, k, cross.m);
     const double overlap = turn(team, cross, aim, p.data ? p.entry(i) : p);
     if (team.leads()) out[i] = overlap;
@@ -162,6 +162,32 @@ PyObject* py_meet(PyObject*, PyObject* args) {
   return call.run(12.0 * a.d * a.d * (a.d + kPass) + 1e5, 20, [&](const Team& team, Index i) {
     const double overlap = meet(team, a.entry(i), b.entry(i), 1, aim, p.data ? p.entry(i) : p);
     if (team.leads()) out[i] = overlap;
+  });
+}
+
+PyObject* py_inverse_root(PyObject*, PyObject* args) {
+  Call call;
+  Tensor g, out;
+  double least;
+  if (!PyArg_ParseTuple(args, "iLO&dO&", &call.threads, &call.entries, to_tensor, &g, &least, to_tensor, &out))
+    return nullptr;
+  call.expect(out);
+  const Index d = g.rows;
+  return call.run(10 * elements(g) * (d + kPass) + 1e5, d < 160 ? d : 4, [&](const Team& team, Index i) {
+    Scratch scratch(team);
+    MatrixInput input(g.entry(i));
+    const Matrix<double> f = scratch.matrix<double>(d, d);
+    const Tridiagonal t = Tridiagonal::in(scratch.array<double>(Tridiagonal::doubles(d)), d);
+    input.pack(team, f);
+    if (!(input.norm > 0 && input.norm <= d + 1)) return fill(team, out.entry(i), std::nan(""));
+    tridiagonalize(team, f, t);
+    Census census(t);
+    const int deepest = rung_of_share(least), depth = census.depth(0, deepest);
+    if (depth > deepest) return fill(team, out.entry(i), std::nan(""));
+    original_power(team, t, census.top, rule_down_to(depth, kDouble), true, f);
+    write_with_twins(team, source_of(f), out.entry(i), [gain = 0.5 / std::sqrt(input.scale)](Index, Index, Wide entry, Wide twin) {
+      return (entry + twin) * gain;
+    });
   });
 }
 
@@ -248,9 +274,11 @@ PyMethodDef methods[] = {
     {"sylvester", py_sylvester, METH_VARARGS, nullptr},
     {"turn", py_turn, METH_VARARGS, nullptr},
     {"meet", py_meet, METH_VARARGS, nullptr},
+    {"inverse_root", py_inverse_root, METH_VARARGS, nullptr},
     {"accumulate", py_accumulate, METH_VARARGS, nullptr},
     {"rows", py_direct<DirectRows>, METH_VARARGS, nullptr},
     {"covariances", py_direct<DirectCovariances>, METH_VARARGS, nullptr},
+    {"maps", py_maps, METH_VARARGS, nullptr},
     {"roots", py_direct<DirectRoots>, METH_VARARGS, nullptr},
     {"tiny_rows", py_tiny<Tiny::kRows>, METH_VARARGS, nullptr},
     {"tiny_covariances", py_tiny<Tiny::kCovariances>, METH_VARARGS, nullptr},

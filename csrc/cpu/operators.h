@@ -61,6 +61,25 @@ PyObject* py_direct(PyObject*, PyObject* args) {
   return finished ? PyLong_FromLongLong(refused) : nullptr;
 }
 
+// The first side's transport maps, times minus the upstream. A refused problem's is NaN.
+inline PyObject* py_maps(PyObject*, PyObject* args) {
+  Request request;
+  if (!request.parse(args, false)) return nullptr;
+  const Job& job = request.job;
+  std::atomic<Index> refused{0};
+  const bool finished = Call{request.threads, job.entries}.finishes(
+      2 * DirectCovariances::work(job), DirectCovariances::phases(job), [&](const Team& team, Index i) {
+        Scratch scratch(team);
+        Operands operands = request.operands.entry(i, 0);
+        operands.state = scratch.array<double>(1 + DirectCovariances::state_size(job));
+        DirectCovariances kernel(team, job, operands);
+        if (kernel.forward()) return team.barrier(), kernel.backward();
+        fill(team, operands.gradients[0], std::nan(""));
+        refused += team.leads();
+      });
+  return finished ? PyLong_FromLongLong(refused) : nullptr;
+}
+
 // Walks through broadcast pairs, and knows each side's matrix.
 class Odometer {
  public:

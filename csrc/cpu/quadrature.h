@@ -105,8 +105,9 @@ class Census {
 #pragma GCC unroll 8
       for (int v = 0; v < vectors; v++) {
         const Wide pivot = t_.diagonal[i] - load(shifts + v * kWide) - carried[v];
-        negatives[v] += pivot >= 0 ? Wide{} : broadcast(1);
-        carried[v] = coupling / (pivot == 0 ? broadcast(1e-290) : pivot);
+        // A pivot of exactly 0 counts too, or a rule could put a node on it.
+        negatives[v] += pivot > 0 ? Wide{} : broadcast(1);
+        carried[v] = coupling / (pivot == 0 ? broadcast(-1e-290) : pivot);
       }
     }
     for (int v = 0; v < vectors; v++) store(out + v * kWide, negatives[v]);

@@ -14,14 +14,14 @@ BURES_INLINE Wide determinant(const Square<Size>& x, double kept = 1) {
 }
 
 // A matrix's least eigenvalue must be this share of its largest.
-BURES_INLINE double least_share(const Job& job) { return std::max(1e-12, job.root.definite_cut); }
+BURES_INLINE double least_share(const Job& job) { return std::max(job.root.least_rotated, job.root.definite_cut); }
 
 // At 2 x 2 the root is (A + s I) / t, where s = sqrt(det A) is its determinant and t = sqrt(Tr A + 2 s) its trace.
 // A becomes the result, or in backward G becomes the gradient.
 template <bool Backward, class Size>
 BURES_INLINE Mask closed_form_root(const Job& job, Mask is_taken, Square<Size>& a, Square<Size>& g) {
   const Wide trace = a[0][0] + a[1][1], det = determinant(a), s = root_of(det), t = root_of(trace + 2 * s);
-  is_taken &= (a[0][0] > 0) & (determinant(a, 1 - job.rule.margin) > 0) & (det > least_share(job) * trace * trace);
+  is_taken &= (a[0][0] > 0) & (determinant(a, 1 - job.rule.sure) > 0) & (det > least_share(job) * trace * trace);
   const Wide both = kept_or_nan(is_taken, 1 / (s * t)), over_t = both * s, over_s = both * t;
   // The root is N / t. Its inverse is the adjugate of N over s t.
   const Wide p = a[0][0] + s, q = a[0][1], r = a[1][1] + s, scale = job.root.inverse ? both : over_t;
@@ -48,9 +48,12 @@ BURES_INLINE Mask rotated_root(const Job& job, Mask is_taken, Square<Size>& a, S
   const Size d = a.d;
   Square r(d), half(d);
   Wide squares[kRoom<Size>], inverses[kRoom<Size>], weights[kRoom<Size>];
-  const Mask is_singular = is_taken & ~definite_factor(a, job.rule.margin, r);
+  const Mask is_singular = is_taken & ~definite_factor(a, job.rule.sure, r);
   Wide left_out = {};
   if (any(is_singular)) {
+    // Between the two margins it takes a count of eigenvalues to tell a ridge from noise.
+    if (job.rule.sure > job.rule.margin) is_taken &= ~is_singular | ~cholesky(a, job.rule.margin, half);
+    if (job.only_definite) is_taken &= ~is_singular;
     is_taken &= ~is_singular | singular_factor(a, job.rule, half, left_out);
     r.take(is_singular, half);
   }
@@ -121,7 +124,8 @@ BURES_INLINE Mask tiny_root(const Job& job, const Operands& operands, const Grou
 
 // At 2 x 2, the product of M's singular values is a determinant and the sum of their squares a trace.
 template <bool Backward, class Size>
-BURES_INLINE Mask closed_form(double margin, Square<Size>& a, Square<Size>& b, Wide& value) {
+BURES_INLINE Mask closed_form(const Job& job, Square<Size>& a, Square<Size>& b, Wide& value) {
+  const double margin = job.rule.margin;
   const Mask is_taken =
       (a[0][0] > 0) & (b[0][0] > 0) & (determinant(a, 1 - margin) > 0) & (determinant(b, 1 - margin) > 0);
   const Wide product = root_of(determinant(a) * determinant(b)), traces = a[0][0] + a[1][1] + b[0][0] + b[1][1];
@@ -129,8 +133,8 @@ BURES_INLINE Mask closed_form(double margin, Square<Size>& a, Square<Size>& b, W
   auto slope = [&](const Square<Size>& own, const Square<Size>& other) __attribute__((always_inline)) {
     const Wide inverse = 1 / nuclear, ratio = product / determinant(own);
     Square z(own.d);
-    z[0][0] = 1 - (other[0][0] + ratio * own[1][1]) * inverse;
-    z[1][1] = 1 - (other[1][1] + ratio * own[0][0]) * inverse;
+    z[0][0] = job.identity() - (other[0][0] + ratio * own[1][1]) * inverse;
+    z[1][1] = job.identity() - (other[1][1] + ratio * own[0][0]) * inverse;
     z[0][1] = z[1][0] = (ratio * own[0][1] - other[0][1]) * inverse;
     return z;
   };
@@ -138,10 +142,10 @@ BURES_INLINE Mask closed_form(double margin, Square<Size>& a, Square<Size>& b, W
   if constexpr (Backward) {
     const Square for_a = slope(a, b);
     b = slope(b, a), a = for_a;
-  } else if (const Mask is_near = value < 1e-5 * traces; any(is_near)) {
+  } else if (const Mask is_near = value < job.aim.residual_below * traces; any(is_near)) {
     const Square z = slope(a, b);
     const Wide residual = a[0][0] * z.dot_rows(0, 0) + 2 * a[0][1] * z.dot_rows(0, 1) + a[1][1] * z.dot_rows(1, 1);
-    const Mask agrees = larger(residual - value, value - residual) < 1e-12 * traces;
+    const Mask agrees = larger(residual - value, value - residual) < job.aim.residual_error * traces;
     value = larger(is_near & agrees ? residual : value, Wide{});
   }
   return is_taken;
@@ -150,16 +154,16 @@ BURES_INLINE Mask closed_form(double margin, Square<Size>& a, Square<Size>& b, W
 // Turning Rb makes the rows of Rb Ra^T orthogonal, and their directions turn Ra. The distance is the gap between
 // the two turned factors, and each side's transport map weighs the other's rows by the singular values.
 template <bool Backward, class Size>
-BURES_INLINE Mask by_rotations(double margin, bool is_double, Square<Size>& a, Square<Size>& b, Wide& value) {
+BURES_INLINE Mask by_rotations(const Job& job, Square<Size>& a, Square<Size>& b, Wide& value) {
   const Size d = a.d;
   Square ra(d), rb(d), m(d), turned(d);
   Wide squares[kRoom<Size>], inverses[kRoom<Size>];
-  Mask is_taken = definite_factor(a, margin, ra) & definite_factor(b, margin, rb);
+  Mask is_taken = definite_factor(a, job.rule.margin, ra) & definite_factor(b, job.rule.margin, rb);
   for (int i = 0; i < d; i++)
     for (int j = 0; j < d; j++) m[i][j] = sum_to(d, [&](int k) { return rb[i][k] * ra[j][k]; });
   // A gradient divides by the short rows, and so magnifies what they keep of the long ones.
-  is_taken &= orthogonalize(m, is_double || Backward, squares, rb);
-  is_taken &= Extremes(squares, d).are_within(1e-20);
+  is_taken &= orthogonalize(m, job.is_double || Backward, squares, rb);
+  is_taken &= Extremes(squares, d).are_within(job.aim.rotated_span);
   value = Wide{};
   for (int i = 0; i < d; i++) {
     inverses[i] = 1 / root_of(squares[i]);
@@ -169,21 +173,21 @@ BURES_INLINE Mask by_rotations(double margin, bool is_double, Square<Size>& a, S
   if constexpr (Backward) {
     for (int i = 0; i < d; i++) inverses[i] = -inverses[i];
     weigh_rows(rb, inverses, a), weigh_rows(turned, inverses, b);
-    for (int i = 0; i < d; i++) a[i][i] += 1, b[i][i] += 1;
+    for (int i = 0; i < d; i++) a[i][i] += job.identity(), b[i][i] += job.identity();
   }
   return is_taken;
 }
 
 // The distance between two matrices. In backward each of them becomes its own gradient.
 template <bool Backward, class Size>
-BURES_INLINE Mask tiny_distance(const Job& job, double margin, Square<Size>& a, Square<Size>& b, Wide& value) {
+BURES_INLINE Mask tiny_distance(const Job& job, Square<Size>& a, Square<Size>& b, Wide& value) {
   Mask is_taken = symmetrize(a, job.rule.skew) & symmetrize(b, job.rule.skew), are_equal = is_taken;
   for (int i = 0; i < a.d; i++)
     for (int j = 0; j <= i; j++) are_equal &= a[i][j] == b[i][j];
   if constexpr (kRoom<Size> == 2)
-    is_taken &= closed_form<Backward>(margin, a, b, value);
+    is_taken &= closed_form<Backward>(job, a, b, value);
   else
-    is_taken &= by_rotations<Backward>(margin, job.is_double, a, b, value);
+    is_taken &= by_rotations<Backward>(job, a, b, value);
   value = kept_or_nan(is_taken, are_equal ? Wide{} : value);
   return is_taken;
 }
@@ -195,7 +199,7 @@ BURES_INLINE Mask tiny_covariances(const Job& job, const Operands& operands, con
   Square a(d), b(d);
   Wide value;
   first.read(operands.inputs[0], d * d, a.elements), second.read(operands.inputs[1], d * d, b.elements);
-  const Mask is_taken = tiny_distance<Backward>(job, job.rule.margin, a, b, value);
+  const Mask is_taken = tiny_distance<Backward>(job, a, b, value);
   if constexpr (!Backward) return pairs.write(value, operands.result), is_taken;
   const Wide upstream = kept_or_nan(is_taken, pairs.read(operands.result));
   auto write = [&](const Group& group, Square<Size>& z, const Tensor& out) __attribute__((always_inline)) {
@@ -212,7 +216,7 @@ template <class Size>
 class TinyBatch {
  public:
   Square<Size> covariance;
-  Wide mean[kRoom<Size>];
+  Wide first[kRoom<Size>], offset[kRoom<Size>];  // they add up to the mean
 
   // `memory` is room for (d + 1) n vectors.
   BURES_INLINE TinyBatch(const Job& job, int side, const Tensor& values, const Group& group, Size d, Wide* memory)
@@ -225,12 +229,12 @@ class TinyBatch {
     group.read(values, n_ * d, rows_);
     for (int j = 0; j < d; j++) {
       const Wide sum = sum_to(n_, [&](int i) { return rows_[i * d + j] - rows_[j]; });
-      mean[j] = job.rows.center ? rows_[j] + sum / double(n_) : Wide{};
+      first[j] = job.rows.center ? rows_[j] : Wide{}, offset[j] = job.rows.center ? sum / double(n_) : Wide{};
     }
     std::fill_n(covariance.elements, d * d, Wide{});
     for (Index i = 0; i < n_; i++) {
       Wide* row = rows_ + i * d;
-      for (int j = 0; j < d; j++) row[j] -= mean[j];
+      for (int j = 0; j < d; j++) row[j] = (row[j] - first[j]) - offset[j];
       if (job.rows.eps != 0) {
         const Wide squares = sum_to(d, [&](int j) { return row[j] * row[j]; });
         const Wide scale = 1 / larger(root_of(squares), broadcast(job.rows.eps));
@@ -246,8 +250,12 @@ class TinyBatch {
       for (int k = 0; k <= j; k++) covariance[k][j] = covariance[j][k] *= weight_;
   }
 
+  BURES_INLINE Wide mean_less(const TinyBatch& other, int j) const {
+    return (first[j] - other.first[j]) + (offset[j] - other.offset[j]);
+  }
+
   // By now `covariance` holds its own gradient.
-  BURES_INLINE void pull_back(Wide upstream, const Wide* other_mean, const Group& group, const Tensor& out) {
+  BURES_INLINE void pull_back(Wide upstream, const TinyBatch& other, const Group& group, const Tensor& out) {
     const Size d = covariance.d;
     Wide sums[kRoom<Size>] = {}, g[kRoom<Size>];
     for (Index i = 0; i < n_; i++) {
@@ -261,7 +269,7 @@ class TinyBatch {
       for (int j = 0; j < d; j++) sums[j] += row[j] = g[j];
     }
     for (int j = 0; j < d && job_.rows.center; j++) {
-      const Wide shift = (job_.rows.means * 2 * upstream * (mean[j] - other_mean[j]) - sums[j]) / double(n_);
+      const Wide shift = (job_.rows.means * 2 * upstream * mean_less(other, j) - sums[j]) / double(n_);
       for (Index i = 0; i < n_; i++) rows_[i * d + j] += shift;
     }
     group.write(rows_, n_ * d, out);
@@ -279,14 +287,14 @@ BURES_INLINE Mask tiny_rows(const Job& job, const Operands& operands, const Grou
   TinyBatch x(job, 0, operands.inputs[0], group, d, memory),
       y(job, 1, operands.inputs[1], group, d, memory + (d + 1) * job.n);
   Wide value;
-  const Mask is_taken = tiny_distance<Backward>(job, job.rule.margin, x.covariance, y.covariance, value);
+  const Mask is_taken = tiny_distance<Backward>(job, x.covariance, y.covariance, value);
   if constexpr (!Backward) {
-    if (job.rows.means) value += sum_to(d, [&](int j) { return (x.mean[j] - y.mean[j]) * (x.mean[j] - y.mean[j]); });
+    if (job.rows.means) value += sum_to(d, [&](int j) { return x.mean_less(y, j) * x.mean_less(y, j); });
     return group.write(value, operands.result), is_taken;
   }
   const Wide upstream = kept_or_nan(is_taken, group.read(operands.result));
-  if (operands.gradients[0].data) x.pull_back(upstream, y.mean, group, operands.gradients[0]);
-  if (operands.gradients[1].data) y.pull_back(upstream, x.mean, group, operands.gradients[1]);
+  if (operands.gradients[0].data) x.pull_back(upstream, y, group, operands.gradients[0]);
+  if (operands.gradients[1].data) y.pull_back(upstream, x, group, operands.gradients[1]);
   return is_taken;
 }
 

@@ -7,23 +7,27 @@
 
 namespace bures {
 
-// Backends' `Aim`.
+// As in bures_ops/tolerances.py, which explains each number.
 struct Aim {
   double value_error, root_error, near, floor, last_span, rough_span, is_double;
+  double noise, graded_error, graded_span, small, least_pivot, cancellation, far;
+  double residual_below, residual_error, rotated_span;
 
   // The error that is allowed in a distance which is this share of its traces.
   double allowed(double share) const {
     if (near == 0) return value_error;
     share = std::max(share, near / 2);
-    return std::min({value_error, 2 * root_error * std::sqrt(share), 1e-4 * share});
+    return std::min({value_error, 2 * root_error * std::sqrt(share), small * share});
   }
 
   // The gradient of a small distance is a small difference, whose terms need more digits than float32's.
-  Accuracy accuracy(double share) const { return is_double || (near > 0 && !(share > 1e-4)) ? kDouble : kSingle; }
+  Accuracy accuracy(double share) const { return is_double || (near > 0 && !(share > small)) ? kDouble : kSingle; }
 };
 
 // The rung of a ratio of singular values.
 inline int rung_of(double span) { return -std::ilogb(span); }
+// The same for a ratio of eigenvalues, within the ladder.
+inline int rung_of_share(double share) { return std::clamp(rung_of(share) / 2, 1, kRungs); }
 
 // The p x k top left of `m`, with p >= k and a norm of at most about 1.
 struct Cross {
@@ -45,19 +49,12 @@ struct Spectrum {
   static Spectrum in(double* memory, Index k) { return {memory[0], memory[1], Tridiagonal::in(memory + kHead, k)}; }
 };
 
-// What rounding may add to an eigenvalue of M^T M, as a share of the largest.
-constexpr double kEigenvalueNoise = 4e-16;
-
 // Pivoted factors grade M, which usually keeps even its least eigenvalues to many digits. The determinant is their
 // product, and shows how many. NaN where it is not known.
 inline double determinant_error(const Tridiagonal& t, const Cross& cross) {
   return std::isnan(cross.log_determinant) ? cross.log_determinant
                                            : std::abs(log_determinant(t) - 2 * cross.log_determinant) + 1e-12;
 }
-
-// Eigenvalues that keep this many digits may be taken in one round down to this rung.
-constexpr double kGradedError = 1e-7;
-constexpr int kGradedRung = 23;
 
 // Tr T^(1/2), or NaN if it may be less accurate than the aim asks.
 inline double trusted_trace(const Tridiagonal& t, Census& census, const Cross& cross, const Aim& aim) {
@@ -68,7 +65,7 @@ inline double trusted_trace(const Tridiagonal& t, Census& census, const Cross& c
     double squares = 0;
     for (int j = 1; j <= depth; j++) {
       const Index count = census.below(j - 1) - census.below(j) + (j == depth ? 64 * null : 0);
-      squares += count * std::min(kEigenvalueNoise * kEigenvalueNoise / 4 / rung(j), most * most);
+      squares += count * std::min(aim.noise * aim.noise / 4 / rung(j), most * most);
     }
     const Index unresolved = std::max<Index>(census.below(depth) - null, 0);
     const double doubt = std::sqrt(squares) + unresolved * std::max(0.05 * std::sqrt(rung(depth)), 1e-8);
@@ -100,6 +97,7 @@ inline void unpack_oriented(const Team& team, Matrix<double> x, const Tensor& ou
 inline double turn_in_rounds(const Team& team, const Cross& cross, const Aim& aim, const Tensor& out) {
   const Index k = cross.k, null = k - cross.rank;
   const int last_rung = rung_of(aim.last_span), rough_rung = rung_of(aim.rough_span);
+  const int graded_rung = rung_of(aim.graded_span);
   Scratch scratch(team);
   const Matrix<double> g = scratch.matrix<double>(k, k);
   const Spectrum spectrum =
@@ -132,9 +130,9 @@ inline double turn_in_rounds(const Team& team, const Cross& cross, const Aim& ai
     if (!out.data && !std::isnan(nuclear)) return nuclear;
     // A value that was in doubt is taken from P, and only the rough round's narrower span keeps that accurate.
     int span = round == 0 && std::isnan(nuclear) ? 0 : last_rung, needed = census.depth(null, last_rung);
-    if (round == 0 && span && needed > span && census.depth(null, kGradedRung) <= kGradedRung &&
-        determinant_error(t, cross) < kGradedError)
-      span = needed = census.depth(null, kGradedRung);
+    if (round == 0 && span && needed > span && census.depth(null, graded_rung) <= graded_rung &&
+        determinant_error(t, cross) < aim.graded_error)
+      span = needed = census.depth(null, graded_rung);
     if (cross.spectrum && round == 0 && needed <= span) {
       if (team.leads()) spectrum.top = census.top, spectrum.depth = needed;
       return nuclear;
@@ -156,7 +154,7 @@ inline double turn_in_rounds(const Team& team, const Cross& cross, const Aim& ai
     if (std::isnan(nuclear)) {
       nuclear = overlap();
       // A deep round leaves P this far from orthogonal, and the overlap as far off. A Newton-Schulz step mends both.
-      if (10 * kEigenvalueNoise / std::sqrt(rung(depth)) > aim.allowed(1 - cross.weight * nuclear)) {
+      if (10 * aim.noise / std::sqrt(rung(depth)) > aim.allowed(1 - cross.weight * nuclear)) {
         product(team, transposed(x), x.block(0, 0, cross.p, x.columns), g, {}, Shape::kSymmetric);
         team.barrier();
         multiply_by_g({-0.5, 1.5, x.data});

@@ -1,4 +1,4 @@
-"""`covariance_distance` and its gradient, by the formulas of `linalg/covariance.py` and `linalg/gap.py`.
+"""`covariance_distance` and its gradient, as in `linalg/covariance.py` and `linalg/alignment.py`.
 
 Tiling: forward gives a thread one pair. Backward gives it one matrix and a share of its partners, so
 broadcast pairs need no memory and no atomics. Cost: 1 launch each way, and a sum where shares are several.
@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ..common import tuning
 from ..common.launch import launch
+from ..common.tiles import wide
 from .algebra import (
     added,
     cross,
@@ -144,7 +145,7 @@ def _tiny_distance_gradient(
     for k in tl.static_range(len(sizes.own)):
         spread += [sizes.pairs[k] // sizes.own[k]]
 
-    # As in `CovarianceRoute.slopes`: Ra - P Rb, and the size of the terms in each of its columns.
+    # As in `Covariances.slopes`: Ra - P Rb, and the size of the terms in each of its columns.
     slope = scaled(r, 0.0)
     terms = slope
     for start in range(0, side.partners, side.shares):
@@ -161,7 +162,7 @@ def _tiny_distance_gradient(
 
     w = product(transposed(rows_scaled(v, [tl.where(si > 0, 1.0 / si, 0.0) for si in s])), slope)
     across = product(w, null_projector(s, v))
-    inner = _graded_symmetric_part(added(w, across, -1), diagonal(rows_scaled(terms, _lengths(r)[0])))
+    inner = _graded_symmetric_part(added(w, across, -1), diagonal(rows_scaled(terms, _lengths(r)[0])), rule)
     store(side.out, thread, inside, scaled(added(inner, symmetric_part(across), 2), 1.0 / size))
 
 
@@ -189,12 +190,12 @@ def _lengths(r: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
-def _graded_symmetric_part(z: tl.tuple, sizes: tl.tuple) -> tl.tuple:
+def _graded_symmetric_part(z: tl.tuple, sizes: tl.tuple, rule: Rule) -> tl.tuple:
     """As in `linalg/symmetric.py`."""
     better = []
     for i in tl.static_range(len(z)):
         row = []
         for j in tl.static_range(len(z)):
-            row += [tl.where(sizes[j] > 4 * sizes[i], z[j][i], z[i][j])]
+            row += [tl.where(sizes[j] > wide(rule.grade) * sizes[i], z[j][i], z[i][j])]
         better += [row]
     return symmetric_part(better)

@@ -27,14 +27,16 @@ from .jacobi import eigenvalues, singular_values
 
 
 class Rule(NamedTuple):
-    """The numbers of `linalg/factor.py`, as floats outside a kernel."""
+    """Numbers of `bures_ops/tolerances.py`, as floats outside a kernel."""
 
     level: Any
     margin: Any
     faintest: Any
     lift: Any
     skew: Any
+    grade: Any
     negative: Any
+    sign_floor: Any
 
 
 @triton.jit
@@ -56,7 +58,7 @@ def screened(given: tl.tuple, rule: Rule) -> tl.tuple:
     is_live = [(variance > faint).to(tl.float64) for variance in diagonal(a)]
     live = rows_scaled(transposed(rows_scaled(a, is_live)), is_live)
     lowered = added(live, rows_scaled(identity(a), diagonal(live)), -wide(rule.margin))
-    rank = _cholesky(lowered, wide(0.0), rule)[2]
+    rank = cholesky(lowered, wide(0.0), rule)[2]
     is_definite = (rank == dot(is_live, is_live)) & (squared_norm(added(a, live, -1)) <= allowed)
     return chosen(is_definite, live, a), tl.where(is_valid, size, float("nan")), is_definite
 
@@ -72,14 +74,14 @@ def nan_if_negative(size: tl.tensor, values: tl.tuple, rule: Rule) -> tl.tensor:
 def factored(given: tl.tuple, rule: Rule) -> tl.tuple:
     """`size`, s and V with given = size^2 V^T diag(s^2) V up to its rank. Past that, s and V are zero."""
     a, size, is_definite = screened(given, rule)
-    r, rest, _ = _cholesky(a, tl.where(is_definite, 0.0, wide(rule.level)), rule)
+    r, rest, _ = cholesky(a, tl.where(is_definite, 0.0, wide(rule.level)), rule)
     fits = squared_norm(rest) <= squared_norm(a) * wide(rule.skew) * wide(rule.skew)
     if in_any_thread(~fits):  # then the factor is that of the nearest semi-definite matrix
         values, vectors = eigenvalues(a)
         lengths = []
         for k in tl.static_range(len(a)):
             noise = dot([entry * entry for entry in vectors[k]], diagonal(a)) * wide(rule.level)
-            is_kept = values[k] > tl.abs(noise) + largest(values) * 1e-10
+            is_kept = values[k] > tl.abs(noise) + largest(values) * wide(rule.sign_floor)
             lengths += [tl.sqrt(tl.where(is_kept, values[k], 0.0))]
         r, size = chosen(fits, r, rows_scaled(vectors, lengths)), nan_if_negative(size, values, rule)
     _, s, v = singular_values(r)
@@ -100,7 +102,7 @@ def _with_exponent(biased: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _cholesky(a: tl.tuple, own: tl.tensor, rule: Rule) -> tl.tuple:
+def cholesky(a: tl.tuple, own: tl.tensor, rule: Rule) -> tl.tuple:
     """R, A - R^T R and the rank. Pivots are chosen at about unit diagonal."""
     variances = [tl.abs(variance) for variance in diagonal(a)]
     peak = largest(variances)

@@ -14,19 +14,25 @@ from ..common.launch import launch
 from ..common.tiles import wide
 from .algebra import (
     added,
+    chosen,
     cross,
+    diagonal,
+    dot,
+    identity,
+    in_any_thread,
     largest,
     load,
     mirrored,
     product,
+    rows_scaled,
     scaled,
     store,
     symmetric_part,
     transposed,
     weighed,
 )
-from .jacobi import eigenvalues
-from .rank import Rule, factored, nan_if_negative, null_projector, screened
+from .jacobi import eigenvalues, singular_values
+from .rank import Rule, cholesky, factored, nan_if_negative, null_projector, screened
 
 
 class Cuts(NamedTuple):
@@ -34,6 +40,7 @@ class Cuts(NamedTuple):
 
     definite: Any
     singular: Any
+    like: Any  # the ratio of variances up to which a singular matrix is cut as it is
 
 
 def root(a: Tensor, upstream: Tensor | None, out: Tensor, rule: Rule, cuts: Cuts | None) -> None:
@@ -61,10 +68,7 @@ def _tiny_root(
     size, s, v = factored(load(stack, entry, inside, D), rule)
     if BACKWARD:
         g = symmetric_part(load(upstream, entry, inside, D))
-        slopes = [[tl.where(si + sj > 0, 1.0 / (si + sj), 0.0) for sj in s] for si in s]
-        inverse = weighed(v, [tl.where(si > 0, 1.0 / si, 0.0) for si in s])
-        across = symmetric_part(product(inverse, product(g, null_projector(s, v))))
-        store(out, entry, inside, scaled(added(_in_the_basis(v, slopes, g), across, 2), 1.0 / size))
+        store(out, entry, inside, scaled(_root_slope(s, v, g), 1.0 / size))
     else:
         store(out, entry, inside, scaled(weighed(v, s), size))
 
@@ -88,13 +92,62 @@ def _tiny_inverse_root(
     values, v = eigenvalues(a)
     shrink = 1.0 / nan_if_negative(size, values, rule)
     share = tl.where(is_definite, wide(cuts.definite), wide(cuts.singular))
+    units = _units(a, values, ~is_definite & (cuts.definite == 0), rule, cuts)
+    is_scaled = largest([tl.abs(unit - 1.0) for unit in units]) > 0
+    per_unit = [1.0 / unit for unit in units]
+    if in_any_thread(is_scaled):
+        a = _both_ways(a, per_unit)
+        values, v = eigenvalues(a)
     threshold = tl.maximum(largest(values) * share, 0.0)
+    inverses = [_inverse_root(x, threshold) for x in values]
     if BACKWARD:
-        slopes = [[_inverse_slope(x, y, threshold) for y in values] for x in values]
-        z = _in_the_basis(v, slopes, symmetric_part(load(upstream, entry, inside, D)))
+        g, for_logarithms = symmetric_part(load(upstream, entry, inside, D)), [0.0 * x for x in values]
+        if in_any_thread(is_scaled):
+            _, s, axes = singular_values(_columns_scaled(rows_scaled(v, inverses), per_unit))
+            half = product(weighed(v, inverses), _both_ways(_root_slope(s, axes, g), per_unit))
+            g = chosen(is_scaled, added(half, transposed(half), 1), g)
+            for_logarithms = diagonal(product(weighed(v, inverses), half))
+        z = _in_the_basis(v, [[_inverse_slope(x, y, threshold) for y in values] for x in values], g)
+        along = rows_scaled(added(product(a, z), rows_scaled(identity(a), for_logarithms), 1), diagonal(a))
+        z = chosen(
+            is_scaled, _both_ways(added(z, rows_scaled(identity(a), diagonal(along)), -1), per_unit), z
+        )
         store(out, entry, inside, scaled(scaled(scaled(z, shrink), shrink), shrink))
     else:
-        store(out, entry, inside, scaled(weighed(v, [_inverse_root(x, threshold) for x in values]), shrink))
+        w = weighed(v, inverses)
+        if in_any_thread(is_scaled):
+            _, s, axes = singular_values(_columns_scaled(rows_scaled(v, inverses), per_unit))
+            w = chosen(is_scaled, weighed(axes, s), w)
+        store(out, entry, inside, scaled(w, shrink))
+
+
+@triton.jit
+def _units(a: tl.tuple, values: tl.tuple, is_singular: tl.tensor, rule: Rule, cuts: Cuts) -> tl.tuple:
+    """As in `linalg/roots.py`: A's deviations if cutting A itself would lose rank, and otherwise ones."""
+    peak, threshold = largest(diagonal(a)), largest(values) * wide(cuts.singular)
+    variances = [tl.where(x > peak * wide(rule.faintest), x, peak) for x in diagonal(a)]
+    is_mixed = largest([peak - x * wide(cuts.like) for x in variances]) > 0
+    kept = [(x > threshold).to(tl.float64) for x in values]
+    loses = is_singular & is_mixed & (dot(kept, kept) < cholesky(a, wide(rule.level), rule)[2])
+    return [tl.where(loses, tl.sqrt(x), 1.0) for x in variances]
+
+
+@triton.jit
+def _columns_scaled(a: tl.tuple, weights: tl.tuple) -> tl.tuple:
+    return transposed(rows_scaled(transposed(a), weights))
+
+
+@triton.jit
+def _both_ways(a: tl.tuple, weights: tl.tuple) -> tl.tuple:
+    return mirrored(_columns_scaled(rows_scaled(a, weights), weights))
+
+
+@triton.jit
+def _root_slope(s: tl.tuple, v: tl.tuple, g: tl.tuple) -> tl.tuple:
+    slopes = [[tl.where(si + sj > 0, 1.0 / (si + sj), 0.0) for sj in s] for si in s]
+    inverse = weighed(v, [tl.where(si > 0, 1.0 / si, 0.0) for si in s])
+    across = symmetric_part(product(inverse, product(g, null_projector(s, v))))
+    return added(_in_the_basis(v, slopes, g), across, 2)
 
 
 @triton.jit

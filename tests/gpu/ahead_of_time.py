@@ -19,16 +19,17 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from bench.cases import PAPER_SHAPES
+from bures_ops.backends.schedule import polar_schedule
 from bures_ops.backends.triton import TritonBackend
 from bures_ops.kernels.common import compiler, launch, tuning
 from bures_ops.linalg import covariance, roots
-from bures_ops.linalg.route import Spec
-from bures_ops.linalg.schedule import polar_schedule
+from bures_ops.linalg.route import specs_of
 from bures_ops.linalg.shortcut import Shortcut
 from bures_ops.selection import plan_trial
-from bures_ops.selection.routes import quicker_expression
+from bures_ops.selection.solvers import quicker_expression
 
-from .edges import LOSS, route_of
+from ..subject import run_route, task_of
+from .edges import route_of
 
 CARDS = {
     card.architecture: card
@@ -50,9 +51,8 @@ INSTRUCTIONS = ("HGMMA", "HMMA", "DMMA", "LDGSTS", "STL", "LDL")
 def run_distance(backend, n, d, expression, dtype, measures=False):
     """On tensors without data: the launchers choose by shape alone."""
     x = torch.empty(n, d, dtype=dtype, device="meta")
-    route_of(expression, dtype).with_gradients(
-        backend, LOSS._replace(measures=measures), x.new_empty(()), x, x
-    )
+    route, options = route_of(expression, dtype, measures)
+    run_route(route, backend, options, x.new_empty(()), x, x)
 
 
 def run_every_operator(backend):
@@ -62,17 +62,16 @@ def run_every_operator(backend):
         backend.polar(torch.empty(100, 300, dtype=dtype, device="meta"), polar_schedule(dtype, 100))
         for d in SIZES:
             a = torch.empty(d, d, dtype=dtype, device="meta")
-            covariance.ITERATED.with_gradients(
-                backend, covariance.Options("auto", True), a.new_empty(()), a, a
+            run_route(
+                covariance.COVARIANCES, backend, covariance.Options("auto", True), a.new_empty(()), a, a
             )
             for route in (roots.ROOT, roots.INVERSE_ROOT):
-                route.with_gradients(backend, roots.Options("auto", None), a, a)
+                run_route(route, backend, roots.Options("auto", None), a, a)
 
 
 def run_plan(backend, route, options, upstream, *inputs):
-    specs, options = [Spec(t.shape, t.dtype) for t in inputs], options._replace(keeps=False)
-    planned = Shortcut(route).planned(backend, specs, torch.float64, options)
-    return planned.with_gradients(backend, options, upstream, *inputs)
+    task = task_of(route, backend, options._replace(keeps=False), *inputs)._replace(kernel="threads")
+    return Shortcut(route).planned(task, specs_of(inputs)).with_gradients(task, upstream, *inputs)
 
 
 def run_every_plan(backend):

@@ -6,10 +6,13 @@ from typing import NamedTuple
 import torch
 
 from bench import oracle
-from bures_ops.backends.operands import Cutoff, Factor
+from bures_ops.backends.operands import Factor
 from bures_ops.backends.reference import Backend
+from bures_ops.backends.schedule import minimax_schedule, polar_schedule
 from bures_ops.linalg import rows as routes
-from bures_ops.linalg.schedule import minimax_schedule, polar_schedule
+from bures_ops.tolerances import Cutoff
+
+from ..subject import task_of
 
 F32, F64 = torch.float32, torch.float64
 LOSS = routes.Options(
@@ -127,8 +130,9 @@ def sylvester(d, dtype, slow=False, entries=2):
     )
 
 
-def route_of(expression, dtype):
-    return routes.KERNEL if expression == "kernel" else routes.CHOLESKY if dtype == F32 else routes.QR
+def route_of(expression, dtype, measures):
+    route = routes.KERNEL if expression == "kernel" else routes.CHOLESKY if dtype == F32 else routes.QR
+    return route, LOSS._replace(measures=measures, features=expression == "feature")
 
 
 def loss(n, m, d, expression, dtype=F32, needs=(True, True), entries=1, slow=False, measures=False):
@@ -138,9 +142,10 @@ def loss(n, m, d, expression, dtype=F32, needs=(True, True), entries=1, slow=Fal
         return [(x + 3).to(dtype), (y - 5).to(dtype), torch.linspace(2, 3, entries, dtype=dtype)]
 
     def compute(backend, x, y, upstream):
-        route, options = route_of(expression, dtype), LOSS._replace(measures=measures)
-        value, *state = route.forward(backend, (x, y), options)
-        return [value, *route.backward(backend, upstream, (x, y), state, needs, options)]
+        route, options = route_of(expression, dtype, measures)
+        return route.with_gradients(
+            task_of(route, backend, options, x, y)._replace(needs=needs), upstream, x, y
+        )
 
     def answer(x, y, upstream):
         value = torch.sub(*oracle.terms(x.requires_grad_(needs[0]), y.requires_grad_(needs[1])))

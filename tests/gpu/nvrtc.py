@@ -11,7 +11,7 @@ import torch
 from cupy.cuda import nvrtc
 
 from bures_ops.backends import cuda_kernels
-from bures_ops.linalg.schedule import polar_rounds, polar_schedule
+from bures_ops.backends.schedule import polar_rounds, polar_schedule
 
 
 def every_kernel():

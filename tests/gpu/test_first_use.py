@@ -14,7 +14,7 @@ from bures_ops.backends.reference import Backend
 from bures_ops.backends.triton import TritonBackend
 from bures_ops.kernels.common import tuning
 from bures_ops.selection import first_use, table
-from bures_ops.selection.routes import quicker_expression
+from bures_ops.selection.solvers import quicker_expression
 
 from .ahead_of_time import recording, run_distance, run_the_papers_shapes, variants
 

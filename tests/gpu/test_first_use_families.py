@@ -7,10 +7,10 @@ import torch
 
 from bures_ops.backends.cupy import CupyBackend
 from bures_ops.backends.reference import Backend
+from bures_ops.backends.schedule import polar_schedule
 from bures_ops.backends.triton import TritonBackend
 from bures_ops.kernels.common import dry_run
 from bures_ops.kernels.common.tuning import H100
-from bures_ops.linalg.schedule import polar_schedule
 from bures_ops.selection import first_use, trial
 from bures_ops.selection.checked import Checked
 from bures_ops.selection.first_use import FirstUse

@@ -5,6 +5,8 @@ import torch
 from bures_ops.backends.reference import Backend
 from bures_ops.linalg import roots
 
+from ..subject import run_route
+
 
 def test_a_root_of_full_rank_pays_for_no_second_solve(monkeypatch):
     """A matrix of zeros takes no step, so only the non-zero ones cost more than their launch."""
@@ -16,5 +18,5 @@ def test_a_root_of_full_rank_pays_for_no_second_solve(monkeypatch):
     )
     for last in (1.0, 0.0):
         a = torch.tensor([4, 3, 2, last]).diag()
-        roots.ROOT.with_gradients(backend, roots.Options("torch", None), a, a)
+        run_route(roots.ROOT, backend, roots.Options("torch", None), a, a)
     assert solved == [1, 0, 2, 0]  # each time the usual schedule, and the deep one

@@ -9,10 +9,11 @@ from torch.profiler import ProfilerActivity, profile
 import bures_ops
 from bures_ops.backends import cuda_launch
 from bures_ops.kernels.common import launch, tuning
-from bures_ops.linalg import rows
-from bures_ops.selection.routes import for_rows, quicker_expression
+from bures_ops.linalg.route import Spec
+from bures_ops.selection.solvers import Call, expression, quicker_expression
 
 from .ahead_of_time import recording
+from .edges import LOSS
 
 # These start no kernel themselves. Whatever they call is looked at in turn.
 FREE = {
@@ -128,21 +129,33 @@ def test_a_new_batch_size_needs_no_new_build(triton_backend):
 
 
 @pytest.mark.parametrize(
-    ("device", "n", "d", "pairs", "measures", "route"),
+    ("device", "n", "d", "pairs", "measures", "expected"),
     [
-        ("cuda", 256, 128, 1, False, rows.KERNEL),
-        ("cuda", 256, 128, 500, False, rows.CHOLESKY),
-        ("cuda", 256, 128, 1, True, rows.CHOLESKY),
-        ("cuda", 256, 8, 1, False, rows.CHOLESKY),
-        ("cuda", 4096, 256, 1, False, rows.CHOLESKY),
-        ("cpu", 256, 128, 1, False, rows.CHOLESKY),
+        ("cuda", 256, 128, 1, False, "kernel"),
+        ("cuda", 256, 128, 500, False, "feature"),
+        ("cuda", 256, 128, 1, True, "feature"),
+        ("cuda", 256, 8, 1, False, "feature"),
+        ("cuda", 4096, 256, 1, False, "feature"),
+        ("cpu", 256, 128, 1, False, "feature"),
     ],
 )
-def test_a_card_chooses_the_expression_by_latency(device, n, d, pairs, measures, route):
-    assert for_rows(n, n, d, torch.float32, torch.device(device), "auto", measures, pairs) is route
+def test_a_card_chooses_the_expression_by_latency(device, n, d, pairs, measures, expected):
+    inputs, options = [Spec((pairs, n, d), torch.float32)] * 2, LOSS._replace(measures=measures)
+    assert expression(Call("torch", torch.device(device), inputs, options), "auto") == expected
 
 
 def test_a_long_reduction_is_cut_even_when_tiles_fill_the_card():
     parts, share = tuning.split(300_000, 10_000, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
     assert share <= 2**15
     assert (parts - 1) * share < 300_000 <= parts * share
+
+
+@launches_nothing
+@pytest.mark.parametrize(("extra", "dtype"), [(0, torch.float32), (1, torch.float64)])
+def test_the_loss_is_iterated_in_float64_along_a_long_side(triton_backend, extra, dtype):
+    tall = torch.ones(tuning.LONGEST_FLOAT32_SIDE + extra, 2)
+    with recording(tuning.H100) as asked:
+        bures_ops.distance(tall, tall[:2], expression="kernel", backend="triton")
+    steps = [variant for variant in asked if "iteration" in variant.kernel.fn.__module__]
+    assert steps
+    assert (dtype == torch.float64) == all(torch.float32 not in variant.dtypes for variant in steps)

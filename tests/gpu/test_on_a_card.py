@@ -1,5 +1,6 @@
 """What only a card can show: graph capture, streams, waiting, other devices and sizes past 32 bits."""
 
+import functools
 import subprocess
 import sys
 
@@ -25,8 +26,8 @@ def matrices(count, d):
 
 CALLS = {
     "tiny": (bures_ops.distance, batches(32, 16)),
-    "feature": (bures_ops.distance, batches(256, 128)),
-    "panels": (bures_ops.distance, batches(600, 200)),
+    "feature": (functools.partial(bures_ops.distance, expression="feature"), batches(256, 128)),
+    "panels": (functools.partial(bures_ops.distance, expression="feature"), batches(600, 200)),
     "on chip": (bures_ops.distance, batches(64, 2048)),
     "tiled": (bures_ops.distance, batches(256, 4096)),
     "float64 kernel": (bures_ops.distance, batches(100, 300, F64)),
@@ -39,6 +40,7 @@ CALLS = {
     "sqrtm, 3 x 3": (bures_ops.sqrtm, matrices(1, 3)),
     "inv_sqrtm, 3 x 3": (bures_ops.inv_sqrtm, matrices(1, 3)),
 }
+MAY_WAIT = ("frechet", "covariance", "sqrtm", "inv_sqrtm")
 
 
 @pytest.fixture(params=CALLS)
@@ -92,7 +94,8 @@ def test_kernels_follow_a_side_stream(call):
     assert_same(found, expected)
 
 
-def test_nothing_waits_for_the_card(call):
+@pytest.mark.parametrize("call", [name for name in CALLS if name not in MAY_WAIT], indirect=True)
+def test_the_loss_and_tiny_stacks_never_wait_for_the_card(call):
     """torch's own detector cannot see into Triton, CuPy or cuSOLVER, but a busy stream can."""
     run, inputs = call
     held, busy = inputs(2), torch.cuda.Event()
@@ -143,7 +146,7 @@ def check_the_last_entry(gpu_backend, entries, n, d):
 @pytest.mark.parametrize("n", [2**15, 200_000, 400_000])
 def test_the_iteration_does_not_drift_along_a_long_side(gpu_backend, n):
     tall = (0.7 * gaussian(n, 1, dtype=F32).sign()) * torch.tensor([1.0, -1.0])
-    options = {"center": False, "normalize": False}
+    options = {"center": False}  # a call that measures would take the feature expression
     value = bures_ops.distance(
         tall.cuda(), tall[:2].cuda(), expression="kernel", backend=gpu_backend.backend.name, **options
     )

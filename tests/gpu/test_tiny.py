@@ -18,7 +18,7 @@ from bures_ops.selection.first_use import FirstUse
 
 from ..operators import exact
 from ..operators.test_units import Units, assert_columns, is_sound
-from ..subject import DEPTH, gradients
+from ..subject import DEPTH, gradients, run_route
 from .ahead_of_time import recording, run_every_plan, run_plan
 from .edges import F32, F64, gaussian
 from .memory_checker import checking_memory
@@ -187,7 +187,7 @@ class Spoilt(Backend):
 
     name = "spoilt"
 
-    def plan(self, problem):
+    def plan(self, kernel, problem):
         plan = triton_plans.plan(problem, self.can_look)
         plan.forward = plan.backward = lambda *_: False
         return plan
@@ -213,7 +213,7 @@ def test_a_plan_that_fails_its_trial_or_has_had_none_leaves_the_call_to_others(
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         found = run(Backend())
-    torch.testing.assert_close(found, route.with_gradients(Backend(), options, upstream, *inputs))
+    torch.testing.assert_close(found, run_route(route, Backend(), options, upstream, *inputs))
     assert len(caught) == (0 if is_capturing else 2)
     assert all(f"{operator} of torch.float64 3 x 3 failed" in str(warning.message) for warning in caught)
     with pytest.raises(RuntimeError, match="before capturing" if is_capturing else "first-use check"):

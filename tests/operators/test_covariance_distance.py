@@ -3,7 +3,7 @@ import torch
 from hypothesis import strategies as st
 
 from bench import oracle
-from bures_ops.ops import choice
+from bures_ops.selection import solvers
 from bures_ops.selection.table import load
 
 from ..subject import gradients
@@ -83,7 +83,7 @@ def test_the_null_null_block_of_the_gradient_is_zero(backend):
 
 
 def test_all_pairs_factor_each_matrix_once(backend, monkeypatch):
-    monkeypatch.setattr(choice, "COPIED_ELEMENTS", 0)
+    monkeypatch.setattr(solvers, "COPIED_ELEMENTS", 0)
     adapter, factored = load(backend.name), []
     original = adapter.checked_cholesky
 

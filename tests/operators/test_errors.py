@@ -32,7 +32,7 @@ ROWS, SQUARE = torch.ones(4, 3), torch.eye(3)
         (ROWS, ROWS, {"backend": "cuda"}, ValueError, "backend must be one of"),
         (ROWS, ROWS, {"eps": 0.0}, ValueError, "eps must be positive"),
         (ROWS, ROWS, {"eps": float("nan")}, ValueError, "eps must be positive"),
-        (ROWS.numpy(), ROWS, {}, TypeError, "phi_real must be a tensor, got ndarray"),
+        (ROWS.tolist(), ROWS, {}, TypeError, "phi_real must be a tensor, got list"),
     ],
 )
 def test_distance_names_the_wrong_argument(real, fake, options, error, message):

@@ -164,10 +164,10 @@ def test_vmap_over_an_empty_stack(first, m):
 
 
 @pytest.mark.parametrize("dtype", [F32, F64])
-@pytest.mark.parametrize(("n", "m"), [(900, 2), (900, 50), (900, 399), (150, 40), (30, 40)])
+@pytest.mark.parametrize(("n", "m"), [(900, 2), (900, 50), (900, 519), (150, 40), (30, 40)])
 def test_few_rows_against_wide_moments(cpp, monkeypatch, dtype, n, m):
-    units = torch.logspace(0, 2, 400, dtype=dtype).roll(170)
-    x, y = gaussian(0, n, 400, dtype=dtype) * units + 50, 2 * gaussian(1, m, 400, dtype=dtype) * units + 51
+    units = torch.logspace(0, 2, 520, dtype=dtype).roll(170)
+    x, y = gaussian(0, n, 520, dtype=dtype) * units + 50, 2 * gaussian(1, m, 520, dtype=dtype) * units + 51
     x[:, 7] = 1
     monkeypatch.setattr("bures_ops.frechet._against_rows", lambda *_: pytest.fail("the general route ran"))
     value, gradient = gradients(lambda y: cpp.frechet_distance(Moments().update(x), y), y)
@@ -179,7 +179,7 @@ def test_few_rows_against_wide_moments(cpp, monkeypatch, dtype, n, m):
 
 
 def test_few_rows_keep_small_distances_nans_and_second_derivatives():
-    x, y = gaussian(0, 12, 400), gaussian(1, 6, 400).requires_grad_()
+    x, y = gaussian(0, 12, 520), gaussian(1, 6, 520).requires_grad_()
     fixed = Moments().update(x)
     assert bures_ops.frechet_distance(fixed, x, squared=False) < 1e-10
     assert bures_ops.frechet_distance(fixed, y.detach().index_fill(0, torch.tensor(1), torch.nan)).isnan()

@@ -6,7 +6,7 @@ from torch.utils.checkpoint import checkpoint
 
 from bench import cases as bench_cases
 from bures_ops import FrechetLoss, Moments, frechet_distance
-from bures_ops.backends.cpp_plans import CppPlan
+from bures_ops.backends.cpp import CppBackend
 
 from ..subject import gradients
 from . import exact
@@ -64,15 +64,15 @@ def test_every_variable_counts_whatever_its_unit(shipped, dtype, decades):
 @pytest.mark.parametrize("error", [1.01, 1e-9])
 def test_an_inverse_root_that_went_wrong_is_not_used(cpp, monkeypatch, error):
     real, fake = gaussian(0, 40, 12), gaussian(1, 30, 12)
-    expected, forward = gradients(FrechetLoss(Moments().update(real)), fake), CppPlan.forward
+    expected, forward = gradients(FrechetLoss(Moments().update(real)), fake), CppBackend.inverse_root
 
-    def spoilt(self, inputs, result, state):
-        is_refused = forward(self, inputs, result, state)
+    def spoilt(*given):
+        result = forward(*given)
         result[-1] *= error
         result[:, -1] *= error
-        return is_refused
+        return result
 
-    monkeypatch.setattr(CppPlan, "forward", spoilt)
+    monkeypatch.setattr(CppBackend, "inverse_root", spoilt)
     torch.testing.assert_close(
         gradients(FrechetLoss(Moments().update(real)), fake), expected, rtol=0, atol=1e-11
     )

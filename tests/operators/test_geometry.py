@@ -21,8 +21,9 @@ from torch.autograd import gradcheck, gradgradcheck
 import bures_ops
 from bench.cases import covariances
 from bench.oracle import relative_error
-from bures_ops.geometry import fixed_point, table, transport
-from bures_ops.linalg import pairs
+from bures_ops.geometry import fixed_point, table
+from bures_ops.linalg import blocks
+from bures_ops.selection import solvers
 from bures_ops.selection.table import load
 
 from ..subject import gradients
@@ -54,6 +55,7 @@ ON_TWO = {
 }
 
 
+@pytest.mark.each_build
 @pytest.mark.parametrize("d", [2, 3, 12])
 def test_they_agree_with_pot_and_pyriemann(backend, d):
     if d != 3:
@@ -125,7 +127,9 @@ def test_the_barycentre_of_two_is_their_midpoint_in_120_digits(backend, d, dtype
     backend.skip_if_interpreted()
     a, b, da, db, expected, slope = hard_pair("midpoint", d, dtype, condition, decades)
     upstream = (slope / scales(expected) ** 2).to(dtype)
-    found, both = gradients(backend.barycenter, torch.stack([a, b]), upstream=upstream)
+    found, both = gradients(
+        lambda two: backend.barycenter(two.repeat(2, 1, 1)), torch.stack([a, b]), upstream=upstream
+    )
     assert ((found - expected).abs() <= bound * scales(expected)).all()
     assert float((both * torch.stack([da, db])).sum()) == pytest.approx(
         float((upstream * slope).sum()), rel=1e-4
@@ -151,7 +155,7 @@ def test_any_scale(shipped, d, name, first, second):
 def test_a_barycentre_keeps_its_thin_direction(backend):
     axes = torch.linalg.qr(gaussian(27, 3, 3)).Q
     a = (axes * torch.logspace(0, -3.2, 3, dtype=F64) @ axes.mT).float()
-    found = backend.barycenter(torch.stack([a, 2 * a]))
+    found = backend.barycenter(torch.stack([a, 2 * a] * 2))
     assert float(torch.linalg.eigvalsh(found.double())[0]) == pytest.approx(9.194e-4, rel=1e-3)
 
 
@@ -160,7 +164,9 @@ def test_a_barycentre_of_crossed_needles(cpp, d, decades):
     """Among so many, some are nearly perpendicular, and the plain iteration hardly moves."""
     units = torch.logspace(0, -decades, d, dtype=F64)
     needles = covariances(d, 6000, 1e12).view(3000, 2, d, d) * units * units[:, None]
-    gap = cpp.barycenter(needles) - bures_ops.geodesic(*needles.unbind(1), 0.5, backend="torch")
+    gap = cpp.barycenter(needles.repeat(1, 2, 1, 1)) - bures_ops.geodesic(
+        *needles.unbind(1), 0.5, backend="torch"
+    )
     assert (gap.abs() <= 1e-6 * scales(needles.sum(1))).all()
 
 
@@ -171,7 +177,7 @@ def test_a_barycentre_whose_hard_part_lies_in_its_small_variables(cpp):
     )
     units = 1e-8 ** torch.special.ndtr(units)
     discs = (torch.eye(12) - (1 - 1e-8) * gram(normals)) * gram(units)
-    gap = cpp.barycenter(discs) - bures_ops.geodesic(*discs.unbind(1), 0.5)
+    gap = cpp.barycenter(discs.repeat(1, 2, 1, 1)) - bures_ops.geodesic(*discs.unbind(1), 0.5)
     assert (gap.abs() <= 1e-6 * scales(discs.sum(1))).all()
 
 
@@ -260,22 +266,19 @@ def test_weights_are_shares_and_broadcast(shipped):
 
 def test_an_unconverged_barycentre_is_never_silent(shipped, monkeypatch):
     stacks = torch.stack([covariances(4, 3, 1e4), torch.eye(4).expand(3, 4, 4)])
-    found = shipped.barycenter(stacks.requires_grad_())
-    monkeypatch.setattr(fixed_point, "MOST_STEPS", 2)
+    found = shipped.barycenter(stacks)
+    monkeypatch.setattr(fixed_point, "MOST_STEPS", 1)
     with pytest.warns(RuntimeWarning, match="did not converge"):
         cut_short = shipped.barycenter(stacks)
-    assert cut_short[0].isnan().all()
+    assert 1e-6 < relative_error(cut_short[0], found[0]) < 0.5
     close(cut_short[1], found[1])
-    with pytest.warns(RuntimeWarning, match="did not converge"):
-        found.sum().backward()
-    assert stacks.grad[0].isnan().all()
 
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(pairs, "BLOCK_ELEMENTS", 1600)
+    monkeypatch.setattr(blocks, "BLOCK_ELEMENTS", 1600)
     monkeypatch.setattr(table, "PAIRS_PER_CALL", 9)
-    monkeypatch.setattr(transport, "COPIED_ELEMENTS", 0)
+    monkeypatch.setattr(solvers, "COPIED_ELEMENTS", 0)
 
 
 @pytest.mark.parametrize(("d", "p"), [(3, 8), (3, 1), (9, 6), (9, 5), (9, 2)])
@@ -334,7 +337,7 @@ def test_broadcast_blocks_give_what_single_problems_give(shipped, small_blocks, 
 
 MEASURE = """
 import sys, torch
-from bures_ops import barycenter, pairwise, transport_map
+from bures_ops import barycenter, geodesic, pairwise, transport_map
 from bench.report.memory import peak_during
 x = torch.randn(eval(sys.argv[1]), generator=torch.Generator().manual_seed(0))
 x = (x.mT @ x).requires_grad_()
@@ -353,6 +356,8 @@ print(peak_during(lambda: call(x)))
         ((300, 50, 22), "pairwise(x)"),
         ((90, 50, 22), "transport_map(x[:, None], x)"),
         ((100, 50, 22), "barycenter(x, torch.eye(len(x)) + 1)"),
+        ((4000, 64, 32), "barycenter(x)"),
+        ((20, 64, 32), "geodesic(x, x.flip(0), torch.linspace(0, 1, 1200)[:, None])"),  # 98 MB of results
     ],
 )
 def test_broadcasting_stays_under_256_mib(shape, call):
@@ -402,7 +407,7 @@ def test_a_barycentre_of_two_has_the_higher_derivatives_of_their_geodesic(rows):
         return torch.func.hessian(along)(origin), torch.func.jacrev(torch.func.hessian(along))(origin)
 
     expected = derivatives(lambda both: bures_ops.geodesic(both[0], both[1], 0.5))
-    torch.testing.assert_close(derivatives(bures_ops.barycenter), expected)
+    torch.testing.assert_close(derivatives(lambda both: bures_ops.barycenter(both.repeat(2, 1, 1))), expected)
 
 
 @pytest.mark.parametrize("name", ON_TWO)

@@ -17,6 +17,7 @@ def whole_numbers(seed, n, d, rank):
     return (4 * gaussian(seed, n, rank)).round() @ (4 * gaussian(seed + 1, rank, d)).round()
 
 
+@pytest.mark.each_build
 @pytest.mark.parametrize("expression", EXPRESSIONS)
 @pytest.mark.parametrize("dtype", [F32, F64])
 def test_match_the_oracle_where_they_are_unique(backend, dtype, expression):

@@ -83,6 +83,7 @@ def test_a_collapsed_batch_gets_a_zero_gradient(backend, expression, dtype, leve
     assert not gradient.any()
 
 
+@pytest.mark.each_build
 @pytest.mark.parametrize("expression", EXPRESSIONS)
 @pytest.mark.parametrize("options", [{}, {"center": False}, {"center": False, "normalize": False}])
 @pytest.mark.parametrize("dtype", [F32, F64])

@@ -11,8 +11,8 @@ import pytest
 import torch
 
 import bures_ops
-from bures_ops.linalg import pairs
-from bures_ops.ops import choice
+from bures_ops.linalg import blocks, pairs
+from bures_ops.selection import solvers
 from bures_ops.selection.table import load
 
 from ..subject import gradients
@@ -32,8 +32,8 @@ CALLS = {
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(pairs, "BLOCK_ELEMENTS", 600)
-    monkeypatch.setattr(choice, "COPIED_ELEMENTS", 0)
+    monkeypatch.setattr(blocks, "BLOCK_ELEMENTS", 600)
+    monkeypatch.setattr(solvers, "COPIED_ELEMENTS", 0)
 
 
 @pytest.mark.parametrize("name", CALLS)
@@ -56,7 +56,7 @@ def test_blocks_give_what_whole_copies_give(
 
 @pytest.mark.parametrize("name", CALLS)
 def test_blocks_on_the_gpu_kernels(gpu, monkeypatch, name):
-    monkeypatch.setattr(pairs, "BLOCK_ELEMENTS", 200)
+    monkeypatch.setattr(blocks, "BLOCK_ELEMENTS", 200)
     monkeypatch.setattr(pairs, "KEPT_ELEMENTS", 0)
     function, shape = CALLS[name]
     x, y = gaussian(0, 2, 1, *shape, dtype=F32), gaussian(1, 2, *shape, dtype=F32)
@@ -80,7 +80,7 @@ def test_nested_vmap_gives_all_pairs(small_blocks, monkeypatch, name):
 def test_a_large_stack_of_matrices_is_factored_a_block_at_a_time(cpp, monkeypatch):
     a, b = (rows.mT @ rows for rows in (gaussian(0, 3, 5, 7, 4), gaussian(1, 3, 4)))
     expected, adapter, seen = gradients(cpp.covariance_distance, a, b), load("cpp"), []
-    monkeypatch.setattr(pairs, "BLOCK_ELEMENTS", 64)
+    monkeypatch.setattr(blocks, "BLOCK_ELEMENTS", 256)
     for name in ("checked_cholesky", "solve"):
         original = getattr(adapter, name)
         monkeypatch.setattr(adapter, name, lambda *all, f=original: seen.append(f(*all)) or seen[-1])

@@ -40,6 +40,7 @@ def test_sqrtm_matches_scipy(backend, dtype):
         )
 
 
+@pytest.mark.each_build
 @pytest.mark.parametrize("dtype", [F32, F64])
 @pytest.mark.parametrize("singular", [False, True])
 def test_inv_sqrtm_is_the_pseudo_inverse_root(backend, dtype, singular):
@@ -53,6 +54,7 @@ def test_inv_sqrtm_is_the_pseudo_inverse_root(backend, dtype, singular):
         assert relative_error(backend.inv_sqrtm(a), expected) <= bound
 
 
+@pytest.mark.each_build
 @pytest.mark.parametrize("dtype", [F32, F64])
 def test_sqrtm_squares_back_at_any_condition(backend, dtype):
     @backend.for_all(st.one_of(cases.matrices(20), cases.matrices(20, singular=True)))
@@ -153,10 +155,11 @@ def test_rtol_cuts_eigenvalues_relative_to_the_largest(backend, dtype, rtol, ran
     assert relative_error(backend.inv_sqrtm(a, rtol=rtol), oracle.root(a, -0.5, rank)) <= BOUNDS[dtype][2]
 
 
-def test_a_small_rtol_keeps_what_the_default_cuts_from_a_singular_matrix(backend):
+def test_only_an_rtol_cuts_a_small_variable_from_a_singular_matrix(backend):
     a = torch.block_diag(torch.full((2, 2), 0.5), torch.tensor(1e-12))
     kept = torch.block_diag(torch.full((2, 2), 0.5), torch.tensor(1e6))
-    torch.testing.assert_close(backend.inv_sqrtm(a), kept * (kept < 1))
+    torch.testing.assert_close(backend.inv_sqrtm(a), kept, rtol=1e-3, atol=1e-5)
+    torch.testing.assert_close(backend.inv_sqrtm(a, rtol=4e-6), kept * (kept < 1))
     torch.testing.assert_close(backend.inv_sqrtm(a, rtol=1e-13), kept, rtol=1e-3, atol=1e-5)
 
 

@@ -12,31 +12,20 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import bures_ops
 from bures_ops.backends import interruptible
 from bures_ops.backends.operands import Factor
+from bures_ops.linalg.few_rows import triangle_of
 from bures_ops.ops import compat, primitives
-from bures_ops.selection.table import TABLE, load
+from bures_ops.selection.table import load
 
-from ..subject import forget_decisions, gradients
+from ..subject import EIGENSOLVERS, KERNELS, Recording, gradients, steer
 from .cases import F32, F64, gaussian
 
 
 def gram(rows):
     return rows.mT @ rows
-
-
-class Recording(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls = {}
-
-    def __torch_dispatch__(self, operator, types, arguments=(), options=None):
-        if operator.namespace == "bures":
-            self.calls[operator] = [t.detach() if isinstance(t, torch.Tensor) else t for t in arguments]
-        return operator(*arguments, **(options or {}))
 
 
 @pytest.fixture(scope="module")
@@ -45,10 +34,8 @@ def internal_calls():
     x, y = gaussian(0, 2, 13, 9, dtype=F32), gaussian(1, 2, 12, 9, dtype=F32)
     a, b = gram(x), gram(y)
     with Recording() as recording, pytest.MonkeyPatch.context() as patch:
-        for backend, crossover in itertools.product(("torch", "cpp"), (0, 99)):
-            crossovers = dict.fromkeys(TABLE[backend].crossovers, crossover)
-            patch.setitem(TABLE, backend, TABLE[backend]._replace(crossovers=crossovers))
-            forget_decisions()
+        for how, backend in itertools.product(("always", "without"), ("torch", "cpp")):
+            steer(patch, **{how: EIGENSOLVERS})
             for function, *inputs in [
                 (bures_ops.distance, x, y),
                 (bures_ops.distance, x.double(), y.double()),
@@ -72,9 +59,12 @@ def internal_calls():
         torch.ops.bures._centre(*centre, "auto"), torch.ops.bures._response(*centre, factor.r, "auto")
         primitives.solve(factor, b), primitives.nuclear_norm(x), primitives.sylvester(a, b)
         torch.ops.bures._between_factors(*factor, *factor, "auto")
+        torch.ops.bures._measured(factor.r, *factor, *factor, "auto", False)
+        triangle = triangle_of(Factor(factor.r[0], factor.pivots[0]))
+        torch.ops.bures._triangle(x[0, :4], a[0, :2].double(), x[0, :10], *triangle, "auto", True)
         torch.ops.bures._kept([a]), torch.ops.bures._snapshot([a])
         step = x.double(), a.double(), factor.r, False, "auto"
-        torch.ops.bures._running(*step)
+        torch.ops.bures._running(*step[:3], "auto", False)
         with torch.inference_mode():  # only here does a mode see an operator that is made of others
             torch.ops.bures._running_root_trace(*step)
     return {
@@ -159,19 +149,19 @@ def test_an_input_that_is_replaced_before_backward(cpp, change, shape):
         value.backward()
 
 
-@pytest.mark.parametrize("name", ["sqrtm", "inv_sqrtm", "covariance_distance"])
-@pytest.mark.parametrize(("before", "after"), [(0, 99), (99, 0)])
-def test_backward_is_told_the_route(cpp, monkeypatch, name, before, after):
-    def cross_over_at(size):
-        monkeypatch.setitem(TABLE, "cpp", TABLE["cpp"]._replace(crossovers={(name, F32): size}))
-        forget_decisions()
-
-    inputs = [
-        gram(gaussian(seed, 20, 6, dtype=F32)).requires_grad_() for seed in range(1 + ("distance" in name))
-    ]
-    cross_over_at(before)
-    expected, result = gradients(getattr(cpp, name), *inputs)[1], getattr(cpp, name)(*inputs)
-    cross_over_at(after)
+@pytest.mark.parametrize("name", ["sqrtm", "inv_sqrtm"])
+@pytest.mark.parametrize("order", [1, -1])
+def test_backward_is_told_the_route(cpp, monkeypatch, name, order):
+    before, after = ["always", "without"][::order]
+    inputs = [gram(gaussian(0, 20, 12, dtype=F32)).requires_grad_()]
+    steer(monkeypatch, without=KERNELS)
+    with pytest.MonkeyPatch.context() as patch:
+        steer(patch, **{before: EIGENSOLVERS})
+        expected = gradients(getattr(cpp, name), *inputs)[1]
+        with Recording() as recording:
+            result = getattr(cpp, name)(*inputs)
+    assert [("spectral" in operator.name()) for operator in recording.calls] == [before == "always"]
+    steer(monkeypatch, **{after: EIGENSOLVERS})
     assert torch.equal(torch.autograd.grad(result.sum(), inputs[0])[0], expected)
 
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from bures_ops.linalg.schedule import polar_schedule, sylvester_schedule
+from bures_ops.backends.schedule import polar_schedule, sylvester_schedule
 
 SCHEDULES = [
     (polar_schedule(torch.float32, 64), 1e-7, 1e-7),

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from bench import oracle
-from bures_ops.selection.routes import cheaper_expression
+from bures_ops.selection.solvers import cheaper_expression
 
 from ..subject import gradients
 from .cases import F32, F64, assert_gradient, assert_value, gaussian

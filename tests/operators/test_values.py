@@ -7,10 +7,12 @@ from hypothesis import strategies as st
 import bures_ops
 from bench import oracle
 
+from ..subject import Recording
 from . import cases
 from .cases import EXPRESSIONS, F32, F64, UNBIASED, VALUE_BOUND, assert_value, gaussian
 
 
+@pytest.mark.each_build
 @pytest.mark.parametrize("expression", EXPRESSIONS)
 @pytest.mark.parametrize("dtype", [F32, F64])
 def test_matches_the_oracle(backend, dtype, expression):
@@ -87,6 +89,7 @@ def test_single_rows(backend, expression):
     assert_value(backend.distance(x, y, center=False, expression=expression), x, y, center=False)
 
 
+@pytest.mark.each_build
 @pytest.mark.parametrize("expression", EXPRESSIONS)
 @pytest.mark.parametrize(
     ("dtype", "scale", "options"),
@@ -114,7 +117,8 @@ def test_many_singular_values_at_the_end_of_the_schedule(backend, small, express
     left, right = (torch.linalg.qr(gaussian(seed, 120, 120)).Q for seed in (0, 1))
     x = (left * torch.tensor([1.0] + [small] * 119) @ right).float()
     options = {"center": False, "normalize": False}
-    assert_value(backend.distance(x, x, expression=expression, **options), x, x, **options)
+    y = 1.5 * x.flip(0)  # equal batches would be answered unseen
+    assert_value(backend.distance(x, y, expression=expression, **options), x, y, **options)
 
 
 def test_long_sums_of_equal_terms_do_not_drift(backend):
@@ -122,9 +126,11 @@ def test_long_sums_of_equal_terms_do_not_drift(backend):
     signs = gaussian(0, 1, 300_000).sign()
     x = (torch.tensor([[1.0], [-1.0]]) * signs * 0.7).float()
     assert_value(backend.distance(x, x), x, x)
-    options = {"center": False, "normalize": False}
     tall, short = x.mT.contiguous(), x.mT[:2].contiguous()
-    assert_value(backend.distance(tall, short, expression="kernel", **options), tall, short, **options)
+    with Recording() as recording:
+        found = backend.distance(tall, short, expression="kernel", center=False)
+    assert [operator.name().startswith("bures::_kernel") for operator in recording.calls] == [True]
+    assert_value(found, tall, short, center=False)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

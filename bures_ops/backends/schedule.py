@@ -9,7 +9,7 @@ import math
 import numpy as np
 import torch
 
-from ..backends.operands import Schedule
+from .operands import Schedule
 
 Polynomial = tuple[float, float, float]
 
