@@ -2,12 +2,11 @@
 
 import os
 import pickle
-import re
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -19,19 +18,15 @@ from .tally import Tally
 
 FORMAT_VERSION = 1
 TALLY_ENTRIES = ("count", "origin", "offset", "scatter")
-MEAN_WORDS = {"mu", "mean", "means", "m"}
-COVARIANCE_WORDS = {"sigma", "cov", "covar", "covariance", "s"}
-# What has the shape of a mean or of a covariance, and is neither.
-OTHER_WORDS = {"corr", "correlation", "inv", "inverse", "precision", "root", "sqrt", "std", "sum", "var"}
-OTHER_WORDS |= {"gram", "moment", "outer", "raw", "scatter", "sums", "total", "whitening", "zca"}
-SHAPE_WORDS = {"mat", "matrix", "vec", "vector"}
-# Names that say nothing. Other letters do: P is a precision, R a correlation and W a weight.
-PLACEHOLDER = re.compile(r"(.*\.)?((arr_)?\d+|[abcABC])")
+MEANS, COVARIANCES = ("mu", "mean"), ("sigma", "cov", "covariance")
+# What `np.savez(file, mu, sigma)` and `torch.save((mu, sigma), file)` call their two arrays.
+UNNAMED = (["arr_0", "arr_1"], ["0", "1"])
 MOST_LISTED = 20
 # NumPy 1 and 2 pickle an array under different names.
 NUMPY_CORES = ("core", "_core")
 
 FilePath = str | os.PathLike[str]
+Name = TypeVar("Name")
 
 
 class Source(NamedTuple):
@@ -56,12 +51,36 @@ class UnclearPair(ValueError):
 
     def __init__(self, path: FilePath, pairs: list[tuple[str, str]], keys: list[str]) -> None:
         super().__init__(path, pairs, keys)
-        self.pairs, self.keys = pairs, listed(keys)
-        self.trouble = f"{'several pairs' if pairs else 'no plain pair'} of a mean and a covariance"
+        self.pairs, self.keys = pairs, keys
 
     def __str__(self) -> str:
         example = self.pairs[0] if self.pairs else ("MEAN", "COVARIANCE")
-        return f"{self.args[0]} has {self.trouble}. Choose with keys={example!r} among {self.keys}"
+        trouble = f"{'several pairs' if self.pairs else 'no plain pair'} of a mean and a covariance"
+        return f"{self.args[0]} has {trouble}. Choose with keys={example!r} among {listed(self.keys)}"
+
+
+def plain_choice(candidates: Sequence[Name], standard: Sequence[Name]) -> Name | None:
+    """What to take from a file where the user names nothing: a standard name, else the only candidate."""
+    only = candidates[0] if len(candidates) == 1 else None
+    return next((name for name in standard if name in candidates), only)
+
+
+def pairs_in(entries: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """The names of each mean with its covariance. Only the shapes of unnamed entries are looked at."""
+    names = list(entries)
+    if names in UNNAMED:
+        mean, covariance = (tuple(getattr(entries[name], "shape", ())) for name in names)
+        return [(names[0], names[1])] if len(mean) == 1 and covariance == 2 * mean else []
+    return [(name, other) for name in names for other in _partners(name, COVARIANCES) if other in entries]
+
+
+def _partners(mean: str, words: Sequence[str]) -> list[str]:
+    """The names that go with a mean's. Only mu takes a label, as in mu_ref: raw_mean and such hold sums."""
+    name = mean.rpartition(".")[2]
+    stem = mean.removesuffix(name)
+    if name in MEANS:
+        return [stem + word for word in words]
+    return [stem + name.replace("mu", words[0], 1)] if "mu" in name else []
 
 
 def write(path: FilePath, mean: Tensor, covariance: Tensor, rows: int | None, source: Source) -> None:
@@ -167,17 +186,14 @@ def _chosen(path: FilePath, entries: Mapping[str, Any], keys: Sequence[str] | No
     if version.dtype.kind in "fiu" and (version > FORMAT_VERSION).any():
         raise ValueError(f"format version {version} needs a newer bures-ops")
     if keys is None:
-        pairs = (
-            [("mu", "sigma")] if {"mu", "sigma"} <= {*present} else _by_name(present) or _by_shape(entries)
-        )
-        if len(pairs) != 1:
+        pairs = pairs_in(entries)
+        keys = plain_choice(pairs, [("mu", "sigma")])
+        if keys is None:
             raise UnclearPair(path, pairs, present)
-        keys = pairs[0]
     absent = [key for key in keys if key not in present]
     if absent:
         raise ValueError(f"it has no {absent[0]!r}, only {listed(present)}")
-    rest = _without(keys[0], MEAN_WORDS) or ()
-    counts = [*keys[2:], *(key for key in present if _without(key, {"count"}) == rest), None]
+    counts = [*keys[2:], *(key for key in _partners(keys[0], ["count"]) if key in present), None]
     extractor = np.asarray(entries["extractor"] if "extractor" in present else 0)
     size = np.asarray(entries["image_size"] if {"image_size", "format_version"} <= {*present} else "")
     return Found(
@@ -192,54 +208,8 @@ def _chosen(path: FilePath, entries: Mapping[str, Any], keys: Sequence[str] | No
     )
 
 
-def _words(key: str) -> list[str]:
-    return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[^\W_]", key)]
-
-
-def _without(key: str, kinds: set[str]) -> tuple[str, ...] | None:
-    """The key's other words, if one of them is of this kind. The longest counts, as in `sigma_s`."""
-    words = [word for word in _words(key) if word not in SHAPE_WORDS]
-    matches = [word for word in words if word in kinds]
-    if not matches:
-        return None
-    words.remove(max(matches, key=len))
-    return tuple(words)
-
-
-def _by_name(keys: list[str]) -> list[tuple[str, str]]:
-    """Pairs whose names differ in one word alone, as `mu_ref` and `sigma_ref` do."""
-    means = {key: rest for key in keys if (rest := _without(key, MEAN_WORDS)) is not None}
-    covariances = {key: rest for key in keys if (rest := _without(key, COVARIANCE_WORDS)) is not None}
-    pairs = [(m, c) for m, rest in means.items() for c, other in covariances.items() if rest == other]
-    # A doubtful pair is never taken, but may be the one that is wanted.
-    return pairs if any(OTHER_WORDS.isdisjoint(means[m]) for m, _ in pairs) else []
-
-
-def _by_shape(entries: Mapping[str, Any]) -> list[tuple[str, str]]:
-    """Neighbours of fitting shapes, whose names say nothing, or only what the shapes do."""
-
-    def may_be(key: str, kinds: set[str]) -> bool:
-        return bool(PLACEHOLDER.fullmatch(key) or _without(key.rpartition(".")[2], kinds) == ())
-
-    shapes = {}
-    for key in entries:
-        try:
-            if not OTHER_WORDS.intersection(_words(key)):
-                shapes[key] = tuple(getattr(entries[key], "shape", ()))
-        except ValueError:  # an array of objects, which stays pickled
-            continue
-    return [
-        (m, c)
-        for c, square in shapes.items()
-        if len(square) == 2 and square[0] == square[1] > 1 and may_be(c, COVARIANCE_WORDS)
-        for m, shape in shapes.items()
-        if shape in (square[:1], (1, square[0]), (square[0], 1)) and may_be(m, MEAN_WORDS)
-        if m.rpartition(".")[0] == c.rpartition(".")[0]
-    ]
-
-
 def listed(keys: list[str]) -> str:
     more = f" and {len(keys) - MOST_LISTED:,} more" if len(keys) > MOST_LISTED else ""
     # In a large checkpoint, those that may be wanted come first.
-    likely = sorted(keys, key=lambda key: not (MEAN_WORDS | COVARIANCE_WORDS).intersection(_words(key)))
+    likely = sorted(keys, key=lambda key: not any(word in key.lower() for word in MEANS + COVARIANCES))
     return f"{likely[:MOST_LISTED]}{more}"

@@ -135,15 +135,12 @@ WRITERS = {
     [
         {"mean": MU, "cov": SIGMA},
         {"mu_ref": MU, "sigma_ref": SIGMA},
-        {"realMean": MU[None], "realCovariance": SIGMA, "realStd": MU**2},
-        {"s": SIGMA, "m": MU},
-        {"mean_vector": MU, "cov_matrix": SIGMA},
-        {"mean": MU, "C": SIGMA, "eigenvalues": MU**2},
-        {"arr_0": SIGMA, "arr_1": MU, "arr_2": ROWS},
+        {"sigma1": SIGMA, "mu1": MU},
+        {"mean": MU[None], "covariance": SIGMA, "std": MU**2},
     ],
     ids=" ".join,
 )
-def test_a_plain_pair_is_found_by_its_names_or_shapes(tmp_path, writer, arrays):
+def test_a_plain_pair_is_found_by_its_names(tmp_path, writer, arrays):
     WRITERS[writer](tmp_path / "stats.pt", arrays)
     allowed = torch.serialization.get_safe_globals()
     score = frechet_distance(Moments.load(tmp_path / "stats.pt"), OTHER)
@@ -158,7 +155,9 @@ def test_a_tuple_stored_moments_and_a_checkpoint_load(tmp_path):
         torch.save(stored, path)
         assert_describes(Moments.load(path), torch.tensor(ROWS))
     torch.save((torch.tensor(MU, requires_grad=True), SIGMA), path)
-    assert Moments.load(path).mean.tolist() == MU.tolist()
+    np.savez(tmp_path / "unnamed.npz", MU, SIGMA)
+    for unnamed in (path, tmp_path / "unnamed.npz"):
+        assert Moments.load(unnamed).mean.tolist() == MU.tolist()
 
 
 def test_keys_choose_among_pairs_and_a_count_goes_with_its_own_pair(tmp_path):
@@ -179,6 +178,9 @@ def test_keys_choose_among_pairs_and_a_count_goes_with_its_own_pair(tmp_path):
     [
         {"mu_real": MU, "sigma_real": SIGMA, "mu_fake": MU, "sigma_fake": SIGMA},
         {"a": MU, "b": MU, "c": SIGMA},
+        {"m": MU, "s": SIGMA},
+        {"mean": MU, "C": SIGMA},
+        {"arr_0": ROWS[:, 0], "arr_1": ROWS},
         {"mean": MU, "precision": SIGMA},
         {"mean": MU, "inv_cov": SIGMA},
         {"features_sum": MU, "features_cov_sum": SIGMA},
