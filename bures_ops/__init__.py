@@ -5,6 +5,7 @@ import sys
 from types import ModuleType
 
 from . import losses
+from .estimate import Estimate, frechet_estimate
 from .frechet import fid, frechet_distance
 from .functional import covariance_distance, distance, inv_sqrtm, sqrtm
 from .geometry.functional import barycenter, geodesic, pairwise, transport_map
@@ -18,6 +19,7 @@ sys.modules[f"{__name__}.moments"] = moments
 
 __all__ = [
     "BuresLoss",
+    "Estimate",
     "FrechetLoss",
     "Moments",
     "barycenter",
@@ -25,6 +27,7 @@ __all__ = [
     "distance",
     "fid",
     "frechet_distance",
+    "frechet_estimate",
     "geodesic",
     "inv_sqrtm",
     "pairwise",

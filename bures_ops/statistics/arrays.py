@@ -1,6 +1,6 @@
 """Features and statistics as users hold them, turned into tensors."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from ..ops import checks
 
 Array = Tensor | np.ndarray
 Numbers = Tensor | ArrayLike
+Held = TypeVar("Held", Tensor, np.ndarray)
 
 
 def as_tensor(name: str, values: Any) -> Tensor:
@@ -27,12 +28,35 @@ def as_tensor(name: str, values: Any) -> Tensor:
     return checks.computable(name, values.to(wide_dtype(values.device)))
 
 
-def _from_array(name: str, values: Any) -> Tensor:
+def as_rows(name: str, values: Any, width: int | None = None) -> Array:
+    """Features of shape (n, d), neither copied nor read. `width` is the d that is expected, for advice."""
+    rows = squeezed(values) if isinstance(values, Tensor) else squeezed(_array(name, values))
+    if rows.ndim == 2 and rows.shape[1] > 0:
+        return rows
+    advice = ""
+    if rows.ndim > 2 and rows.shape[-1] == width:
+        advice = f". Make each token a row with {name}.flatten(0, {rows.ndim - 2})"
+    elif rows.ndim > 2:
+        advice = f". Pool feature maps, or flatten them with {name}.flatten(1)"
+    raise ValueError(f"{name} must have shape (rows, {width or 'features'}), got {tuple(rows.shape)}{advice}")
+
+
+def squeezed(values: Held) -> Held:
+    """A pooling layer leaves its (n, d) features with axes of length 1."""
+    is_pooled = values.ndim > 3 and all(size == 1 for size in values.shape[2:])
+    return values.reshape(values.shape[:2]) if is_pooled else values
+
+
+def _array(name: str, values: Any) -> np.ndarray:
     if not hasattr(values, "__array__"):
         raise TypeError(f"{name} must be a tensor or a NumPy array, got {type(values).__name__}")
     if np.ma.is_masked(values):
         raise ValueError(f"{name} has masked entries: drop their rows, or fill them")
-    array = np.asarray(values)
+    return np.asarray(values)
+
+
+def _from_array(name: str, values: Any) -> Tensor:
+    array = _array(name, values)
     if array.dtype.kind not in "fiub":
         raise TypeError(f"{name} must hold real numbers, got dtype {array.dtype}")
     dtype = np.float32 if array.dtype.kind == "f" and array.itemsize <= 4 else np.float64

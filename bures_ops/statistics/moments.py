@@ -119,13 +119,9 @@ class Moments(Stored):
         """Add rows of shape (n, d) and return self. A batch that is refused changes nothing."""
         if torch.compiler.is_dynamo_compiling():  # the sums must not lie in a graph's memory
             return _update_uncompiled(self, batch)
-        if not isinstance(batch, Tensor):
-            if not hasattr(batch, "__array__"):
-                raise TypeError(f"batch must be a tensor or a NumPy array, got {type(batch).__name__}")
-            batch = np.asanyarray(batch)
-        shape, held = batch.shape, self._held
-        if len(shape) != 2 or shape[1] == 0:
-            raise ValueError(f"batch must have shape (rows, features), got {tuple(shape)}")
+        held = self._held
+        batch = arrays.as_rows("batch", batch, held.tally.origin.shape[0])
+        shape = batch.shape
         if held.tally.rows is None:
             raise ValueError(NO_COUNT.format(action="update"))
         if shape[0] == 0:
