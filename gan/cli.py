@@ -1,7 +1,5 @@
 """What the commands share: their common options, and errors as one message."""
 
-from __future__ import annotations
-
 import inspect
 import re
 from collections.abc import Callable, Sequence
@@ -10,30 +8,33 @@ from typing import Annotated, Any
 
 import torch
 import typer
+from typer import Option
 
 from gan.kinds.base import Kind
 from gan.system.console import plain_console
 from gan.system.errors import Interrupted, UserError
 from gan.system.runtime import STANDARD_EXTRACTOR
 
+NETWORK = "The package.module:Class of a run with its own network, to import; STORED=NEW if it has moved."
+
 RunArgument = Annotated[
     Path,
     typer.Argument(help="A run folder of gan.train, or one of its checkpoint files.", show_default=False),
 ]
-Device = Annotated[str, typer.Option(help="auto (the GPU if there is one), cpu, cuda or cuda:N.")]
+Device = Annotated[str, Option(help="auto (the GPU if there is one), cpu, cuda or cuda:N.")]
 DataRoot = Annotated[
     Path | None,
-    typer.Option(
+    Option(
         help="Where MNIST, CIFAR and STL-10 are, or are downloaded to.",
         show_default="the run's own, else ~/.cache/bures-ops",
     ),
 ]
-Amp = Annotated[bool, typer.Option("--amp", help="Run the networks in bfloat16.")]
-Compile = Annotated[bool, typer.Option("--compile", help="Run the networks through torch.compile.")]
-Samples = Annotated[int | None, typer.Option(help="How many samples to score.", show_default="the preset's")]
+Amp = Annotated[bool, Option("--amp", help="Run the networks in bfloat16.")]
+Compile = Annotated[bool, Option("--compile", help="Run the networks through torch.compile.")]
+Samples = Annotated[int | None, Option(help="How many samples to score.", show_default="the preset's")]
 ExtractorName = Annotated[
     str | None,
-    typer.Option(
+    Option(
         help="The network that scores images: the standard Inception, whose scores are FID and IS, "
         "or a timm model such as timm/resnet18.a1_in1k.",
         show_default=f"the run's own, else {STANDARD_EXTRACTOR}",
@@ -41,19 +42,23 @@ ExtractorName = Annotated[
 ]
 ExtractorWeights = Annotated[
     Path | None,
-    typer.Option(exists=True, dir_okay=False, help="The extractor's weights, in place of a download."),
+    Option(exists=True, dir_okay=False, help="The extractor's weights, in place of a download."),
 ]
-Network = Annotated[
-    str | None, typer.Option(help="For a run with a network of its own: its package.module:Class, to import.")
-]
+Network = Annotated[str | None, Option(help=NETWORK)]
 ArrayName = Annotated[
-    str | None, typer.Option(help="Which array of an .npz to take.", show_default="the training one")
+    str | None,
+    Option(metavar="NAME", help="Which array of an .npz or .pt to take.", show_default="the plain one"),
 ]
 PixelRange = Annotated[
     tuple[float, float] | None,
-    typer.Option(
-        metavar="LOW HIGH", help="The values of black and white in your images.", show_default="from the data"
-    ),
+    Option(metavar="LOW HIGH", help="The values of black and white in your images.", show_default="by type"),
+]
+FourthChannel = Annotated[
+    str | None,
+    Option(metavar="alpha|drop", help="What to do with an array's fourth channel, unless it is opaque."),
+]
+Header = Annotated[
+    bool | None, Option(help="Whether the first row of a .csv is names.", show_default="if it is text")
 ]
 
 
@@ -101,7 +106,7 @@ def _explained(error: Exception, options: dict[str, Any]) -> str | None:
     if isinstance(error, MemoryError | torch.OutOfMemoryError) or re.search(
         r"can't allocate memory|not enough memory|bad_alloc", str(error)
     ):
-        advice = " Lower --batch-size or --image-size." * ("image_size" in options)
+        advice = " Lower --batch-size, or an image run's --image-size." * (options.get("resume") is False)
         return f"Error: out of memory.{advice} ({str(error) or type(error).__name__})"
     if isinstance(error, RuntimeError) and options.get("compile"):
         return f"Error: {error}\nThis was with --compile. Try without it."

@@ -8,7 +8,8 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
-from gan.data import arrays
+from gan.data.own import holds_rows
+from gan.data.reading import FLAGS, Reading
 from gan.presets import NAMED_DATA, OWN_IMAGES, OWN_POINTS, PRESETS, Preset
 from gan.system.errors import UserError
 
@@ -16,6 +17,7 @@ _LIMITS = {
     "steps": (1, 10**9),
     "batch_size": (2, 65_536),
     "image_size": (8, 256),
+    "latent_size": (1, 65_536),
     "seed": (0, 2**32 - 1),
     "learning_rate": (0, math.inf),
     "ema": (0, 0.999_999),
@@ -51,6 +53,8 @@ class Config(Preset):
     amp: bool = False
     array: str | None = None
     pixel_range: tuple[float, float] | None = None
+    fourth_channel: str | None = None
+    header: bool | None = None
     ema: float | None = None
     init: str | None = None
     options: dict[str, float] = field(default_factory=dict)  # the method's own
@@ -72,6 +76,16 @@ class Config(Preset):
     def name(self) -> str:
         network = re.sub(r"\W", "_", self.network.rpartition(":")[2])
         return f"{Path(self.data).stem}-{network}-{self.method}-seed{self.seed}"
+
+    @property
+    def reading(self) -> Reading:
+        return Reading(**{name: getattr(self, name) for name in FLAGS})
+
+    def reading_of(self, data: str, given: Reading) -> Reading:
+        """How to read data that this run is compared with. The run's flags hold only for its own data."""
+        if data == self.data:
+            return replace(given, **self.reading.flags() | given.flags())
+        return replace(given, run_range=self.pixel_range)
 
     def settings(self) -> dict[str, Any]:
         """The fields, with the method's options among them."""
@@ -95,19 +109,12 @@ def locate_data(data: str) -> str:
     return str(path.resolve())
 
 
-def preset_row(data: str, array: str | None) -> str:
-    """The name of the data in `PRESETS`."""
-    if data not in NAMED_DATA and not Path(data).is_dir():
-        return OWN_POINTS if len(arrays.choose(Path(data), array).shape) == 2 else OWN_IMAGES
-    if array is not None:
-        raise UserError(f"--array names an array in an .npz file, and {data} is not one.")
-    return data if data in NAMED_DATA else OWN_IMAGES
-
-
 def configure(data: str = "grid", network: str | None = None, **choices: Any) -> Config:
     """The preset for `data` and `network`, overridden by `choices`. An own network takes the default row."""
     data = locate_data(data)
-    row = preset_row(data, choices.get("array"))
+    reading, row = Reading(**{name: choices[name] for name in FLAGS if name in choices}), data
+    if data not in NAMED_DATA:
+        row = OWN_POINTS if holds_rows(Path(data), reading) else OWN_IMAGES
     networks = [name for preset_data, name in PRESETS if preset_data == row]
     network = network or networks[0]
     if network not in networks and not is_own_network(network):
@@ -120,6 +127,7 @@ def configure(data: str = "grid", network: str | None = None, **choices: Any) ->
     if resized and (preset.image_size is None or row == "stacked-mnist"):
         hint = " An array of images has 3 or 4 dimensions, and this one has 2." * (row == OWN_POINTS)
         raise UserError(f"--image-size does not apply to {row}.{hint}")
-    if choices.get("pixel_range") and row != OWN_IMAGES:
-        raise UserError(f"--pixel-range does not apply to {row}.")
+    applying = {OWN_POINTS: {"array", "header"}, OWN_IMAGES: {"array", "pixel_range", "fourth_channel"}}
+    if unused := reading.flags().keys() - applying.get(row, set()):
+        raise UserError(f"{flag(min(unused))} does not apply to {row}.")
     return Config(data=data, network=network, **asdict(preset)).changed(**choices)

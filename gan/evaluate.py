@@ -1,5 +1,6 @@
 """python -m gan.evaluate"""
 
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -7,6 +8,7 @@ from typing import Annotated
 from typer import Option
 
 from gan import cli
+from gan.data.reading import Reading
 from gan.kinds import kind_of
 from gan.kinds.base import Kind
 from gan.presets import NAMED_DATA
@@ -30,6 +32,8 @@ def evaluate(
     ] = None,
     array: cli.ArrayName = None,
     pixel_range: cli.PixelRange = None,
+    fourth_channel: cli.FourthChannel = None,
+    header: cli.Header = None,
     network: cli.Network = None,
     data_root: cli.DataRoot = None,
     device: cli.Device = "auto",
@@ -38,27 +42,26 @@ def evaluate(
     run = run.expanduser()
     saved = checkpoint.load(run)
     folder = RunFolder(saved.path.parent)
-    changes = cli.given(data=data and str(data.resolve()), array=array, pixel_range=pixel_range)
-    if changes and saved.config.data in NAMED_DATA:
+    given = Reading(array=array, pixel_range=pixel_range, fourth_channel=fourth_channel, header=header)
+    if (data or given.flags()) and saved.config.data in NAMED_DATA:
         raise UserError(
-            f"--data, --array and --pixel-range are for runs on your own data, and this one is on "
+            f"--data and the flags for reading it are for runs on your own data, and this one is on "
             f"{saved.config.data}. gan.score compares a run with anything."
         )
-    config = saved.config.changed(**changes, **cli.given(score_samples=samples))
+    config = saved.config.changed(**cli.given(data=data and str(data.resolve()), score_samples=samples))
     runtime = choose_runtime(
         choose_device(device), data_root, extractor, extractor_weights, saved.state.get("setup")
     )
-    kind = kind_of(config, replace(runtime, network=network), saved.state)
+    runtime = replace(runtime, network=network)
+    kind = kind_of(config, runtime, saved.state, saved.config.reading_of(config.data, given))
     cli.require_extractor_applies(kind, extractor, extractor_weights)
     sampler = Sampler(kind, saved.state)
-    try:
+    if runtime.extractor_is_chosen:  # a failure of the default one comes later, beside the scores that work
         kind.load_scoring()
-    except UserError:
-        if runtime.extractor_is_chosen:
-            raise
-    else:  # otherwise the failure comes again as one part of the score, beside those that work
-        if cost := kind.scoring_cost():
-            note(cost)
+    if config.data != saved.config.data and saved.config.reading.flags():
+        with suppress(UserError):  # the run's flags also hold for its own data in a new place
+            moved = kind_of(config, runtime, saved.state, saved.config.reading_of(saved.config.data, given))
+            kind = moved if _is_training_data(moved, saved) else kind
     own = _is_training_data(kind, saved)
     latest = run.is_dir() or saved.path == folder.checkpoint
     scores = Scorer(kind, folder).score(sampler, None if own else "other data", latest)
@@ -75,8 +78,9 @@ def _is_training_data(kind: Kind, saved: checkpoint.Saved) -> bool:
     before, now = saved.config, kind.config
     if before.data in NAMED_DATA:
         return True
-    same_place = (now.data == before.data or not Path(before.data).exists()) and now.array == before.array
-    return same_place and saved.state["data_count"] in (None, len(kind.real))
+    same_place = now.data == before.data or not Path(before.data).exists()
+    same_count = saved.state["data_count"] in (None, len(kind.real))
+    return same_place and same_count and kind.reading.array == before.array
 
 
 app = cli.command(evaluate)

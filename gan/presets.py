@@ -1,7 +1,5 @@
 """The paper's settings, one row for each data set and network."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 
 OWN_IMAGES, OWN_POINTS = "your images", "your points"
@@ -26,7 +24,9 @@ class Preset:
     score_every: int = 0  # 0: only the last step is scored
 
 
-_POINTS = Preset(steps=25_000, channels=2, latent_size=256, log_every=100, score_samples=3_000)
+_POINTS = Preset(
+    steps=25_000, channels=2, latent_size=256, log_every=100, score_samples=3_000, score_every=5_000
+)
 _RESNET = Preset(
     steps=200_000,
     image_size=32,

@@ -12,7 +12,9 @@ from typer import Option
 
 from bures_ops import atomic
 from gan import cli
+from gan.data import sheets
 from gan.kinds import pictures
+from gan.run import checkpoint
 from gan.run.sampling import open_sampler
 from gan.system.console import counted, say
 from gan.system.errors import UserError
@@ -28,8 +30,8 @@ def sample(
     out: Annotated[
         Path | None,
         Option(
-            help="A .png for one picture, an .npz for the array, or a folder name for one file per image. "
-            "It must not exist yet.",
+            help="A .png for one picture, an .npz for the array, a .csv for points, or a folder name for one "
+            "file per image. It must not exist yet.",
             show_default="a new .png in the run folder",
         ),
     ] = None,
@@ -43,14 +45,15 @@ def sample(
 ) -> None:
     """Draw samples from a run."""
     run = run.expanduser()
-    sampler = open_sampler(run, choose_device(device), network)
+    sampler = open_sampler(checkpoint.load(run), choose_device(device), network)
     kind, folder = sampler.kind, run if run.is_dir() else run.parent
     count = count or kind.picture_count
     out = out.expanduser() if out else first_unused(folder / f"sample-seed{seed}", ".png")
     ending = out.suffix.lower()
-    is_file = ending in (".png", ".npz")
-    if not is_file and not kind.has_file_per_sample:
-        raise UserError(f"--out must end in .png or .npz: {out}")
+    is_points = sampler.config.kind == "points"
+    is_file = ending in (".png", ".npz") or (is_points and ending == ".csv")
+    if is_points and not is_file:
+        raise UserError(f"--out must end in .png, .npz or .csv: {out}")
     if not is_file and not out.is_dir() and ending in (*OTHER_FORMATS, *Image.registered_extensions()):
         raise UserError(f"--out takes a .png, an .npz or a folder's name, not a {ending} file: {out}")
     if out.is_file() or (out.is_dir() and (is_file or any(out.iterdir()))):
@@ -75,6 +78,8 @@ def sample(
         write_bytes(out, kind.picture(sampler.step, sampler.view(count, seed)))
     elif ending == ".npz":
         _write_array(out, sampler.config.kind, count, batches)
+    elif ending == ".csv" and is_points:
+        sheets.write(out, kind.frame.get("columns"), batches)
     else:
         images = (image for batch in batches for image in batch)
         for number, image in enumerate(images):

@@ -71,7 +71,7 @@ def tables(
     due = [] if timed else [run for run in product(cases, names, seed_list) if sweep.is_due(*run)]
     for place, run in enumerate(due, start=1):
         note(f"Run {place:,} of the {len(due):,} that this table still needs.")
-        sweep.train(*run, later_runs=len(due) - place)
+        sweep.train(*run)
     measure = sweep.timing if timed else sweep.scores
     results = {c: {m: [measure(c, m, seed) for seed in seed_list] for m in names} for c in cases}
 

@@ -11,8 +11,8 @@ from typing import Annotated, Any
 from typer import Option
 
 from gan import cli
-from gan.config import Config, configure, flag, is_own_network, locate_data
-from gan.data.levels import checked
+from gan.config import Config, configure, flag, locate_data
+from gan.data.reading import FLAGS, Reading
 from gan.kinds import kind_of
 from gan.methods import METHODS, owners, with_options
 from gan.presets import NAMED_DATA
@@ -33,7 +33,7 @@ def train(
     data: Annotated[
         str | None,
         Option(
-            help=f"{', '.join(NAMED_DATA)}, a folder of images, or an .npz or .npy of images or points.",
+            help=f"{', '.join(NAMED_DATA)}, a folder or .zip of images, a .csv, .npz, .npy or .pt.",
             show_default="grid",
         ),
     ] = None,
@@ -63,8 +63,11 @@ def train(
         int | None,
         Option(help="Pixels a side, 8 to 256. Your own images default to 32.", show_default=PRESET),
     ] = None,
+    latent_size: Annotated[int | None, Option(help="The generator's inputs.", show_default=PRESET)] = None,
     array: cli.ArrayName = None,
     pixel_range: cli.PixelRange = None,
+    fourth_channel: cli.FourthChannel = None,
+    header: cli.Header = None,
     ema: Annotated[
         float | None,
         Option(metavar="DECAY", help="Sample and score a moving average of G's weights, such as 0.999."),
@@ -95,9 +98,10 @@ def train(
 
     Ctrl-C saves and stops. For several GPUs: torchrun --nproc-per-node N -m gan.train
     """
-    choices = cli.given(
-        data=None if data is None else locate_data(data), array=array, pixel_range=checked(pixel_range)
-    )
+    choices = Reading(
+        array=array, pixel_range=pixel_range, fourth_channel=fourth_channel, header=header
+    ).flags()
+    choices |= cli.given(data=None if data is None else locate_data(data), latent_size=latent_size)
     choices |= cli.given(method=method, network=network, steps=steps, seed=seed, amp=amp or None, ema=ema)
     choices |= cli.given(batch_size=batch_size, learning_rate=learning_rate, image_size=image_size)
     choices |= cli.given(log_every=log_every, score_every=score_every, score_samples=samples)
@@ -129,11 +133,10 @@ def _resumed(saved: Saved, choices: dict[str, Any]) -> Config:
     config, run = with_options(saved.config), saved.path.parent
     free = {"steps", "learning_rate", "score_every", "score_samples"}
     if config.data not in NAMED_DATA:
-        free |= {"array", "pixel_range"}  # the run notices if they change its data
+        free |= set(FLAGS)  # the run notices if they change its data
         if choices.get("data") not in NAMED_DATA and not Path(config.data).exists():
             free.add("data")
-    if is_own_network(config.network) and is_own_network(choices.get("network", "")):
-        free.add("network")  # the class may have moved, and the weights must still fit
+    choices.pop("network", None)  # the run keeps its own, and building it checks the flag
     settings = config.settings()
     for name in choices.keys() - free:
         if name not in settings:

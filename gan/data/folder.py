@@ -1,137 +1,144 @@
-"""Images from a folder and its subfolders."""
-
-from __future__ import annotations
+"""The images in a folder and its subfolders, in a .zip, or in one TIFF."""
 
 import os
 import threading
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+import zipfile
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
-from pathlib import Path
-from typing import TypeVar
+from contextlib import closing, contextmanager, nullcontext
+from pathlib import Path, PurePosixPath
 
 import numpy as np
-from numpy.typing import NDArray
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageOps, ImageSequence, UnidentifiedImageError
 
-from gan.data.levels import Levels, Range, as_bytes, find_range, suits_bytes
+from gan.data.levels import as_bytes, value_type
+from gan.data.reading import Reading
+from gan.data.sets import ImageSet, Pixels, Scales
 from gan.data.table import fitted
 from gan.system.console import note, progress, warn
 from gan.system.errors import UserError
 
-T = TypeVar("T")
+File = Path | zipfile.Path
 
 _LARGE = 4_000_000  # pixels; such images are decoded one at a time
 _MOST_NAMED = 20
 _DRAFT_MARGIN = 4  # JPEG's quick reduction stops this far above the final size, and Lanczos does the rest
+_ONE_PICTURE = ("MPO", "PSD")  # their other frames are previews, depth maps and layers
+_SUBFILE_TYPE, _PREVIEW = 254, 1  # TIFF's tag, and its bit for a smaller copy of another page
 
 
-class Folder:
-    def __init__(self, path: Path, side: int | None, pixel_range: Range | None) -> None:
-        self.path, self.side, self.pixel_range = path, side, pixel_range
-        self.files = list(_files(path))
-        if not self.files:
-            raise UserError(f"There are no images in {path}: it holds no files, apart from hidden ones.")
+class Folder(ImageSet):
+    def __init__(self, path: Path, reading: Reading) -> None:
+        super().__init__(str(path), reading)
         Image.init()
-        self._formats = [
-            name for name in Image.OPEN if name != "EPS"
-        ]  # Pillow hands EPS to Ghostscript to run
+        self._formats = [name for name in Image.OPEN if name != "EPS"]  # Ghostscript would run an EPS
         self._one_large_image = threading.Lock()
-        self._ranges = self._find_ranges()
-        if pixel_range and not self._ranges:
-            decoded = (result for _, result in self._each(self._decode) if not isinstance(result, str))
-            if suits_bytes(pixel_range, decoded):
-                self._ranges = {"uint8": pixel_range}
-        self.range_is_applied = bool(pixel_range and self._ranges)
-
-    def images(self) -> Iterator[NDArray[np.uint8]]:
-        skipped = 0
-        for path, result in self._each(self._decode):
-            if not isinstance(result, str):
-                yield result
-            elif (skipped := skipped + 1) <= _MOST_NAMED:
-                warn(f"Skipping {path}: {result}")
-        if skipped == len(self.files):
-            raise UserError(
-                f"There are no images in {self.path}: none of its {skipped:,} files can be read as one."
-            )
-        note(f"Read {len(self.files) - skipped:,} images; skipped {skipped:,} files.")
-
-    def _find_ranges(self) -> dict[str, Range]:
-        """One range for all the files of each type of value that is wider than a byte."""
-        levels: dict[str, list[Levels]] = defaultdict(list)
-        with progress("Checking files", len(self.files)) as report:
-            for done, (_, result) in enumerate(self._each(self._measure), start=1):
-                if isinstance(result, tuple):
-                    levels[result[0]].append(result[1])
+        self._skipped: dict[str, str] = {}
+        self._pages: list[tuple[File, int]] = []
+        is_zip = path.suffix.lower() == ".zip"
+        files = list(_walk(path) if path.is_dir() else _members(path) if is_zip else [path])
+        with progress("Checking files", len(files)) as report:
+            for done, file in enumerate(files, start=1):
+                with self._skipping(file), self._opened(file) as image:
+                    self._pages.append((file, sum(map(self._survey, _pages(image)))))
                 report(done, "")
-        if self.pixel_range:
-            return dict.fromkeys(levels, self.pixel_range)
-        try:
-            return {dtype: find_range(found, np.dtype(dtype)) for dtype, found in levels.items()}
-        except ValueError as error:
-            raise UserError(f"Cannot take images from {self.path}: {error}.") from None
+        self.count = sum(pages for _, pages in self._pages)
+        if not self.count:
+            self._report(0)
 
-    def _measure(self, path: Path) -> tuple[str, Levels] | None:
-        with self._open(path) as image:
-            return (_dtype(image), Levels.of(np.asarray(image))) if _dtype(image) != "uint8" else None
+    def _survey(self, page: Image.Image) -> int:
+        if _is_wide(page):
+            self._measure(_values(page))
+        self.sizes.add(tuple(sorted(page.size)))
+        return 1
 
-    def _decode(self, path: Path) -> NDArray[np.uint8]:
-        with self._open(path) as image:
-            ImageOps.exif_transpose(image, in_place=True)
-            dtype = _dtype(image)
-            # Pillow's own conversion clips wide values at 255 instead of scaling them.
-            if dtype != "uint8":
-                values = np.asarray(image)
-                Levels.of(values)  # raises on NaN
-                return fitted(Image.fromarray(as_bytes(values, self._ranges[dtype])), self.side)
-            pixels = fitted(image, self.side)
-            return as_bytes(pixels, self._ranges[dtype]) if dtype in self._ranges else pixels
+    def _decoded(self, side: int | None, scales: Scales) -> Iterator[Pixels]:
+        def start(file: File, pages: int) -> Iterable[Pixels]:
+            """A stack of pages may not fit in memory, so it is left to be decoded as it is used."""
+            images = self._decode(file, pages, side, scales)
+            return list(images) if pages == 1 else images
+
+        count, at_once = 0, 256 if side else 4
+        with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+            for first in range(0, len(self._pages), at_once):
+                for images in pool.map(lambda each: start(*each), self._pages[first : first + at_once]):
+                    for image in images:
+                        count += 1
+                        yield image
+        self._report(count)
+
+    def _decode(self, file: File, pages: int, side: int | None, scales: Scales) -> Iterator[Pixels]:
+        with self._skipping(file), self._opened(file) as image:
+            large = image.width * image.height > _LARGE
+            if large and side:
+                image.draft(None, (_DRAFT_MARGIN * side,) * 2)
+                large = image.width * image.height > _LARGE or "progressive" in image.info
+            # The lock outlasts the decoded image. Stacks are decoded by one thread anyway, and take no lock.
+            with self._one_large_image if large and pages == 1 else nullcontext(), closing(image):
+                for page in _pages(image):
+                    yield _fitted(page, side, scales)
 
     @contextmanager
-    def _open(self, path: Path) -> Iterator[Image.Image]:
-        if not path.is_file():
+    def _opened(self, file: File) -> Iterator[Image.Image]:
+        if not file.is_file():
             raise ValueError("it is a broken link, or not a regular file")
-        with path.open("rb") as stream:
-            image = Image.open(stream, formats=self._formats)
-            large = image.width * image.height > _LARGE
-            if large and self.side:
-                image.draft(None, (_DRAFT_MARGIN * self.side,) * 2)
-                large = image.width * image.height > _LARGE or "progressive" in image.info
-            with self._one_large_image if large else nullcontext():
-                try:
-                    yield image
-                finally:
-                    image.close()
+        with file.open("rb") as stream:
+            yield Image.open(stream, formats=self._formats)
 
-    def _each(self, action: Callable[[Path], T]) -> Iterator[tuple[Path, T | str]]:
-        """Each file with its result, or with why it cannot be read."""
+    @contextmanager
+    def _skipping(self, file: File) -> Iterator[None]:
+        try:
+            yield
+        except MemoryError:
+            raise
+        except Exception as error:  # decoders report a damaged file with many kinds of error
+            unknown = isinstance(error, UnidentifiedImageError)
+            self._skipped[str(file)] = "it is not an image" if unknown else str(error) or repr(error)
 
-        def attempt(path: Path) -> T | str:
-            try:
-                return action(path)
-            except UnidentifiedImageError:
-                return "it is not an image" if path.stat().st_size else "it is empty"
-            except MemoryError:
-                raise
-            except Exception as error:  # decoders report a damaged file with many kinds of error
-                return str(error) or type(error).__name__
-
-        size = 256 if self.side else 4
-        with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
-            for start in range(0, len(self.files), size):
-                chunk = self.files[start : start + size]
-                yield from zip(chunk, pool.map(attempt, chunk), strict=True)
+    def _report(self, count: int) -> None:
+        """Broken images are named first, ahead of captions and the like."""
+        endings = Image.registered_extensions()
+        names = sorted(self._skipped, key=lambda name: (Path(name).suffix.lower() not in endings, name))
+        for name in names[:_MOST_NAMED]:
+            warn(f"Skipping {name}: {self._skipped[name]}")
+        if not count:
+            raise UserError(f"There are no images in {self.name}, among {len(names):,} visible files.")
+        note(f"Read {count:,} images; skipped {len(names):,} files.")
 
 
-def _dtype(image: Image.Image) -> str:
-    if image.mode.startswith("I;16") or (image.mode, image.format) in (("I", "PNG"), ("I", "PPM")):
-        return "uint16"
-    return {"I": "int32", "F": "float32"}.get(image.mode, "uint8")
+def _pages(image: Image.Image) -> Iterator[Image.Image]:
+    for number, page in enumerate([image] if image.format in _ONE_PICTURE else ImageSequence.Iterator(image)):
+        if not (number and getattr(page, "tag_v2", {}).get(_SUBFILE_TYPE, 0) & _PREVIEW):
+            yield page
 
 
-def _files(folder: Path) -> Iterator[Path]:
+def _is_wide(page: Image.Image) -> bool:
+    return page.mode in ("I", "F") or page.mode.startswith("I;16")
+
+
+def _values(page: Image.Image) -> np.ndarray:
+    """Pillow opens some unsigned 16-bit formats as 32-bit integers."""
+    return np.asarray(page, np.uint16 if page.mode == "I" and page.format in ("PNG", "PPM") else None)
+
+
+def _fitted(page: Image.Image, side: int | None, scales: Scales) -> Pixels:
+    ImageOps.exif_transpose(page, in_place=True)
+    if not _is_wide(page):
+        return as_bytes(fitted(page, side), scales["uint8"])
+    values = _values(page)  # Pillow's own conversion clips at 255 instead of scaling
+    return fitted(Image.fromarray(as_bytes(values, scales[value_type(values.dtype)])), side)
+
+
+def _members(path: Path) -> Iterator[File]:
+    """In the order of the unpacked folder, so that both give the same run."""
+    archive = zipfile.ZipFile(path)
+    names = {name: PurePosixPath(name).parts for name in archive.namelist() if not name.endswith("/")}
+    for name in sorted(names, key=lambda name: (names[name][:-1], names[name])):
+        if not any(part.startswith(".") for part in names[name]):
+            yield zipfile.Path(archive, name)
+
+
+def _walk(folder: Path) -> Iterator[File]:
     """In a fixed order, following links once each, and leaving out hidden names and run folders."""
     seen = set()
     for parent, folders, names in os.walk(
@@ -139,9 +146,8 @@ def _files(folder: Path) -> Iterator[Path]:
     ):
         real = os.path.realpath(parent)
         # A run kept inside the data folder would otherwise feed on its own pictures.
-        if real in seen or (
-            {"checkpoint.pt", "checkpoint-previous.pt"} & set(names) and "snapshots" in folders
-        ):
+        is_run = {"checkpoint.pt", "checkpoint-previous.pt"} & set(names) and "snapshots" in folders
+        if real in seen or is_run:
             folders.clear()
             continue
         seen.add(real)

@@ -1,7 +1,5 @@
 """Batches from a table of 8-bit images, and the mapping between pixels and [-1, 1]."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

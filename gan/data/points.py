@@ -1,7 +1,5 @@
 """Batches from a table of points, and Ring and Grid: mixtures of Gaussians in the plane."""
 
-from __future__ import annotations
-
 import math
 from typing import NamedTuple
 
@@ -9,6 +7,8 @@ import torch
 from torch import Tensor
 
 from gan.data.draws import Draws
+
+MIXTURE_POINTS = 10_000  # in a training set
 
 
 class Mixture(NamedTuple):

@@ -1,7 +1,5 @@
 """MNIST, CIFAR and STL-10 through torchvision: found under the data root, or downloaded to it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -46,6 +44,12 @@ IMAGE_SETS: dict[str, Callable[[Path], NDArray[np.uint8]]] = {
     "cifar100": lambda root: _open("CIFAR100", root, train=True).data,
     "stl10": lambda root: _open("STL10", root, split="unlabeled").data.transpose(0, 2, 3, 1),
 }
+
+
+def stacked_digits(root: Path) -> NDArray[np.uint8]:
+    """A fixed draw of Stacked MNIST, (N, 28, 28, 3), in which each channel has every digit once."""
+    random, digits = np.random.default_rng(0), mnist(root)[0].numpy()
+    return np.stack([random.permutation(digits) for _ in range(3)], axis=-1)
 
 
 def on_every_rank(load: Callable[[Path], T], root: Path) -> T:

@@ -1,8 +1,7 @@
-"""The table of square 8-bit images that training draws from, in memory or on disk."""
-
-from __future__ import annotations
+"""Tables in memory or on disk: the square 8-bit images that training draws from, and rows of features."""
 
 import hashlib
+import math
 import os
 import shutil
 import tempfile
@@ -10,7 +9,7 @@ from collections.abc import Iterable
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 from PIL import Image, ImageOps
 from torch import Tensor
 
@@ -19,24 +18,35 @@ from gan.system.errors import UserError
 from gan.system.files import cache_folder
 
 MEMORY_LIMIT = 4 << 30  # bytes, shared by the ranks of one machine
+ROWS_LIMIT = 32 << 20
 
 
-def allocate(count: int, side: int) -> NDArray[np.uint8]:
-    """An empty table. A large one is mapped from a nameless file, which vanishes with the process."""
-    shape, size = (count, side, side, 3), count * side * side * 3
-    if size * int(os.environ.get("LOCAL_WORLD_SIZE", "1")) <= MEMORY_LIMIT:
-        return np.empty(shape, np.uint8)
+def allocate(shape: tuple[int, ...], dtype: DTypeLike, limit: int) -> NDArray:
+    """An empty table. Past `limit` bytes it lies in a nameless file, which vanishes with the process."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    if size * int(os.environ.get("LOCAL_WORLD_SIZE", "1")) <= limit:
+        return np.empty(shape, dtype)
     # Not the system's temporary folder, which is often memory too.
     folder = cache_folder()
     folder.mkdir(parents=True, exist_ok=True)
     if shutil.disk_usage(folder).free < size:
         raise UserError(
-            f"Streaming {count:,} images needs {size / 1e9:.1f} GB free in {folder}. "
+            f"Streaming {shape[0]:,} samples needs {size / 1e9:.2g} GB free in {folder}. "
             "Set XDG_CACHE_HOME to a folder on a larger disk."
         )
-    note(f"{count:,} images will stream from a temporary file of {size / 1e9:.1f} GB in {folder}.")
+    note(f"{shape[0]:,} samples will stream from a temporary file of {size / 1e9:.2g} GB in {folder}.")
     with tempfile.TemporaryFile(dir=folder) as file:
-        return np.memmap(file, np.uint8, "w+", shape=shape)
+        return np.memmap(file, dtype, "w+", shape=shape)
+
+
+def gather(batches: Iterable[Tensor], most: int) -> NDArray:
+    """Up to `most` rows as one table, which takes little memory however many they are."""
+    table, count = np.empty(0), 0
+    for rows in (batch.cpu().numpy() for batch in batches):
+        table = table if count else allocate((most, rows.shape[1]), rows.dtype, ROWS_LIMIT)
+        table[count : count + len(rows)] = rows
+        count += len(rows)
+    return table[:count]
 
 
 def fitted(image: Image.Image, side: int | None) -> NDArray[np.uint8]:
@@ -59,7 +69,7 @@ def fitted_array(pixels: NDArray[np.uint8], side: int | None) -> NDArray[np.uint
 
 def collect(images: Iterable[NDArray[np.uint8]], most: int, side: int, channels: int | None) -> Tensor:
     """Up to `most` fitted images as (N, side, side, C). Unless told, C is 1 if no image has colour."""
-    table, count, grey = allocate(most, side), 0, channels != 3
+    table, count, grey = allocate((most, side, side, 3), np.uint8, MEMORY_LIMIT), 0, channels != 3
     with progress("Reading images", most) as report:
         for image in images:
             if grey and image.shape[2] == 3 and (image != image[..., :1]).any():

@@ -6,19 +6,24 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gan.config import Config
+from gan.config import Config, locate_data
 from gan.data import table
 from gan.data.draws import Source
+from gan.data.own import open_data
+from gan.data.reading import Reading
+from gan.data.sets import ImageSet, Rows
+from gan.system.errors import UserError
 from gan.system.runtime import Runtime
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+Data = TypeVar("Data", ImageSet, Rows)
 Scores = dict[str, Any]
 Samples = Callable[[int], Iterator[Tensor]]  # the first so many generated samples, in batches
 
@@ -28,10 +33,9 @@ class Kind(ABC):
     most_in_a_picture: ClassVar[int]
     view_suffix: ClassVar[str]
     takes_extractor: ClassVar[bool] = False
-    has_file_per_sample: ClassVar[bool] = False
 
-    def __init__(self, config: Config, runtime: Runtime, frame: dict[str, Tensor]) -> None:
-        self.config, self.runtime = config, runtime
+    def __init__(self, config: Config, runtime: Runtime, frame: dict[str, Any], reading: Reading) -> None:
+        self.config, self.runtime, self.reading = config, runtime, reading
         self.frame = frame  # what sampling must know about the data; checkpoints keep it
 
     # Data
@@ -50,6 +54,12 @@ class Kind(ABC):
         if self.config.channels is None:
             self.config = self.config.changed(channels=self.real.shape[-1])
         return self._source()
+
+    def _own_data(self, wanted: type[Data]) -> Data:
+        data = open_data(Path(locate_data(self.config.data)), self.reading)
+        if not isinstance(data, wanted):
+            raise UserError(f"This run is on {self.config.kind}, which {self.config.data} does not hold.")
+        return data
 
     @abstractmethod
     def _read(self) -> Tensor: ...
@@ -88,10 +98,6 @@ class Kind(ABC):
 
     def load_scoring(self) -> None:  # noqa: B027
         """Load what scoring needs beside the data. Raises UserError if that fails."""
-
-    def scoring_cost(self) -> str | None:
-        """A sentence on the time that scoring will take, if that is long."""
-        return None
 
     @abstractmethod
     def measures(self) -> list[Callable[[Samples], Scores]]:

@@ -14,16 +14,15 @@ from PIL import Image
 from torch import Tensor
 
 from bures_ops import Moments, frechet_distance
-from gan.config import locate_data
 from gan.data import published, table
 from gan.data.draws import Source
 from gan.data.images import ImageSource, StackedSource, to_pixels
-from gan.data.own import open_images
+from gan.data.sets import ImageSet
 from gan.kinds import pictures
 from gan.kinds.base import Kind, Samples, Scores
 from gan.metrics import digits, extractors, features, swd
 from gan.metrics.modes import stacked_scores
-from gan.system.console import LONG_SECONDS, counted, duration
+from gan.system.console import counted
 from gan.system.errors import UserError
 from gan.system.runtime import STANDARD_EXTRACTOR
 
@@ -37,7 +36,6 @@ class Pixels(Kind):
     picture_count = 64
     most_in_a_picture = 4_096
     view_suffix = ".png"
-    has_file_per_sample = True
 
     def finished(self, output: Tensor) -> Tensor:
         return to_pixels(output.nan_to_num()).permute(0, 2, 3, 1).cpu()
@@ -96,8 +94,8 @@ class Images(Pixels):
     def _read(self) -> Tensor:
         config, side = self.config, self.config.sample_shape[-1]
         if config.data not in published.IMAGE_SETS:
-            stream = open_images(Path(locate_data(config.data)), side, config.array, config.pixel_range)
-            return table.collect(stream, stream.most, side, config.channels)
+            own = self._own_data(ImageSet)
+            return table.collect(own.images(side), own.count, side, config.channels)
         images = published.on_every_rank(published.IMAGE_SETS[config.data], self.runtime.data_root)
         if images.shape[1:] == (side, side, config.channels):
             return torch.from_numpy(np.ascontiguousarray(images))
@@ -112,19 +110,7 @@ class Images(Pixels):
         return super().basis() | {"extractor": self._label}
 
     def load_scoring(self) -> None:
-        _ = self._extractor
-
-    def scoring_cost(self) -> str | None:
-        each = features.seconds_per_image(self._extractor, self.real, self.runtime.device)
-        generated = each * self.config.score_samples
-        real = 0 if self._cache_file.exists() else each * len(self.real)
-        if generated + real < LONG_SECONDS:
-            return None
-        once = f", and {duration(real)} once for the {len(self.real):,} real images" if real else ""
-        return (
-            f"A score with {self._label} will take about {duration(generated)} for "
-            f"{self.config.score_samples:,} samples (--samples){once}."
-        )
+        _ = self._label, self._extractor
 
     def measures(self) -> list[Callable[[Samples], Scores]]:
         return [self._swd, self._feature_scores]
@@ -141,13 +127,10 @@ class Images(Pixels):
         return extractors.load(self.runtime.extractor, self.runtime.extractor_weights, self.runtime.device)
 
     @cached_property
-    def _cache_file(self) -> Path:
-        return features.cache_file(self._label, self._extractor, self.digest)
-
-    @cached_property
     def _real_moments(self) -> Moments:
-        arguments = self._extractor, [self.real], len(self.real), self.runtime.device, "Real features"
-        return features.cached_moments(self._cache_file, lambda: features.moments_of(*arguments))
+        rows = features.extracted(self._extractor, [self.real], self.runtime.device)
+        batches = counted("Real features", len(self.real), rows)
+        return features.cached_moments(self._label, self._extractor, self.digest, batches)
 
     @property
     def _swd_count(self) -> int:
@@ -180,9 +163,8 @@ class Images(Pixels):
         standard, count = self._label == STANDARD_EXTRACTOR, self.config.score_samples
         distance_name, score_name = ("fid", "is") if standard else ("frechet_distance", "classifier_score")
         real, score = self._real_moments, features.InceptionScore(count, self.config.score_splits)
-        generated = features.moments_of(
-            self._extractor, samples(count), count, self.runtime.device, "Generated features", score.add
-        )
+        rows = features.extracted(self._extractor, samples(count), self.runtime.device, score.add)
+        generated = features.moments_of(counted("Generated features", count, rows))
         scores: Scores = {
             distance_name: float(frechet_distance(real, generated)),
             "real_samples": len(self.real),

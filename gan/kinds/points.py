@@ -1,4 +1,4 @@
-"""Samples that are rows of numbers: Ring, Grid, and the user's own (N, k) array."""
+"""Samples that are rows of numbers: Ring, Grid, and the user's own table."""
 
 from __future__ import annotations
 
@@ -13,19 +13,20 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
-from bures_ops import Moments, frechet_distance
-from gan.config import locate_data
+from bures_ops import frechet_distance
 from gan.data.draws import Source, seed_for
-from gan.data.own import read_points
-from gan.data.points import MIXTURES, PointSource
+from gan.data.points import MIXTURE_POINTS, MIXTURES, PointSource
+from gan.data.reading import blaming
+from gan.data.sets import Rows, require_same_columns
 from gan.kinds import pictures
 from gan.kinds.base import Kind, Samples, Scores
+from gan.metrics.features import moments_of
 from gan.metrics.modes import mixture_scores
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-MIXTURE_POINTS = 10_000
+MOST_COORDINATES = 4_096
 
 
 class Points(Kind):
@@ -89,18 +90,31 @@ class MixturePoints(Points):
 
 
 class OwnPoints(Points):
-    """The networks see standardised columns. Samples and scores are in the data's own units."""
+    """Samples are in the data's own units. Networks and scores see standardised columns."""
 
     _real_view: NDArray | None = None  # known once the data is loaded; a checkpoint holds none of its points
 
     def _read(self) -> Tensor:
-        return read_points(Path(locate_data(self.config.data)), self.config.array, self.config.channels)
+        values, self._columns = self._own_data(Rows)
+        require_same_columns(self.frame.get("columns"), self._columns)
+        with blaming(self.config.data):
+            if len(values) < 2 or values.shape[1] > MOST_COORDINATES:
+                raise ValueError(
+                    f"points are N x k, N at least 2 and k at most {MOST_COORDINATES:,}, not {values.shape}"
+                )
+            if self.config.channels not in (None, values.shape[1]):
+                raise ValueError(f"this run has {self.config.channels} coordinates, not {values.shape[1]}")
+            points = np.array(values, np.float64, order="C")
+            if not np.isfinite(points).all():
+                row, column = np.argwhere(~np.isfinite(points))[0]
+                raise ValueError(f"it holds NaN or infinite values, the first at [{row}, {column}]")
+        return torch.from_numpy(points)
 
     def _source(self) -> Source:
         if not self.frame:
             spread, centre = torch.std_mean(self.real, dim=0)
-            self.frame = {"centre": centre, "spread": spread}
-            rows = self._standardised(self.real)
+            self.frame = {"centre": centre, "spread": spread, "columns": self._columns}
+            rows = self.standardised(self.real)
             plane = torch.linalg.eigh(rows.T @ rows).eigenvectors.flip(1)[:, :2]
             self.frame["plane"] = pad(plane, (0, 2 - plane.shape[1]))
             self.frame["reach"] = 1.3 * (rows @ plane).abs().amax(1)[: 10**6].quantile(0.995).clamp_min(1)
@@ -108,30 +122,34 @@ class OwnPoints(Points):
             : self.picture_count
         ]
         self._real_view = self.view(self.real[shown])
-        return PointSource(self._standardised(self.real).float(), self.runtime.device)
+        return PointSource(self.standardised(self.real).float(), self.runtime.device)
 
-    def _standardised(self, points: Tensor) -> Tensor:
-        spread = self.frame["spread"]
-        return (points - self.frame["centre"]) / spread.where(spread > 0, 1)
+    @property
+    def units(self) -> Tensor:
+        return self.frame["spread"].where(self.frame["spread"] > 0, 1)
+
+    def standardised(self, points: Tensor) -> Tensor:
+        return (points - self.frame["centre"]) / self.units
 
     def finished(self, output: Tensor) -> Tensor:
         return output.cpu().double() * self.frame["spread"] + self.frame["centre"]
 
     def view(self, samples: Tensor) -> NDArray:
-        return (self._standardised(samples) @ self.frame["plane"]).numpy()
+        return (self.standardised(samples) @ self.frame["plane"]).numpy()
 
     def draw(self, axes: Axes, view: NDArray) -> None:
         _scatter(axes, self._real_view, view, float(self.frame["reach"]))
         axes.plot([], [], " ", label="on the first two principal axes")
 
+    def basis(self) -> Scores:
+        return super().basis() | {"columns": "standardised"}
+
     def measures(self) -> list[Callable[[Samples], Scores]]:
         return [self._frechet]
 
     def _frechet(self, samples: Samples) -> Scores:
-        generated = Moments()
-        for batch in samples(self.config.score_samples):
-            generated.update(batch)
-        distance = frechet_distance(Moments().update(self.real), generated)
+        sides = self.real.split(4_096), samples(self.config.score_samples)
+        distance = frechet_distance(*(moments_of(map(self.standardised, batches)) for batches in sides))
         return {"frechet_distance": float(distance), "real_samples": len(self.real)}
 
     def merit(self, scores: Scores) -> tuple[float, ...]:

@@ -1,7 +1,5 @@
 """The training methods, by the name that `--method` takes."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from gan.config import Config, flag, require_within

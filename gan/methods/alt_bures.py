@@ -1,7 +1,5 @@
 """Alt-BuresGAN: a generator step on the Bures term alone, then a plain GAN step on a fresh batch."""
 
-from __future__ import annotations
-
 import torch
 
 from gan.data.draws import Draws

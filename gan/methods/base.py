@@ -1,7 +1,5 @@
 """A method is a set of named networks and a list of phases."""
 
-from __future__ import annotations
-
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """BuresGAN: the generator also matches the covariance of the discriminator's features."""
 
-from __future__ import annotations
-
 from functools import cached_property
 
 from torch import Tensor, nn

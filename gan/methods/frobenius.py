@@ -1,7 +1,5 @@
 """Frobenius2GAN: BuresGAN with the squared Frobenius distance between the covariances."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize

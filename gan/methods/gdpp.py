@@ -1,7 +1,5 @@
 """GDPP (Elfeki et al. 2019): the generator matches the eigenpairs of the features' kernel matrix."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

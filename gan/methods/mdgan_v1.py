@@ -1,7 +1,5 @@
 """MDGAN's mode regulariser (Che et al. 2017): every real sample must have a convincing reconstruction."""
 
-from __future__ import annotations
-
 from torch import Tensor
 
 from gan.data.draws import Draws

@@ -1,7 +1,5 @@
 """MDGAN's manifold-diffusion training (Che et al. 2017): fit the data's manifold, then spread over it."""
 
-from __future__ import annotations
-
 from typing import ClassVar
 
 import torch

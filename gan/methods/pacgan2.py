@@ -1,7 +1,5 @@
 """PacGAN2 (Lin et al. 2018): the discriminator judges two samples at once."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

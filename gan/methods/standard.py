@@ -1,7 +1,5 @@
 """The non-saturating GAN, and the base of the methods that add a diversity term to its generator."""
 
-from __future__ import annotations
-
 from typing import ClassVar
 
 import torch

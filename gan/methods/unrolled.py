@@ -1,7 +1,5 @@
 """Unrolled GAN (Metz et al. 2017): the generator's loss is differentiated through D's next Adam steps."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 import torch

@@ -1,7 +1,5 @@
 """VEEGAN (Srivastava et al. 2017): a reconstructor maps samples back to latents, and D judges the pairs."""
 
-from __future__ import annotations
-
 import torch
 
 from gan.data.draws import Draws

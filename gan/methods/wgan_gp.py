@@ -1,7 +1,5 @@
 """WGAN-GP (Gulrajani et al. 2017): a critic whose slope is held near 1."""
 
-from __future__ import annotations
-
 from typing import ClassVar
 
 import torch

@@ -1,7 +1,5 @@
 """The MNIST classifier behind the Stacked MNIST scores: trained once, then cached."""
 
-from __future__ import annotations
-
 from contextlib import suppress
 from pathlib import Path
 

@@ -1,12 +1,12 @@
 """The networks whose features and logits score images: the standard Inception, or any timm model."""
 
-from __future__ import annotations
-
 import hashlib
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
@@ -18,14 +18,22 @@ from gan.system.runtime import STANDARD_EXTRACTOR
 Extractor = nn.Module
 
 STANDARD_SHA256 = "6726825d"  # how the digest of the published weights begins, as in their file name
+DINOV2_SIDE = 224
+DINOV2_MARK = f"+bicubic{DINOV2_SIDE}"  # in a label: statistics that lack it were taken at another size
 
 
 def label(name: str, weights: Path | None) -> str:
     """The extractor's name in the scores. Other weights make another extractor, so their digest joins it."""
     if name != STANDARD_EXTRACTOR and "/" not in name:
         name = f"timm/{name}"
+    name = name.removesuffix(DINOV2_MARK) + DINOV2_MARK * _is_dinov2(name)
     if weights is None:
         return name
+    if not weights.exists():  # other weights must not quietly take their place
+        raise UserError(
+            f"This run is scored with {weights}, which is gone. Give its new place with "
+            "--extractor-weights, or choose an --extractor."
+        )
     digest = hashlib.sha256(weights.read_bytes()).hexdigest()[:8]
     return name if (name, digest) == (STANDARD_EXTRACTOR, STANDARD_SHA256) else f"{name}@{digest}"
 
@@ -41,7 +49,7 @@ def fingerprint(extractor: Extractor) -> str:
 def load(name: str, weights: Path | None, device: torch.device) -> Extractor:
     if name == STANDARD_EXTRACTOR:
         return _standard_inception(weights, device)
-    return _timm_model(name.removeprefix("timm/"), weights, device)
+    return _timm_model(name.removeprefix("timm/").removesuffix(DINOV2_MARK), weights, device)
 
 
 def _standard_inception(weights: Path | None, device: torch.device) -> Extractor:
@@ -73,11 +81,36 @@ class _TimmModel(nn.Module):
         self.model, self.size = model, inputs["input_size"][1:]
         self.mean, self.std = (nn.Buffer(torch.tensor(inputs[key])[:, None, None]) for key in ("mean", "std"))
 
+    def resized(self, pixels: Tensor) -> Tensor:
+        return interpolate(pixels / 255, self.size, mode="bilinear", antialias=True)
+
     def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor | None]:
-        images = interpolate(pixels / 255, self.size, mode="bilinear", antialias=True)
-        maps = self.model.forward_features((images - self.mean) / self.std)
+        maps = self.model.forward_features((self.resized(pixels) - self.mean) / self.std)
         logits = self.model.forward_head(maps) if self.model.num_classes else None
         return self.model.forward_head(maps, pre_logits=True), logits
+
+
+class _Dinov2(_TimmModel):
+    """As FD-DINOv2 is published (Stein et al. 2023): Pillow's bicubic to 224, into the authors' network."""
+
+    def __init__(self, model: Any, inputs: dict[str, Any]) -> None:
+        super().__init__(model, inputs)
+        trained, before = model.pos_embed.detach(), model.patch_embed.grid_size[0]
+        model.set_input_size(img_size=(DINOV2_SIDE, DINOV2_SIDE))
+        # Without registers, the authors shrink the positions with an offset and no antialiasing, unlike timm.
+        if not model.num_reg_tokens:
+            grid = trained[:, 1:].mT.unflatten(2, (before, before))
+            factor = (model.patch_embed.grid_size[0] + 0.1) / before
+            model.pos_embed.data[:, 1:] = interpolate(grid, scale_factor=factor, mode="bicubic").flatten(2).mT
+
+    def resized(self, pixels: Tensor) -> Tensor:
+        images = map(Image.fromarray, pixels.permute(0, 2, 3, 1).cpu().numpy())
+        resized = [np.asarray(image.resize((DINOV2_SIDE,) * 2, Image.Resampling.BICUBIC)) for image in images]
+        return torch.from_numpy(np.stack(resized)).to(pixels.device).permute(0, 3, 1, 2) / 255
+
+
+def _is_dinov2(name: str) -> bool:
+    return "_dinov2" in name
 
 
 def _timm_model(name: str, weights: Path | None, device: torch.device) -> Extractor:
@@ -92,4 +125,5 @@ def _timm_model(name: str, weights: Path | None, device: torch.device) -> Extrac
             f"--extractor '{name}' is not {STANDARD_EXTRACTOR}, and could not be loaded as a timm model: "
             f"{str(error)[:300]}\nCheck its name, or pass its weights file as --extractor-weights."
         ) from error
-    return _TimmModel(model, resolve_model_data_config(model)).eval().to(device)
+    kind = _Dinov2 if _is_dinov2(name) else _TimmModel
+    return kind(model, resolve_model_data_config(model)).eval().to(device)

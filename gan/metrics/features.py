@@ -1,12 +1,8 @@
 """The statistics behind FID and IS, for any extractor, in flat memory."""
 
-from __future__ import annotations
-
 import hashlib
-import time
-from collections.abc import Callable, Iterable
-from contextlib import closing, suppress
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 
 import torch
 from torch import Tensor
@@ -14,59 +10,44 @@ from torch import Tensor
 from bures_ops import Moments
 from gan.metrics.extractors import Extractor, fingerprint
 from gan.metrics.precision import full_float32
-from gan.system.console import counted, warn
+from gan.system.console import warn
 from gan.system.errors import UserError
 from gan.system.files import cache_folder
 
 BATCH_SIZE = 50
 
 
-@torch.no_grad()
-@full_float32()
-def _extract(extractor: Extractor, pixels: Tensor, device: torch.device) -> tuple[Tensor, Tensor | None]:
-    features, logits = extractor(pixels.to(device).permute(0, 3, 1, 2).expand(-1, 3, -1, -1))
-    if not features.isfinite().all():
-        raise UserError("The extractor gave features that are not finite.")
-    return features, logits
-
-
-def moments_of(
+def extracted(
     extractor: Extractor,
     batches: Iterable[Tensor],
-    count: int,
     device: torch.device,
-    title: str,
     on_logits: Callable[[Tensor], None] | None = None,
-) -> Moments:
-    """The moments of the features of about `count` images, which come as uint8 (n, H, W, 1 or 3)."""
+) -> Iterator[Tensor]:
+    """The features of images that come as uint8 (n, H, W, 1 or 3)."""
+    for part in (part for batch in batches for part in batch.tensor_split(-(-len(batch) // BATCH_SIZE))):
+        with torch.no_grad(), full_float32():
+            features, logits = extractor(part.to(device).permute(0, 3, 1, 2).expand(-1, 3, -1, -1))
+        if not features.isfinite().all():
+            raise UserError("The extractor gave features that are not finite.")
+        if on_logits and logits is not None:
+            on_logits(logits)
+        yield features
+
+
+def moments_of(batches: Iterable[Tensor]) -> Moments:
     moments = Moments()
-    parts = (part for batch in batches for part in batch.tensor_split(-(-len(batch) // BATCH_SIZE)))
-    with closing(counted(title, count, parts)) as shown:
-        for part in shown:
-            features, logits = _extract(extractor, part, device)
-            moments.update(features.double())
-            if on_logits and logits is not None:
-                on_logits(logits)
+    for batch in batches:
+        moments.update(batch.double())
     return moments
 
 
-def seconds_per_image(extractor: Extractor, pixels: Tensor, device: torch.device) -> float:
-    trial = pixels[: 4 if device.type == "cpu" else BATCH_SIZE]
-    _extract(extractor, trial, device)  # the first call also allocates and tunes
-    start = time.perf_counter()
-    _extract(extractor, trial, device)
-    return (time.perf_counter() - start) / len(trial)
-
-
-def cache_file(label: str, extractor: Extractor, data_digest: str) -> Path:
+def cached_moments(label: str, extractor: Extractor, data_digest: str, batches: Iterable[Tensor]) -> Moments:
+    """`batches` are asked for only if this extractor has not met this data before."""
     key = hashlib.sha256(f"{label} {fingerprint(extractor)} {data_digest}".encode()).hexdigest()
-    return cache_folder() / "statistics" / f"{key[:32]}.npz"
-
-
-def cached_moments(path: Path, compute: Callable[[], Moments]) -> Moments:
+    path = cache_folder() / "statistics" / f"{key[:32]}.npz"
     with suppress(OSError, ValueError):  # missing or damaged
         return Moments.load(path)
-    moments = compute()
+    moments = moments_of(batches)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         moments.save(path)

@@ -1,7 +1,5 @@
 """Mode counts, for data whose modes are known."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 import torch

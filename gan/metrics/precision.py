@@ -1,7 +1,5 @@
 """Scores are computed in full float32, whatever training has allowed."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any

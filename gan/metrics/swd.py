@@ -1,7 +1,5 @@
 """The sliced Wasserstein distance between patches of Laplacian pyramids (Karras et al. 2018)."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 
 import torch

@@ -1,7 +1,5 @@
 """What a family of networks provides, and the parts that all families share."""
 
-from __future__ import annotations
-
 import math
 from abc import ABC, abstractmethod
 from typing import Protocol

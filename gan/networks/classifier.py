@@ -1,7 +1,5 @@
 """The MNIST classifier that names Stacked MNIST modes (Table 17)."""
 
-from __future__ import annotations
-
 from torch import nn
 
 from gan.networks.layers import dense, glorot

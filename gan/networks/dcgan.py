@@ -1,7 +1,5 @@
 """The convolutional networks for Stacked MNIST, CIFAR and STL-10 (Tables 15, 16, 19 and 21)."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from torch import nn

@@ -1,7 +1,5 @@
 """Layers with the initialisation and constants of the paper's TensorFlow models."""
 
-from __future__ import annotations
-
 from typing import Any, TypeVar
 
 from torch import Tensor, nn

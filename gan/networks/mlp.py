@@ -1,7 +1,5 @@
 """The networks for points, as on Ring and Grid (Tables 12 and 13)."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """The user's own architecture, named as package.module:Class. Each part is tried once before it is used."""
 
-from __future__ import annotations
-
 import importlib
 import inspect
 import re
@@ -18,12 +16,35 @@ from gan.networks.layers import batch_norms
 from gan.system.errors import UserError
 
 _ROWS = 3
+# Operations that leave an output's bounds as they are, by their names in autograd.
+_BOUNDS_KEPT = re.compile(
+    r"(Unsafe)?View|Reshape|Squeeze|Unsqueeze|Permute|T(ranspose)?$|Clone|ToCopy|Alias|Select|Slice|Mean|Upsample"
+)
+_LOGITS = ("Sigmoid", "Hardsigmoid", "Softmax"), "Return the logits: the loss has its own sigmoid."
+_WRONG_ENDINGS = {
+    "discriminator": _LOGITS,
+    "joint_discriminator": _LOGITS,
+    "images": (("Sigmoid", "Hardsigmoid", "Softmax", "Relu"), "Images run from -1 to 1, so end in a tanh."),
+    "points": (
+        ("Tanh", "Hardtanh", "Sigmoid", "Hardsigmoid", "Softmax", "Relu"),
+        "Points are not bounded, so end in a linear layer.",
+    ),
+}
+
+
+def _last_operation(output: Tensor) -> str:
+    node = output.grad_fn
+    while node and _BOUNDS_KEPT.match(node.name().partition("Backward")[0]):
+        node = node.next_functions[0][0]
+    return node.name().partition("Backward")[0] if node else ""
 
 
 class OwnArchitecture:
     memory_format = torch.contiguous_format  # their code may call `view`
 
-    def __init__(self, name: str, config: Config, uses_features: bool) -> None:
+    def __init__(self, name: str, config: Config, uses_features: bool, is_new: bool) -> None:
+        """Only a new run's endings are checked, so that a stored run always opens."""
+        self.kind, self.is_new = config.kind, is_new
         self.name, self.method, self.uses_features = name, config.method, uses_features
         self.shape, self.latent = config.sample_shape, (config.latent_size,)
         if not re.fullmatch(r"\w+(\.\w+)*:\w+", name):
@@ -83,18 +104,23 @@ class OwnArchitecture:
         network.register_forward_pre_hook(lambda _, inputs: tuple(x.contiguous() for x in inputs))
         return network
 
-    @torch.no_grad()
+    @torch.enable_grad()
     def _tried(
         self, part: str, network: nn.Module, inputs: list[tuple[int, ...]], output: tuple[int, ...]
     ) -> nn.Module:
         shapes, wanted = [(_ROWS, *shape) for shape in inputs], (_ROWS, *output)
-        with self._running(f"its {part}, given shape {' and '.join(map(str, shapes))},"):
+        flag = " by --latent-size" * (part == "generator")
+        with self._running(f"its {part}, given shape {' and '.join(map(str, shapes))}{flag},"):
             result = network.cpu().eval()(*map(torch.randn, shapes))
-            found = tuple((result[0] if part == "discriminator" else result).shape)
+            result = result[0] if part == "discriminator" else result
+            found = tuple(result.shape)
         if found != wanted:
             raise UserError(
                 f"{self.name}: its {part} must give shape {wanted} for {_ROWS} inputs, not {found}."
             )
+        endings, cure = _WRONG_ENDINGS.get(self.kind if part == "generator" else part, ((), ""))
+        if self.is_new and (ending := _last_operation(result)) in endings:
+            raise UserError(f"{self.name}: its {part} ends in a {ending.lower()}. {cure}")
         return network.train()
 
     def _lacks(self, what: str) -> UserError:

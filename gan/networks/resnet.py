@@ -1,7 +1,5 @@
 """The ResNets at 32, 48 and 96 pixels (Tables 23 and 24)."""
 
-from __future__ import annotations
-
 import math
 
 from torch import Tensor, nn

@@ -1,7 +1,5 @@
 """The paper's tables as data: the runs behind each column, and the published mean (std) of each cell."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from gan.system.errors import UserError

@@ -1,7 +1,5 @@
 """A table's measured cells beside the published ones."""
 
-from __future__ import annotations
-
 import statistics
 
 from rich import box

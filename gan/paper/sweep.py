@@ -1,7 +1,5 @@
 """The runs behind a table: each is found, resumed or started."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -33,9 +31,9 @@ class Sweep:
 
     def config(self, case: Case, method: str, seed: int) -> Config:
         size = {"batch_size": case.batch_size} if case.batch_size else {}
-        return with_options(
-            configure(case.data, case.network, method=method, seed=seed, **size, **self.overrides)
-        )
+        config = configure(case.data, case.network, method=method, seed=seed, **size, **self.overrides)
+        # The paper scores points only at the end.
+        return with_options(config.changed(score_every=0) if config.kind == "points" else config)
 
     def folder(self, case: Case, config: Config) -> Path:
         """Tables that share a case share its runs. Runs of another length or precision lie apart."""
@@ -54,7 +52,7 @@ class Sweep:
             _require_same(run, config)
         return not (self.report_only or scorer.known(config.steps) or (run.path / "diverged").exists())
 
-    def train(self, case: Case, method: str, seed: int, later_runs: int) -> None:
+    def train(self, case: Case, method: str, seed: int) -> None:
         scorer = self.scorer(case, method, seed)
         config, run = scorer.kind.config, scorer.run
         try:
@@ -64,7 +62,7 @@ class Sweep:
             raise UserError(f"This table needs scores during training, which would fail: {error}") from None
         saved = checkpoint.load(run.path) if run.started else None
         try:
-            start.train(config, run, self.runtime, saved, later_runs=later_runs)
+            start.train(config, run, self.runtime, saved)
         except Diverged as error:
             warn(str(error))
             write_bytes(run.path / "diverged", f"{error}\n".encode())
@@ -95,5 +93,5 @@ class Sweep:
 def _require_same(run: RunFolder, config: Config) -> None:
     saved = with_options(checkpoint.load(run.path).config).settings()
     for name, value in config.settings().items():
-        if saved.get(name) != value and name != "score_samples":
+        if saved.get(name) != value and name not in ("score_samples", "score_every"):
             raise UserError(f"{run.path} holds a run with another {name}. Move it, or change --out.")

@@ -1,7 +1,5 @@
 """The time of a training step, measured as for the paper's Table 6."""
 
-from __future__ import annotations
-
 import time
 
 import torch

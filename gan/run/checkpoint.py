@@ -1,7 +1,5 @@
 """The checkpoint file: tensors and plain values only, with a format version."""
 
-from __future__ import annotations
-
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,7 +10,7 @@ from gan.system.console import warn
 from gan.system.errors import Damaged, UserError
 from gan.system.files import read_tensors, write_tensors
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4  # it only adds keys to version 3
 
 
 class Saved(NamedTuple):

@@ -1,7 +1,5 @@
 """TensorBoard events, written at once. The usual writer's thread would meet a full disk with a traceback."""
 
-from __future__ import annotations
-
 import io
 import time
 from pathlib import Path

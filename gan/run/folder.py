@@ -1,7 +1,5 @@
 """The files of one run, and the rules that keep them from being overwritten."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """What a run records as it goes: the loss log, TensorBoard events, snapshots and pictures."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from numpy.typing import NDArray

@@ -1,9 +1,6 @@
 """Samples from a trainer's state, live or saved."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,7 +13,7 @@ from gan.kinds import kind_of
 from gan.kinds.base import Kind
 from gan.networks import architecture
 from gan.networks.layers import batch_norms, load_weights
-from gan.run import checkpoint
+from gan.run.checkpoint import Saved
 from gan.system.errors import UserError
 from gan.system.runtime import Runtime
 
@@ -33,6 +30,7 @@ class Sampler:
     def __init__(self, kind: Kind, state: dict[str, Any], settling_rows: int = SETTLING_ROWS) -> None:
         self.kind, self.config, self.device = kind, kind.config, kind.runtime.device
         self.step: int = state["step"]
+        self.setup: dict[str, Any] | None = state.get("setup")
         with layers_seeded(0, self.device):
             family = architecture(self.config, kind.runtime.network)
             self.generator = family.generator()
@@ -42,7 +40,9 @@ class Sampler:
         tracking = [norm for norm in norms if norm.track_running_stats]
         # A layer that normalises by batch statistics needs whole batches of the size it trained on.
         self.batch_size = BATCH_SIZE if tracking == norms else self.config.batch_size
-        if tracking:
+        if (
+            tracking
+        ):  # not by torch's update_bn, which would also switch on dropout and spectral norm's updates
             for norm in tracking:
                 norm.reset_running_stats()
                 norm.train().momentum = None
@@ -74,7 +74,6 @@ class Sampler:
             yield output[: count - start]
 
 
-def open_sampler(path: Path, device: torch.device, network: str | None = None) -> Sampler:
-    """Of a run folder or a checkpoint file. `network` is --network, which a run with its own one needs."""
-    _, config, state = checkpoint.load(path.expanduser())
-    return Sampler(kind_of(config, Runtime(device, network=network), state), state)
+def open_sampler(saved: Saved, device: torch.device, network: str | None = None) -> Sampler:
+    """`network` is --network, which a run with its own one needs."""
+    return Sampler(kind_of(saved.config, Runtime(device, network=network), saved.state), saved.state)

@@ -1,7 +1,5 @@
 """How a run's scores are taken, stored and worded."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from gan.kinds.base import Kind, Scores
@@ -25,6 +23,7 @@ SCORE_NAMES = {
 }
 _BASIS = {
     "ema": "averaged weights",
+    "columns": "{columns} columns",
     "extractor": "{extractor}",
     "data": "against {data}",
     "array": "array {array}",
@@ -62,7 +61,7 @@ class Scorer:
     def score(self, sampler: Sampler, apart: str | None = None, latest: bool = True) -> Scores:
         """Score, print and record. A part that fails is listed under `errors`, and the others still count."""
         kind, config = self.kind, self.kind.config
-        marks = {"array": config.array, "ema": config.ema, "apart": apart}
+        marks = {"array": kind.reading.array, "ema": config.ema, "apart": apart}
         scores: Scores = {
             "step": sampler.step,
             **kind.basis(),

@@ -1,12 +1,10 @@
 """Messages and progress bars. Nothing is read as markup, so paths print as they are."""
 
-from __future__ import annotations
-
 import errno
 import os
 import sys
 from collections.abc import Callable, Generator, Iterable, Iterator, Sized
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from time import monotonic
 from typing import IO, Any, TypeVar, cast
@@ -26,8 +24,7 @@ from gan.system import ranks
 
 Batch = TypeVar("Batch", bound=Sized)
 
-FIRST_LINE_SECONDS = 10.0
-LONG_SECONDS = 60.0  # a job that takes longer says so first
+FIRST_LINE_SECONDS, LONGEST_GAP = 3.0, 3_600.0
 _bars: list[Console] = []  # text printed through the console of a live bar goes above the bar
 
 
@@ -71,14 +68,6 @@ def warn(message: str) -> None:
     note(message, "yellow")
 
 
-def duration(seconds: float) -> str:
-    """Roughly, as in `3.5 hours`."""
-    for unit, size in (("days", 86_400), ("hours", 3_600), ("minutes", 60)):
-        if seconds >= 2 * size:
-            return f"{seconds / size:,.{seconds < 10 * size:d}f} {unit}"
-    return f"{seconds:.0f} seconds"
-
-
 class _BarOverNote(Progress):
     """The note has a line of its own, or on a narrow terminal it would squeeze out the ETA."""
 
@@ -89,28 +78,37 @@ class _BarOverNote(Progress):
 
 @contextmanager
 def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[[int, str], None]]:
-    """Yields `report(done, note)`: a bar with an ETA on a terminal, and a few plain lines anywhere else."""
-    if ranks.index() > 0 or not plain_console(stderr=True).is_terminal:
-        yield _Lines(title, total, done).report
-    elif _bars:  # the work feeds another job, whose bar shows it
-        yield lambda done, note: None
-    else:
-        console = plain_console(stderr=True)
-        columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), "ETA", TimeRemainingColumn()
-        bar = _BarOverNote(
-            TextColumn("{task.description}", markup=False),
-            *columns,
-            console=console,
-            refresh_per_second=2,
-            redirect_stdout=False,
-        )
-        task = bar.add_task(title, total=total, completed=done, note="")
-        _bars.append(console)
-        try:
-            with bar:
-                yield lambda done, note: bar.update(task, completed=done, note=note)
-        finally:
-            _bars.pop()
+    """Yields `report(done, note)`: a bar with an ETA on a terminal, and ever rarer lines anywhere else."""
+    console = plain_console(stderr=True)
+    columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), "ETA", TimeRemainingColumn()
+    bar = _BarOverNote(
+        TextColumn("{task.description}", markup=False),
+        *columns,
+        console=console,
+        refresh_per_second=2,
+        speed_estimate_period=LONGEST_GAP,
+        redirect_stdout=False,
+        get_time=monotonic,
+    )
+    bar.add_task(title, total=total, completed=done, note="")
+    (task,), start, due = bar.tasks, monotonic(), FIRST_LINE_SECONDS
+
+    def report(done: int, text: str) -> None:
+        nonlocal due
+        bar.update(task.id, completed=done, note=text)
+        spent = monotonic() - start
+        if not console.is_terminal and (done == total or (spent >= due and task.time_remaining is not None)):
+            left = timedelta(seconds=task.time_remaining or 0)
+            note(f"{title} {done:,}/{total:,}  ETA {left}  {text}".rstrip())
+            due = spent + min(2 * spent, LONGEST_GAP)
+
+    with ExitStack() as shown:
+        # A job that feeds another leaves the terminal to that one's bar.
+        if console.is_terminal and ranks.index() == 0 and not _bars:
+            _bars.append(console)
+            shown.callback(_bars.pop)
+            shown.enter_context(bar)
+        yield report
 
 
 def counted(title: str, total: int, batches: Iterable[Batch]) -> Generator[Batch, None, None]:
@@ -120,20 +118,3 @@ def counted(title: str, total: int, batches: Iterable[Batch]) -> Generator[Batch
         for batch in batches:
             yield batch
             report(done := done + len(batch), "")
-
-
-class _Lines:
-    """A line soon after the start, then at ever longer gaps, at each tenth and at the end."""
-
-    def __init__(self, title: str, total: int, done: int) -> None:
-        self.title, self.total, self.first, self.shown = title, total, done, done
-        self.start = self.last_line = monotonic()
-
-    def report(self, done: int, text: str) -> None:
-        now = monotonic()
-        new_tenth = 10 * done // self.total > 10 * self.shown // self.total
-        gap = 1 if new_tenth else min(max(FIRST_LINE_SECONDS, 2 * (self.last_line - self.start)), 3_600)
-        if done > self.shown and (done == self.total or now - self.last_line >= gap):
-            left = timedelta(seconds=round((now - self.start) * (self.total - done) / (done - self.first)))
-            note(f"{self.title} {done:,}/{self.total:,}  ETA {left}  {text}".rstrip())
-            self.shown, self.last_line = done, now

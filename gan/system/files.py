@@ -1,7 +1,5 @@
 """Writing files so that a crash never leaves half of one, and naming them so that none is overwritten."""
 
-from __future__ import annotations
-
 import io
 import itertools
 import json

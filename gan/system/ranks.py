@@ -1,7 +1,5 @@
 """Data parallelism under torchrun. In a single process, nothing here communicates."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager

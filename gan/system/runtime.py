@@ -1,7 +1,5 @@
 """Choices about where and how a command runs, which are no part of the experiment."""
 
-from __future__ import annotations
-
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -59,16 +57,10 @@ def choose_runtime(
 ) -> Runtime:
     """The user's choices, else a checkpoint's `setup`, else the defaults."""
     setup = setup or {}
-
     if extractor is None:
         extractor = setup.get("extractor", STANDARD_EXTRACTOR)
         if extractor_weights is None and setup.get("weights"):
             extractor_weights = Path(setup["weights"])
-            if not extractor_weights.exists():  # other weights must not quietly take their place
-                raise UserError(
-                    f"This run is scored with {extractor_weights}, which is gone. Give its new place with "
-                    "--extractor-weights, or choose an --extractor."
-                )
     if data_root is None and os.path.exists(setup.get("data_root") or ""):
         data_root = Path(setup["data_root"])
     root = (data_root or cache_folder()).expanduser()

@@ -1,7 +1,5 @@
 """An exponential moving average of the generator's weights."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 import torch

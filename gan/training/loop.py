@@ -1,7 +1,5 @@
 """A run under way: steps, log rows, saves, scores and the ways it can stop."""
 
-from __future__ import annotations
-
 import math
 import shlex
 from typing import Any
@@ -17,18 +15,16 @@ from gan.system.console import progress, say, warn
 from gan.system.errors import Diverged, Interrupted
 from gan.system.files import write_json
 from gan.training import signals
-from gan.training.forecast import Forecast
 from gan.training.trainer import Trainer
 from gan.training.window import LossWindow
 
 
 class Loop:
-    def __init__(self, trainer: Trainer, kind: Kind, run: RunFolder, later_runs: int) -> None:
+    def __init__(self, trainer: Trainer, kind: Kind, run: RunFolder) -> None:
         self.trainer, self.kind, self.run = trainer, kind, run
         self.config, self.runtime = kind.config, kind.runtime
         self.scorer = Scorer(kind, run)
         self.window = LossWindow(trainer.device)
-        self.forecast = Forecast(self.config.steps, later_runs)
         self.save_every = self.runtime.save_every or min(1_000, max(self.config.steps // 5, 50))
         self.saved_step = 0
         self.logbook: Logbook | None = None  # only rank 0 has one
@@ -67,7 +63,6 @@ class Loop:
                 self.window.add(trainer.advance())
                 if trainer.step % self.config.log_every == 0:
                     note = self._log()
-                self.forecast.after(trainer.step)
                 report(trainer.step, note)
                 stop = ranks.largest(max(received, default=0))
                 if stop or trainer.step == end or trainer.step % self.save_every == 0:

@@ -1,7 +1,5 @@
 """Holding back the signals that stop a run, so that a step or a save is never cut in half."""
 
-from __future__ import annotations
-
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """What happens before the first step: the checks, the data, and the weights to start from."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 from gan.config import Config
@@ -27,9 +25,8 @@ def train(
     runtime: Runtime,
     saved: Saved | None = None,
     data_may_differ: bool = False,
-    later_runs: int = 0,
 ) -> None:
-    """Train to `config.steps`, from the start or from `saved`. `later_runs` more like it will follow."""
+    """Train to `config.steps`, from the start or from `saved`."""
     # Refuse what can be refused before the data loads, which may take minutes.
     config = with_options(config)
     architecture(config, runtime.network)
@@ -39,18 +36,17 @@ def train(
     if not saved:
         ranks.from_first(lambda: _require_free(run, config))
     kind = kind_of(config, runtime, saved.state if saved else None)
-    can_score = runtime.score and ranks.from_first(lambda: _can_score(kind))
+    if runtime.score:
+        ranks.from_first(lambda: _check_scoring(kind))
 
     source = kind.load()
-    trainer = Trainer(kind.config, source, runtime.device, runtime.network)
+    trainer = Trainer(kind.config, source, runtime.device, runtime.network, is_new=not saved)
     if saved:
         _check_data(kind, saved, data_may_differ)
     if donor:
         _take_weights(trainer, donor)
-    if can_score and (cost := ranks.from_first(kind.scoring_cost)):
-        note(f"{cost} --no-score leaves it out.")
 
-    loop = Loop(trainer, kind, run, later_runs)
+    loop = Loop(trainer, kind, run)
     with run.locked():
         if saved:
             loop.restore(checkpoint.load(saved.path).state)  # again: another process may have moved it on
@@ -72,7 +68,7 @@ def _require_free(run: RunFolder, config: Config) -> bool:
     return False
 
 
-def _can_score(kind: Kind) -> bool:
+def _check_scoring(kind: Kind) -> None:
     """An extractor that the user chose must load. The default may just be offline, and can come later."""
     try:
         kind.load_scoring()
@@ -81,8 +77,6 @@ def _can_score(kind: Kind) -> bool:
             raise
         best = ", and no best checkpoint will be kept" * bool(kind.config.score_every)
         warn(f"This run will have no FID or IS until gan.evaluate can give them{best}. {error}")
-        return False
-    return True
 
 
 def _check_data(kind: Kind, saved: Saved, may_differ: bool) -> None:
@@ -101,9 +95,10 @@ def _take_weights(trainer: Trainer, donor: Saved) -> None:
     """The generator must fit. Another method's other networks may not, and then start afresh."""
     taken, theirs = [], donor.config
     for name, network in trainer.networks.items():
+        average = donor.state.get("average", {}) if name == "generator" else {}
         try:
-            load_weights(network, donor.state["networks"].get(name, {}), name)
-            taken.append(name)
+            load_weights(network, donor.state["networks"].get(name, {}) | average, name)
+            taken.append(f"averaged {name}" if average else name)
         except UserError as error:
             if name == "generator":
                 raise UserError(

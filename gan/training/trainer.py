@@ -1,7 +1,5 @@
 """One training step of any method: walk its phases and move the networks that each names."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
@@ -20,7 +18,12 @@ from gan.training.average import Average
 
 class Trainer:
     def __init__(
-        self, config: Config, source: Source, device: torch.device, network: str | None = None
+        self,
+        config: Config,
+        source: Source,
+        device: torch.device,
+        network: str | None = None,
+        is_new: bool = True,
     ) -> None:
         """`network` is --network, which a config with the user's own one needs."""
         self.config = config
@@ -28,7 +31,7 @@ class Trainer:
         self.step = 0
         self.draws = Draws(source, config.batch_size, config.latent_size, config.seed, device)
         method = METHODS[config.method]
-        family = architecture(config, network, method.uses_features)
+        family = architecture(config, network, method.uses_features, is_new)
         with layers_seeded(seed_for("weights", config.seed), device):
             self.networks = method.build(family)
         self.parameters: dict[str, list[Tensor]] = {}

@@ -1,7 +1,5 @@
 """Loss sums since the last log row. They stay on the device, so a step never waits for it."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

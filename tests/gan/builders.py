@@ -1,16 +1,20 @@
 """Small trainers, and readers for what runs leave behind."""
 
 import json
+import lzma
 import os
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import torch
+from PIL import Image
 
 from gan.config import configure
 from gan.data.images import ImageSource
 from gan.kinds import kind_of
+from gan.networks import dcgan, resnet
 from gan.system.runtime import Runtime
 from gan.training.trainer import Trainer
 
@@ -28,6 +32,17 @@ FAMILIES = {
     "dcgan": ("cifar10", "dcgan", 8),
     "resnet": ("cifar10", "resnet", 8),
 }
+
+
+def narrow_networks(patch):
+    """The same layers, with a sixteenth of the channels or fewer."""
+    for name, layout in dcgan.LAYOUTS.items():
+        widths = {
+            part: tuple(w // 16 for w in getattr(layout, part)) for part in ("generator", "discriminator")
+        }
+        patch.setitem(dcgan.LAYOUTS, name, layout._replace(**widths))
+    patch.setattr(resnet, "WIDTH", 8)
+    patch.setattr(resnet._conv3, "__defaults__", (8,))
 
 
 def small_trainer(method, family="mlp", device=CPU, **choices):
@@ -87,13 +102,22 @@ def assert_same_run(a, b):
     assert Path(a, "log.jsonl").read_bytes() == Path(b, "log.jsonl").read_bytes()
 
 
-def writable_mnist(data_dir):
-    """A data root in the current folder, where torchvision can unpack the archives."""
-    raw = Path("store", "MNIST", "raw")
-    raw.mkdir(parents=True)
-    for archive in (data_dir / "MNIST" / "raw").glob("*.gz"):
-        (raw / archive.name).symlink_to(archive)
-    return Path("store")
+def stored_run(version):
+    """Makes `r` a run of 3 steps as that format wrote it. Its tensors are coarse so that they compress."""
+    Path("r").mkdir()
+    packed = Path(__file__).with_name(f"version-{version}.pt.xz")  # never remake these
+    Path("r/checkpoint.pt").write_bytes(lzma.decompress(packed.read_bytes()))
+    return saved("r")
+
+
+def as_files(images, folder="set", ending="png"):
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    for number, image in enumerate(images):
+        signed = {"tiffinfo": {339: 2}} if image.dtype == np.int16 else {}  # TIFF's SampleFormat
+        Image.fromarray(image.view(np.uint16) if signed else image).save(
+            f"{folder}/{number:02d}.{ending}", **signed
+        )
+    return folder
 
 
 class Trap:
@@ -107,7 +131,7 @@ def as_version(version, folder, **settings):
     """Rewrite a run's checkpoint with the keys of format version 1 or 2."""
     state = saved(folder)
     config = state["config"] | {"weight": None, "critic_steps": None} | state["config"]["options"] | settings
-    new = {"options", "channels", "array", "pixel_range", "ema", "init"}
+    new = {"options", "channels", "array", "pixel_range", "fourth_channel", "header", "ema", "init"}
     old = {key: state[key] for key in ("step", "networks", "optimizers", "window", "setup")}
     old["config"] = {name: value for name, value in config.items() if name not in new}
     old["images"] = config["image_size"] and state["data_count"]

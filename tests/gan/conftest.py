@@ -1,5 +1,9 @@
+import contextlib
+import functools
 import importlib
+import json
 import os
+import sys
 import urllib.error
 import urllib.request
 from pathlib import Path
@@ -7,11 +11,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from typer.testing import CliRunner
+import typer
 
+from gan.kinds import pictures, points
 from gan.metrics import extractors
 from gan.training.trainer import Trainer
-from tests.gan.builders import Projection
+from tests.gan.builders import Projection, narrow_networks
 
 # Models from the hub stay in the usual cache, so that they are fetched once.
 HF_HOME = os.environ.get("HF_HOME") or Path.home() / ".cache" / "huggingface"
@@ -33,20 +38,55 @@ def _sandbox(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def run():
+def full_size():
+    """Keeps `_light` away."""
+
+
+@pytest.fixture(autouse=True)
+def _light(request, monkeypatch):
+    """Wide image networks, plots and waiting for the disk are nearly all of a short run's time."""
+    if "full_size" not in request.fixturenames:
+        narrow_networks(monkeypatch)
+        monkeypatch.setattr(pictures, "panels", lambda draw, views: repr(list(views)).encode())
+        monkeypatch.setattr(points.Points, "picture_count", 64)
+        monkeypatch.setattr(os, "fsync", lambda _: None)
+
+
+@functools.cache
+def _command(name):
+    return typer.main.get_command(importlib.import_module(f"gan.{name}").app)
+
+
+@pytest.fixture
+def run(capsys):
     """Call a command in this process, on the CPU, and return what it printed."""
 
     def call(line, *more, status=0):
         name, *words = line.split()
-        result = CliRunner().invoke(
-            importlib.import_module(f"gan.{name}").app,
-            ["--device", "cpu", *words, *map(str, more)],
-            catch_exceptions=False,
-        )
-        assert result.exit_code == status, result.output
-        return result.output
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as end, contextlib.redirect_stderr(sys.stdout):
+            _command(name).main(["--device", "cpu", *words, *map(str, more)], name)
+        output = capsys.readouterr().out
+        assert end.value.code == status, output
+        return output
 
     return call
+
+
+@pytest.fixture
+def scored(run):
+    """The result of gan.score, which is the last line."""
+    return lambda line: json.loads(run(f"score {line} --json").splitlines()[-1])
+
+
+@pytest.fixture(scope="session")
+def mnist_root(data_dir, tmp_path_factory):
+    """A data root where torchvision can unpack the archives."""
+    root = tmp_path_factory.mktemp("store")
+    (root / "MNIST" / "raw").mkdir(parents=True)
+    for archive in (data_dir / "MNIST" / "raw").glob("*.gz"):
+        (root / "MNIST" / "raw" / archive.name).symlink_to(archive)
+    return root
 
 
 @pytest.fixture

@@ -1,10 +1,11 @@
 """Run by torchrun for test_ranks.py: trains each case for a few steps and saves this rank's results."""
 
+import pytest
 import torch
 
 from gan.methods import METHODS
 from gan.system import ranks
-from tests.gan.builders import CPU, flat_weights, small_trainer
+from tests.gan.builders import CPU, flat_weights, narrow_networks, small_trainer
 
 CASES = {name: (name, "mlp", {"batch_size": 16}) for name in METHODS}
 CASES["two groups"] = ("bures", "mlp", {"batch_size": 16, "alternate": True})
@@ -30,6 +31,7 @@ def outcome(method, family, choices):
 
 
 if __name__ == "__main__":
+    narrow_networks(pytest.MonkeyPatch())
     with ranks.joined(CPU):
         results = {name: outcome(*case) for name, case in (CASES | DCGAN_CASES).items()}
         torch.save(results, f"rank{ranks.index()}.pt")

@@ -4,18 +4,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import Image
 
 from gan.run import checkpoint
+from tests.gan.builders import as_files
 
 QUICK = "--image-size 8 --batch-size 4 --steps 1 --no-score"
 
 
 @pytest.fixture
 def photos(pixels):
-    Path("photos/cats").mkdir(parents=True)
-    for number, image in enumerate(pixels):
-        Image.fromarray(image).save(f"photos/cats/{number}.png")
+    as_files(pixels, "photos/cats")
 
 
 def said(output):
@@ -36,7 +34,7 @@ def test_runs_and_samples_stay_apart_from_the_data(run):
 @pytest.mark.usefixtures("photos")
 def test_resuming_on_other_images_must_be_asked_for(run):
     run(f"train --data photos {QUICK} --out r")
-    Path("photos/cats/0.png").unlink()
+    Path("photos/cats/00.png").unlink()
     assert "trained on 12 images" in said(run("train --resume --out r --steps 2 --no-score", status=1))
     output = said(run("train --resume --out r --steps 2 --no-score --data photos"))
     assert "trained on 12 images" in output
@@ -50,9 +48,10 @@ def test_a_missing_weights_file_is_not_forgotten(run, own):
     weights.touch()
     run(f"train {own} --steps 1 --no-score --extractor-weights weights.pth --out r")
     weights.unlink()
-    for command in ("train --resume --out r --steps 2", "evaluate r"):
+    run("train --resume --out r --steps 2 --no-score")
+    for command in ("train --resume --out r --steps 3", "evaluate r", "score r own.npz"):
         assert "weights.pth, which is gone" in said(run(command, status=1))
-    run("train --resume --out r --steps 2 --no-score --extractor inception-2015")
+    run("train --resume --out r --steps 3 --extractor inception-2015 --samples 4")
 
 
 def test_a_damaged_log_line_is_named(run):

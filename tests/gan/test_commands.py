@@ -31,6 +31,7 @@ def test_the_defaults_are_the_papers():
     )
 
 
+@pytest.mark.usefixtures("full_size")
 def test_a_run_folder_holds_what_the_manual_says(run):
     output = run("train --steps 20 --log-every 10 --seed 3 --out r")
     scores, log = read_json("r/scores.json"), read_log("r")
@@ -86,7 +87,10 @@ def test_seeds_differ(run):
         ("train --ema 1", "--ema must be from 0"),
         ("train --pixel-range 0 1", "--pixel-range does not apply to grid"),
         ("train --pixel-range 1 1", "the lower first"),
-        ("train --array x", "grid is not one"),
+        ("train --header", "--header does not apply to grid"),
+        ("train --fourth-channel red", "must be alpha or drop"),
+        ("train --latent-size 0", "--latent-size must be from 1"),
+        ("train --array x", "--array does not apply to grid"),
         ("train --extractor resnet18", "--extractor does not apply to grid"),
         ("train --data cifar10 --extractor resnet81", "--extractor 'resnet81' is not"),
         ("train --init nowhere", "There is no run in"),

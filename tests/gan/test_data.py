@@ -1,6 +1,11 @@
 """Data as people have it: named sets, folders and archives."""
 
+import functools
 import io
+import shutil
+import sys
+import zipfile
+from itertools import islice
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,13 +18,15 @@ from gan.config import configure
 from gan.data import table
 from gan.data.draws import Draws
 from gan.data.images import ImageSource, StackedSource, from_pixels, to_pixels
+from gan.data.own import open_data
 from gan.data.points import MIXTURES
+from gan.data.reading import Reading
 from gan.kinds import kind_of
 from gan.presets import OWN_IMAGES, OWN_POINTS, PRESETS
 from gan.system.errors import UserError
 from gan.system.runtime import Runtime
 from gan.training.trainer import Trainer
-from tests.gan.builders import CPU, load, read_log, writable_mnist
+from tests.gan.builders import CPU, as_files, load, read_log
 
 
 def test_the_mixtures_are_the_papers():
@@ -86,13 +93,15 @@ def test_grey_archives_have_one_channel(shape, pixels):
 @pytest.mark.parametrize(
     ("make", "cause"),
     [
-        (lambda p: {"cats": p, "dogs": p}, r"--array. It holds cats \(12, 8, 8, 3\), dogs"),
+        (lambda p: {"cats": p, "dogs": p}, r"--array NAME. It holds cats \(12, 8, 8, 3\), dogs"),
+        (lambda p: {"training": p, "testing": p[:3]}, "--array NAME"),
+        (lambda p: {"x": p, "y": np.eye(12)}, "--array NAME"),
         (lambda p: {"images": p.reshape(12, -1)}, r"shape \(12, 192\)"),
         (lambda p: {"images": p[0]}, r"shape \(8, 8, 3\)"),
         (lambda p: {"images": p[:0]}, "is empty"),
         (lambda p: {"images": (p - p.mean()) / p.std()}, r"values run from -1\.\d+ to 1\.\d+.*--pixel-range"),
         (lambda p: {"images": np.where(p > 9, p, np.nan)}, "NaN"),
-        (lambda p: {"images": p.astype(object)}, "object, not real numbers"),
+        (lambda p: {"images": p.astype(object)}, "Object arrays"),
         (lambda p: {"images": p.astype(str)}, "not real numbers"),
     ],
 )
@@ -104,7 +113,7 @@ def test_archives_that_cannot_be_understood_name_the_cause(make, cause, pixels):
 
 def test_a_cut_off_archive_is_named(own):
     Path("own.npz").write_bytes(Path("own.npz").read_bytes()[:500])
-    with pytest.raises(UserError, match=r"own\.npz is not a complete"):
+    with pytest.raises(UserError, match=r"own\.npz: it is not a complete"):
         load("own.npz")
 
 
@@ -143,11 +152,100 @@ def test_unreadable_files_are_named_before_training(run):
     output = run("train --image-size 8 --batch-size 4 --steps 2 --no-score --data", odd_folder()[0])
     before = output[: output.index("Training")]
     for line in (
-        "empty.png: it is empty",
+        "empty.png: it is not an image",
         "notes.txt: it is not an image",
         "cut.jpg: image file is truncated",
     ):
         assert f"my [bold]photos/{line}" in before
+
+
+def test_a_broken_image_is_named_ahead_of_captions(run, pixels):
+    as_files(pixels.repeat(5, 0), ending="jpg")
+    for number in range(60):
+        Path(f"set/{number:02d}.txt").write_text("a caption")
+    Path("set/57.jpg").write_bytes(Path("set/57.jpg").read_bytes()[:-20])
+    output = run("train --data set --image-size 8 --batch-size 4 --steps 1 --no-score")
+    assert "set/57.jpg: image file is truncated" in output.split("Skipping")[1]
+    assert "Read 59 images; skipped 61 files" in output
+
+
+def test_a_zip_gives_the_images_of_its_folder_in_their_order(pixels):
+    for part, folder in zip(np.split(pixels, 3), ("set", "set/00000", "set/00000 b"), strict=True):
+        as_files(part, folder)
+    Path("set/dataset.json").write_text("{}")
+    with zipfile.ZipFile(shutil.make_archive("set", "zip", "set"), "a") as archive:
+        archive.write("set/00.png", "__MACOSX/._00.png")
+    np.testing.assert_array_equal(load("set.zip"), pixels)
+    np.testing.assert_array_equal(load("set"), pixels)
+
+
+@pytest.mark.parametrize("data", ["set", "set.zip"])
+@pytest.mark.parametrize("ending", ["tif", "png", "gif"])
+def test_every_page_is_an_image(pixels, ending, data):
+    first, *rest = map(Image.fromarray, pixels)
+    as_files(pixels[:1])
+    first.save(f"set/stack.{ending}", save_all=True, append_images=rest)
+    shutil.make_archive("set", "zip", "set")
+    np.testing.assert_array_equal(load(data), [pixels[0], *pixels])
+
+
+def test_one_tiff_is_a_set_whose_pages_share_a_scale(pixels):
+    first, *rest = map(Image.fromarray, (pixels[..., 0] / 255).astype(np.float32))
+    first.save("stack.tiff", save_all=True, append_images=rest, compression="tiff_lzw")
+    np.testing.assert_array_equal(load("stack.tiff"), pixels[..., :1])
+
+
+@pytest.mark.parametrize("form", ["MPO", "TIFF"])
+def test_a_preview_is_no_page(pixels, form):
+    first, preview = map(Image.fromarray, pixels[:2])
+    Path("set").mkdir()
+    first.save("set/photo", form, save_all=True, append_images=[preview], tiffinfo={254: 1})
+    assert (Image.open("set/photo").n_frames, len(load("set"))) == (2, 1)
+
+
+@pytest.mark.parametrize("fourth", [0, 90])
+def test_a_fourth_channel_that_is_not_opaque_needs_its_flag(pixels, fourth):
+    values = np.pad(pixels, ((0, 0), (0, 0), (0, 0), (0, 1)), constant_values=255)
+    values[5:, ..., 3] = fourth
+    np.save("a.npy", values)
+    with pytest.raises(UserError, match="--fourth-channel alpha"):
+        load("a.npy")
+    np.testing.assert_array_equal(load("a.npy", fourth_channel="drop"), pixels)
+    over_white = 255 - (255.0 - pixels) * values[..., 3:] / 255
+    np.testing.assert_allclose(load("a.npy", fourth_channel="alpha"), over_white, atol=1)
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda t: t, lambda t: {"step": 3, "samples": t.half(), "labels": torch.arange(12)}]
+)
+def test_a_pt_holds_images_too(pixels, wrap):
+    torch.save(wrap(torch.from_numpy(pixels).permute(0, 3, 1, 2) / 255), "a.pt")
+    np.testing.assert_array_equal(load("a.pt"), pixels)
+
+
+@pytest.mark.parametrize("name", ["a.h5", "a.tar.gz", "a.xlsx", "a.png", "a"])
+def test_any_other_format_is_named_as_unsupported(run, name):
+    Path(name).write_bytes(b"something")
+    if name == "a.xlsx":
+        with zipfile.ZipFile(name, "w") as archive:
+            archive.writestr("xl/workbook.xml", "")
+    assert f"{name} is not supported. Give a folder" in run(f"train --data {name}", status=1)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs sparse files and Linux's limit on private memory")
+def test_an_npy_larger_than_memory_streams(pixels):
+    import resource
+
+    np.lib.format.open_memmap("big.npy", "w+", np.uint8, (200_000_000, 8, 8, 3))[:12] = pixels
+    before = resource.getrlimit(resource.RLIMIT_DATA)
+    resource.setrlimit(resource.RLIMIT_DATA, (30 << 30, before[1]))
+    try:
+        images = open_data(Path("big.npy"), Reading())
+        np.testing.assert_array_equal(list(islice(images.images(), 12)), pixels)
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, before)
+        Path("big.npy").unlink()
+    assert images.count == 200_000_000
 
 
 def test_transparency_becomes_white():
@@ -183,7 +281,7 @@ def test_a_large_folder_streams_from_disk_with_the_same_result(run, monkeypatch)
     run(f"{options} --out memory --data", folder)
     monkeypatch.setattr(table, "MEMORY_LIMIT", 100)
     assert "stream from a temporary file" in run(f"{options} --out disk --data", folder)
-    assert isinstance(table.allocate(12, 8), np.memmap)
+    assert isinstance(table.allocate((12, 9), np.uint8, 100), np.memmap)
     assert read_log("disk") == read_log("memory")
     assert not list(Path("cache", "bures-ops").iterdir())
 
@@ -204,22 +302,30 @@ def test_a_failed_download_says_which_file_to_put_where(run, data, file):
     assert not Path("runs").exists()
 
 
+@functools.cache
+def first_images(archive):
+    return np.load(archive)["images"][:20].copy()
+
+
 @pytest.fixture
-def published(data_dir, monkeypatch):
-    """Real MNIST. torchvision checks md5 sums, so the other loaders are stood in for, over real images."""
+def published(data_dir, mnist_root, monkeypatch):
+    """A few real images in place of each data set."""
     from torchvision import datasets
 
     def stand_in(name, archive, axes, **wanted):
         def loader(root, download, **options):
             assert options == wanted
-            return SimpleNamespace(data=np.load(data_dir / archive)["images"][:100].transpose(axes))
+            return SimpleNamespace(data=first_images(data_dir / archive).transpose(axes))
 
         monkeypatch.setattr(datasets, name, loader)
 
+    digits = datasets.MNIST(mnist_root, train=False, download=True)
+    digits.data = digits.data[:20]
+    monkeypatch.setattr(datasets, "MNIST", lambda *_, **__: digits)
     stand_in("CIFAR10", "cifar10_10k.npz", (0, 1, 2, 3), train=True)
     stand_in("CIFAR100", "cifar100_1k.npz", (0, 1, 2, 3), train=True)
     stand_in("STL10", "stl10_128.npz", (0, 3, 1, 2), split="unlabeled")
-    return Runtime(data_root=writable_mnist(data_dir))
+    return Runtime(data_root=mnist_root)
 
 
 def test_stl10_is_upright_and_resized_by_lanczos(published, data_dir):
@@ -230,13 +336,11 @@ def test_stl10_is_upright_and_resized_by_lanczos(published, data_dir):
     )
 
 
-@pytest.mark.parametrize(
-    ("data", "network"),
-    [pytest.param(*key, marks=[pytest.mark.slow] if "resnet" in key[1] else []) for key in PRESETS],
-)
+@pytest.mark.parametrize(("data", "network"), PRESETS)
 def test_every_preset_trains(published, data_dir, data, network):
+    np.save("images.npy", first_images(data_dir / "cifar100_1k.npz"))
     np.save("points.npy", np.load(data_dir / "mixed_units.npz")["breast_cancer"])
-    data = {OWN_IMAGES: str(data_dir / "cifar100_1k.npz"), OWN_POINTS: "points.npy"}.get(data, data)
+    data = {OWN_IMAGES: "images.npy", OWN_POINTS: "points.npy"}.get(data, data)
     kind = kind_of(configure(data, network, batch_size=2), published)
     source, config = kind.load(), kind.config
     trainer = Trainer(config, source, CPU)

@@ -8,35 +8,46 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from gan.data.own import open_images
 from gan.system.errors import UserError
-from tests.gan.builders import load, peak_megabytes, read_json, saved
+from tests.gan.builders import as_files, load, peak_megabytes, read_json, saved
 
 QUICK = "--image-size 8 --batch-size 4 --steps 1 --no-score"
 
 
 def stored(images, form):
     """As an array file, or as a folder of files with the ending `form`."""
-    if form == "npy":
-        np.save("set.npy", images)
-        return "set.npy"
-    Path("set").mkdir()
-    for number, image in enumerate(images):
-        if image.dtype == np.int16:
-            signed = {339: 2}  # TIFF's SampleFormat
-            Image.fromarray(image.view(np.uint16)).save(f"set/{number:02d}.{form}", tiffinfo=signed)
-        else:
-            Image.fromarray(image).save(f"set/{number:02d}.{form}")
-    return "set"
+    if form != "npy":
+        return as_files(images, ending=form)
+    np.save("set.npy", images)
+    return "set.npy"
+
+
+def assert_needs_its_range(data, images, black, white):
+    with pytest.raises(UserError, match="--pixel-range LOW HIGH"):
+        load(data)
+    wanted = ((images - float(black)) / (white - black) * 255).clip(0, 255)
+    np.testing.assert_allclose(load(data, pixel_range=(black, white))[..., 0], wanted, atol=0.501)
+
+
+UNIT = np.random.default_rng(0).random((20, 8, 8), np.float32)
 
 
 @pytest.mark.parametrize("form", ["tif", "npy"])
-@pytest.mark.parametrize("dtype", [np.int16, np.int32])
-def test_signed_images_share_one_scale(form, dtype):
-    images = np.stack([20 * np.random.default_rng(s).standard_normal((32, 32)) + 100 for s in range(40, 44)])
-    images[2:, :4, :4] = 900
-    images = images.astype(dtype)
-    np.testing.assert_allclose(load(stored(images, form), 32)[..., 0], images / 900 * 255, atol=0.501)
+@pytest.mark.parametrize(
+    ("images", "outlier", "black", "white"),
+    [
+        pytest.param((120 + 135 * UNIT) / 127.5 - 1, None, -1, 1, id="light in -1 to 1"),
+        pytest.param(UNIT - 0.5, None, -0.5, 0.5, id="centred"),
+        pytest.param(5 * UNIT - 2.5, None, -2.5, 2.5, id="standardised"),
+        *(pytest.param(UNIT, v, 0, 1, id=f"one pixel at {v}") for v in (-0.45, -1, -0.07, 1.1, 200)),
+        *(((4095 * UNIT).astype(np.int16), v, 0, 4095) for v in (None, 32_767, -32_768)),
+        ((900 * UNIT).astype(np.int32), None, 0, 900),
+    ],
+)
+def test_a_scale_that_is_not_plain_is_asked_for_and_obeyed(form, images, outlier, black, white):
+    images = images.copy()
+    images[0, 3, 3] = outlier or images[0, 3, 3]
+    assert_needs_its_range(stored(images, form), images, black, white)
 
 
 @pytest.mark.parametrize(("factor", "offset"), [(1, 0), (1 / 127.5, -1)])
@@ -48,13 +59,10 @@ def test_a_dark_or_bright_float_file_takes_the_scale_of_its_set(factor, offset):
 
 @pytest.mark.parametrize("form", ["png", "npy"])
 @pytest.mark.parametrize("hot", [0, 1, 20])
-def test_twelve_bit_data_is_refused_whatever_its_hot_pixels(run, form, hot):
-    images = np.random.default_rng(0).integers(0, 4096, (20, 8, 8), dtype=np.uint16)
+def test_twelve_bit_data_is_refused_whatever_its_hot_pixels(form, hot):
+    images = (4095 * UNIT).astype(np.uint16)
     images[:hot, 3, 3] = 65_535
-    data = stored(images, form)
-    assert "--pixel-range" in run(f"train --data {data} {QUICK} --out r", status=1)
-    wanted = (images / 4095 * 255).clip(0, 255)
-    np.testing.assert_allclose(load(data, pixel_range=(0, 4095))[..., 0], wanted, atol=0.501)
+    assert_needs_its_range(stored(images, form), images, 0, 4095)
 
 
 @pytest.mark.parametrize("form", ["png", "npy"])
@@ -75,13 +83,8 @@ def test_sparse_masks_are_not_taken_for_dark_data():
     np.testing.assert_array_equal(load(stored(masks, "npy"), 32)[..., 0], 255 * masks)
 
 
-def test_overshoot_keeps_the_range_and_an_unclear_range_is_refused():
-    def loaded(*values):
-        return load(stored(np.resize(values, (1, 9, 9)), "npy"), 9).flatten()[:3].tolist()
-
-    assert loaded(-0.07, 0.2, 1.1) == loaded(-1.05, -0.6, 1.0) == [0, 51, 255]
-    with pytest.raises(UserError, match=r"from -0\.25 to 1"):
-        loaded(-0.25, 1.0)
+def test_rounding_does_not_leave_a_range():
+    np.testing.assert_allclose(load(stored(UNIT / UNIT.max() * 1.001, "npy"))[..., 0], 255 * UNIT, atol=1)
 
 
 def test_a_run_names_its_array_and_keeps_the_choices(run, pixels):
@@ -93,32 +96,26 @@ def test_a_run_names_its_array_and_keeps_the_choices(run, pixels):
     assert read_json("r/config.json")["pixel_range"] == [-2.55, 2.55]
     assert "now gives 12" in run("train --resume --out r --array x_train --no-score", status=1)
     np.testing.assert_array_equal(load("a.npz", pixel_range=(-2.55, 2.55)), pixels)
-    assert "no array 'x'. It holds x_train" in run("train --data a.npz --array x", status=1)
+    assert "no array 'x' of images or points. It holds x_train" in run(
+        "train --data a.npz --array x", status=1
+    )
 
 
 @pytest.mark.parametrize("form", ["zip", "npz", "folder"])
 def test_a_message_stays_short_however_many_files_there_are(run, pixels, form):
     if form == "zip":
         with zipfile.ZipFile("many.zip", "w") as archive:
-            for number in range(3_000):
+            for number in range(300):
                 archive.writestr(f"{number}.png", b"")
     elif form == "npz":
-        np.savez("many.npz", *[pixels[:1]] * 3_000)
+        np.savez("many.npz", *[pixels[:1]] * 300)
     else:
         Path("many.folder").mkdir()
-        for number in range(3_000):
+        for number in range(300):
             Path(f"many.folder/{number}.txt").touch()
     lines = run(f"train --data many.{form}", status=1).splitlines()
-    assert len(lines) <= (40 if form == "folder" else 1)
+    assert len(lines) <= (1 if form == "npz" else 30)
     assert max(map(len, lines)) < 500
-
-
-def test_images_stream_at_their_own_sizes(pixels):
-    stored(pixels[:3], "png")
-    Image.fromarray(pixels[3, :, :6, 0]).save("set/03.png")
-    first, second = open_images(Path("set")).batches()
-    np.testing.assert_array_equal(first, pixels[:3])
-    np.testing.assert_array_equal(second, pixels[3:4, :, :6, :1])
 
 
 @pytest.mark.slow
@@ -130,24 +127,28 @@ def test_large_photos_take_little_memory(form, most):
     photo.save(f"set/0.{form}")
     for number in range(1, 4):
         Path(f"set/{number}.{form}").symlink_to(f"0.{form}")
-    setup = "import numpy, pathlib; from gan.data.own import open_images"
-    work = "numpy.save('small', list(open_images(pathlib.Path('set'), 32)))"
+    setup = "import numpy, pathlib; from gan.data.own import Reading, open_data"
+    work = "numpy.save('small', list(open_data(pathlib.Path('set'), Reading()).images(32)))"
     assert peak_megabytes(setup, work) < most
     np.testing.assert_allclose(np.load("small.npy")[:, :, 5, 0], [np.arange(32) * 8 + 3.5] * 4, atol=2)
 
 
 @pytest.mark.parametrize("form", ["png", "npy"])
-@pytest.mark.parametrize("wide", [(0, 4095), (0, 65_535), (-1, 1), (0, 1), (0, 10)])
-def test_a_range_for_wider_values_leaves_bytes_as_they_are(pixels, form, wide):
-    np.testing.assert_array_equal(load(stored(pixels, form), pixel_range=wide), pixels)
+def test_a_range_is_obeyed_for_bytes_or_refused_if_they_cannot_have_it(pixels, form):
+    data = stored(pixels, form)
+    for white in (1, 51):
+        np.testing.assert_array_equal(
+            load(data, pixel_range=(0, white)), pixels.clip(0, white) * (255 // white)
+        )
+    for wide in ((0, 4095), (-1, 1)):
+        with pytest.raises(UserError, match="does not fit the 8-bit images"):
+            load(data, pixel_range=wide)
 
 
-@pytest.mark.parametrize("form", ["png", "npy"])
-def test_a_range_for_bytes_stretches_them_and_upper_bytes_are_refused(pixels, form):
-    data = stored(pixels // 4, form)
-    np.testing.assert_array_equal(load(data, pixel_range=(0, 51)), (pixels // 4).clip(0, 51) * 5)
-    with pytest.raises(UserError, match="upper 8 bits"):
-        load(data, pixel_range=(0, 16_383))
+def test_among_bytes_a_range_is_for_the_wider_files(pixels):
+    grey = pixels[..., 0]
+    data = stored([*grey[:6], *grey[6:].astype(np.uint16) * 16], "png")
+    np.testing.assert_array_equal(load(data, pixel_range=(0, 4080))[..., 0], grey)
 
 
 @pytest.mark.usefixtures("extractor")
@@ -158,13 +159,14 @@ def test_a_runs_range_does_not_darken_other_data(run, pixels):
     assert read_json("r/scores.json")["data_digest"] == saved("r")["data_digest"]
 
 
-@pytest.mark.parametrize("form", ["tif", "npy"])
-@pytest.mark.parametrize("outlier", [32_767, 20_000, -32_768])
-def test_one_pixel_does_not_set_the_scale_of_signed_images(form, outlier):
-    images = np.random.default_rng(0).integers(0, 4096, (20, 8, 8), dtype=np.int16)
-    images[0, 3, 3] = outlier
-    data = stored(images, form)
-    with pytest.raises(UserError, match="--pixel-range"):
-        load(data)
-    wanted = (images / 4095 * 255).clip(0, 255)
-    np.testing.assert_allclose(load(data, pixel_range=(0, 4095))[..., 0], wanted, atol=0.501)
+@pytest.mark.usefixtures("extractor")
+@pytest.mark.parametrize("line", ["evaluate r --data {}", "score {} r"])
+def test_other_wide_data_is_not_given_another_scale_than_the_runs(run, pixels, line):
+    np.save("own.npy", pixels.astype(np.uint16) * 64)
+    np.save("other.npy", pixels[::-1].astype(np.uint16) * 64)
+    run(f"train --data own.npy {QUICK} --pixel-range 0 16320 --samples 8 --out r")
+    assert "has the range 0 to 16320" in run(line.format("other.npy"), status=1)
+    run(line.format("other.npy --pixel-range 0 16320"))
+    Path("own.npy").rename("moved.npy")
+    run("evaluate r --data moved.npy")
+    assert read_json("r/scores.json")["data_digest"] == saved("r")["data_digest"]

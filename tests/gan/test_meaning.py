@@ -1,6 +1,5 @@
 """Samples, scores and forecasts mean what they appear to mean."""
 
-import itertools
 import sys
 from pathlib import Path
 
@@ -12,11 +11,11 @@ from gan.config import configure
 from gan.data.images import to_pixels
 from gan.kinds import kind_of
 from gan.methods import with_options
-from gan.metrics import features, swd
+from gan.metrics import swd
 from gan.run.sampling import Sampler
 from gan.system import console
 from gan.system.runtime import Runtime
-from gan.training import forecast
+from gan.training.trainer import Trainer
 from tests.gan.builders import CPU, as_version, given, peak_megabytes, read_json, read_log, small_trainer
 
 
@@ -111,31 +110,27 @@ def score(count):
     def batches(side):
         return (torch.randint(256, (50, side, side, 3), dtype=torch.uint8) for _ in range(count // 50))
     extractor = lambda x: (x[:, 0, 0, :9].float(), x.flatten(1)[:, :4_000].float())
-    features.moments_of(extractor, batches(64), count, cpu, "", features.InceptionScore(count, 10).add)
+    on_logits = features.InceptionScore(count, 10).add
+    features.moments_of(features.extracted(extractor, batches(64), cpu, on_logits))
     swd.distributions(batches(8), 0, cpu)
 score(500)
 """
     assert peak_megabytes(setup, "score(5_000)") < 40
 
 
-def test_a_long_run_says_its_cost_and_an_eta_in_its_first_minute(
-    run, own, extractor, after_step, monkeypatch
-):
-    """On a clock where a step takes 2 s and the extractor 0.5 s an image."""
-    for module in (console, forecast):
-        monkeypatch.setattr(module, "monotonic", itertools.count(step=2.0).__next__)
-    monkeypatch.setattr(features, "seconds_per_image", lambda *_: 0.5)
-    after_step(8, lambda _: sys.exit(7))
-    output = run(f"train {own}", status=7)
-    assert "about 83 minutes for 10,000 samples (--samples), and 6 seconds once for the 12 real" in output
-    assert "At 2 s a step, the remaining 99,997 steps will take about 2.3 days." in output
-    assert "Training 5/100,000  ETA 2 days, 7:33:10" in output
+def test_a_long_run_says_its_eta_in_its_first_seconds_and_then_ever_more_rarely(run, own, monkeypatch):
+    """On a clock where a step takes 2 s, and the first, which compiles, 100 s."""
+    clock, advance = [0], Trainer.advance
 
+    def timed(trainer):
+        clock[0] += 2 if trainer.step else 100
+        return advance(trainer) if trainer.step < 9 else sys.exit(7)
 
-def test_a_table_says_the_cost_of_all_its_runs(run, after_step, monkeypatch):
-    monkeypatch.setattr(forecast, "monotonic", itertools.count(step=2.0).__next__)
-    after_step(4, lambda _: sys.exit(7))
-    assert "the table's 9 other runs 5.2 days" in run("tables 1 --methods gan", status=7)
+    monkeypatch.setattr(console, "monotonic", lambda: clock[0])
+    monkeypatch.setattr(Trainer, "advance", timed)
+    output = run(f"train {own} --no-score", status=7)
+    assert "Training 2/100,000  ETA 2 days, 7:33:16" in output
+    assert output.count("Training") == 1
 
 
 @pytest.mark.parametrize(("data", "wanted"), [("grid", (10, 5)), ("ring", (10, 5)), ("cifar10", (5, 10))])

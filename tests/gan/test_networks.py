@@ -13,6 +13,8 @@ from gan.networks.classifier import digit_classifier
 from gan.networks.mlp import Tanh
 from gan.networks.resnet import Block
 
+pytestmark = pytest.mark.usefixtures("full_size")
+
 WORDS = {
     "ReLU": "relu",
     "LeakyReLU": "leaky",

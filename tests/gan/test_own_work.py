@@ -10,12 +10,14 @@ import torch
 from PIL import Image
 from scipy.linalg import sqrtm
 
+from bures_ops import Moments, frechet_distance
 from gan.config import configure
 from gan.kinds import kind_of
 from gan.methods import METHODS
+from gan.run import checkpoint
 from gan.run.sampling import open_sampler
 from gan.system.runtime import Runtime
-from tests.gan.builders import CPU, as_version, assert_same_run, read_json, saved, writable_mnist
+from tests.gan.builders import CPU, as_version, assert_same_run, given, read_json, saved
 
 QUICK = "train --batch-size 8 --no-score"
 MINE = "--network mine:Net"
@@ -44,7 +46,7 @@ class Net:
         self.shape, self.size, self.latent_size = shape, math.prod(shape), latent_size
 
     def generator(self):
-        return nn.Sequential(nn.LazyLinear(self.size), nn.Tanh(), nn.Unflatten(1, self.shape))
+        return nn.Sequential(nn.LazyLinear(self.size), nn.Softsign(), nn.Unflatten(1, self.shape))
 
     def discriminator(self):
         return Judge(self.size, nn.BatchNorm1d)
@@ -76,7 +78,41 @@ class Wide(Net):
 class Broken(Net):
     def generator(self):
         return nn.Linear(self.no_such_size, 2)
+
+
+class Twin(Net):
+    def generator(self):
+        return nn.Sequential(nn.LazyLinear(self.size), nn.Identity(), nn.Unflatten(1, self.shape))
+
+
+class Fixed(Net):
+    def generator(self):
+        return nn.Linear(7, 2)
+
+
+class Sigmoid(Net):
+    ending = nn.Sigmoid
+
+    def generator(self):
+        return nn.Sequential(nn.LazyLinear(self.size), self.ending(), nn.Unflatten(1, self.shape))
+
+
+class Tanh(Sigmoid):
+    ending = nn.Tanh
+
+
+class Relu(Sigmoid):
+    ending = nn.ReLU
+
+
+class Odds(Net):
+    def discriminator(self):
+        return nn.Sequential(nn.Flatten(), nn.Linear(self.size, 1), nn.Sigmoid(), nn.Flatten(0))
 """
+
+
+def sampler_of(folder, network=None):
+    return open_sampler(checkpoint.load(Path(folder)), CPU, network)
 
 
 @pytest.fixture
@@ -110,6 +146,10 @@ def test_an_own_network_trains_with_every_method_and_resumes_exactly(run, own, m
         ("Logits", "alt-bures", "returns (logits, features)"),
         ("Wide", "gan", "must give shape (3, 2) for 3 inputs, not (3, 5)"),
         ("Broken", "gan", "mine.py, line 5"),
+        ("Fixed", "gan", "(3, 256) by --latent-size"),
+        ("Odds", "gan", "discriminator ends in a sigmoid. Return the logits"),
+        ("Tanh", "gan", "generator ends in a tanh. Points are not bounded, so end in a linear layer"),
+        ("Sigmoid", "gan", "generator ends in a sigmoid"),
         ("Missing", "gan", "has no attribute 'Missing'"),
     ],
 )
@@ -136,6 +176,40 @@ def test_a_checkpoint_imports_nothing_by_itself(run, line):
     assert Path("imported").exists()
 
 
+@pytest.mark.usefixtures("mine")
+def test_an_image_generator_must_reach_black_but_a_stored_one_always_opens(run, own):
+    line = f"train {own} --steps 1 --no-score --out r --network mine:"
+    for ending in ("Sigmoid", "Relu"):
+        assert f"ends in a {ending.lower()}. Images run from -1 to 1" in run(line + ending, status=1)
+    run(line + "Tanh")
+    run("train --resume --steps 2 --no-score --out r --network mine:Tanh=mine:Sigmoid")
+    assert (saved("r")["step"], saved("r")["config"]["network"]) == (2, "mine:Tanh")
+
+
+@pytest.mark.usefixtures("mine")
+def test_the_latent_size_is_a_setting_of_the_run(run):
+    run(f"{QUICK} --network mine:Fixed --latent-size 7 --steps 1 --out r")
+    assert "64 samples" in run("sample r --count 64 --network mine:Fixed")
+    assert "--latent-size 7, which" in run("train --resume --latent-size 8 --out r", status=1)
+
+
+@pytest.mark.usefixtures("mine")
+def test_each_run_gets_its_own_class_or_is_refused(run, scored):
+    for name, network in {"net": "mine:Net", "twin": "mine:Twin", "mlp": "mlp"}.items():
+        run(f"{QUICK} --network {network} --steps 1 --samples 50 --out {name}")
+    for line in ("sample twin", "evaluate twin", "train --resume --out twin"):
+        assert "has --network mine:Twin, not mine:Net" in run(f"{line} {MINE}", status=1)
+    assert "add --network mine:Twin" in run(f"score net twin {MINE}", status=1)
+    assert "Neither side is a run with --network mine:Net" in run(f"score mlp grid {MINE}", status=1)
+    samples = {
+        name: torch.cat(list(sampler_of(name, network).scored(50))).double()
+        for name, network in {"net": "mine:Net", "twin": "mine:Twin", "mlp": None}.items()
+    }
+    for other, flag in (("twin", "--network mine:Twin"), ("mlp", "")):
+        wanted = frechet_distance(samples["net"], samples[other]).item()
+        assert scored(f"net {other} {flag} {MINE}")["frechet_distance"] == pytest.approx(wanted)
+
+
 def test_the_manuals_network_trains(run, own, monkeypatch):
     page = (Path(__file__).parents[2] / "docs/training.md").read_text(encoding="utf-8")
     Path("my_nets.py").write_text(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
@@ -152,8 +226,13 @@ def points():
     return rows
 
 
-def test_own_points_are_learnt_and_scored_in_their_own_units(run, points):
+def test_own_points_are_sampled_in_their_own_units_and_scored_standardised(run, scored, points):
     run("train --data points.npy --batch-size 64 --steps 200 --samples 2000 --out r")
+    Moments().update(points).save("statistics.npz")
+    others = [
+        scored(line)["frechet_distance"] for line in ("r points.npy", "statistics.npz r --save-b r.npz")
+    ]
+    np.testing.assert_allclose(Moments.load("r.npz").mean[[0, 2]], [1.7e9, 5], rtol=1e-3)
     Path("points.npy").unlink()
     run("sample r")
     run("sample r --count 500 --out fakes.npz")
@@ -162,10 +241,28 @@ def test_own_points_are_learnt_and_scored_in_their_own_units(run, points):
     assert (abs(fakes.mean(0) - points.mean(0))[:3] < points.std(0)[:3]).all()
     np.testing.assert_allclose(fakes.std(0), points.std(0), rtol=0.5)
 
-    scored = torch.cat(list(open_sampler(Path("r"), CPU).scored(2_000))).numpy()
-    a, b = np.cov(points[:, :3].T), np.cov(scored[:, :3].T)
-    wanted = ((points.mean(0) - scored.mean(0)) ** 2).sum() + np.trace(a + b - 2 * sqrtm(a @ b).real)
-    assert read_json("r/scores.json")["frechet_distance"] == pytest.approx(wanted, rel=1e-5)
+    samples = torch.cat(list(sampler_of("r").scored(2_000))).numpy()
+    x, y = ((rows - points.mean(0))[:, :3] / points.std(0, ddof=1)[:3] for rows in (points, samples))
+    a, b = np.cov(x.T), np.cov(y.T)
+    wanted = ((x.mean(0) - y.mean(0)) ** 2).sum() + np.trace(a + b - 2 * sqrtm(a @ b).real)
+    assert [read_json("r/scores.json")["frechet_distance"], *others] == pytest.approx([wanted] * 3, rel=1e-5)
+
+
+def test_small_columns_count_in_the_score_of_points(data_dir):
+    real = np.load(data_dir / "mixed_units.npz")["breast_cancer"].astype(np.float64)
+    np.save("real.npy", real)
+    kind = kind_of(configure("real.npy"), Runtime())
+    kind.load()
+    bootstrap = real[np.random.default_rng(0).integers(0, len(real), len(real))]
+    flattened = np.where(real.std(0) >= np.sort(real.std(0))[-4], real, real.mean(0))
+    good, bad = (kind.measures()[0](given(rows))["frechet_distance"] for rows in (bootstrap, flattened))
+    assert good < 1 < 15 < bad
+
+
+@pytest.mark.parametrize("data", ["grid", "points.npy"])
+def test_a_default_run_on_points_is_scored_as_it_goes(points, data):
+    config = configure(data)
+    assert config.steps / config.score_every == 5
 
 
 def test_own_points_are_drawn_on_their_principal_axes_with_a_legend():
@@ -223,10 +320,10 @@ def test_a_stored_run_on_grey_images_keeps_its_three_channels(run, own, pixels):
     assert "images of 3 x 8 x 8" in run("train --resume --steps 2 --no-score --out r")
 
 
-def test_mnist_trains_in_grey(run, data_dir):
-    run(f"{QUICK} --data mnist --image-size 14 --steps 1 --out r --data-root", writable_mnist(data_dir))
+def test_mnist_trains_in_grey(run, mnist_root):
+    run(f"{QUICK} --data mnist --steps 1 --out r --data-root", mnist_root)
     run("sample r --count 3 --out fakes.npz")
-    assert (np.load("fakes.npz")["images"].shape, saved("r")["data_count"]) == ((3, 14, 14, 1), 60_000)
+    assert (np.load("fakes.npz")["images"].shape, saved("r")["data_count"]) == ((3, 28, 28, 1), 60_000)
 
 
 def test_the_average_is_of_the_steps_taken_and_is_what_is_sampled(run):
@@ -235,7 +332,7 @@ def test_the_average_is_of_the_steps_taken_and_is_what_is_sampled(run):
         run(f"{QUICK} --ema 0.5 --steps {step} --out r" + " --resume" * (step > 1))
         history.append(saved("r")["networks"]["generator"])
     wanted = {key: sum(2**i * state[key] for i, state in enumerate(history)) / 7 for key in history[0]}
-    torch.testing.assert_close(open_sampler(Path("r"), CPU).generator.state_dict(), wanted, rtol=0, atol=1e-7)
+    torch.testing.assert_close(sampler_of("r").generator.state_dict(), wanted, rtol=0, atol=1e-7)
     assert "averaged weights" in run("evaluate r")
     run(f"{QUICK} --steps 3 --out plain")
     torch.testing.assert_close(saved("plain")["networks"], saved("r")["networks"], rtol=0, atol=0)
@@ -252,6 +349,14 @@ def test_init_takes_the_weights_that_fit_and_nothing_else(run):
     output = run(f"{QUICK} --method pacgan2 --init first/checkpoint.pt --steps 1")
     assert "no discriminator that fits" in output
     assert "Starting from the generator of" in output
+
+
+def test_init_takes_the_averaged_generator(run):
+    run(f"{QUICK} --steps 3 --ema 0.5 --out first")
+    assert "averaged generator" in run(f"{QUICK} --init first --learning-rate 0 --steps 1 --out second")
+    torch.testing.assert_close(
+        saved("second")["networks"]["generator"], saved("first")["average"], rtol=0, atol=0
+    )
 
 
 def test_init_refuses_a_generator_that_does_not_fit(run, own):

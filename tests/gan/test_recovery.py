@@ -1,6 +1,5 @@
 """A run comes back from damage, divergence, a failed start, a full disk and a closed terminal."""
 
-import lzma
 import os
 import shlex
 import signal
@@ -8,6 +7,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest.mock import ANY
 
 import numpy as np
 import pytest
@@ -17,7 +17,15 @@ from PIL import Image
 from gan.kinds.points import MixturePoints
 from gan.system.files import read_rows, write_rows
 from gan.training.trainer import Trainer
-from tests.gan.builders import as_version, assert_same_run, child_environment, read_json, read_log, saved
+from tests.gan.builders import (
+    as_version,
+    assert_same_run,
+    child_environment,
+    read_json,
+    read_log,
+    saved,
+    stored_run,
+)
 
 QUICK = "train --batch-size 8 --log-every 5"
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX")
@@ -104,6 +112,7 @@ def test_an_old_score_of_points_holds_its_place_as_the_best(run):
     assert torch.load("r/checkpoint-best.pt")["step"] == 1
 
 
+@pytest.mark.usefixtures("full_size")
 def test_a_diverged_run_is_drawn_and_goes_on_at_the_lower_rate_that_it_offers(run, after_step):
     after_step(7, lambda trainer: trainer.parameters["generator"][0].data.fill_(torch.nan))
     output = run(f"{QUICK} --steps 10 --save-every 5 --out r", status=1)
@@ -141,10 +150,12 @@ def test_a_start_that_runs_out_of_memory_says_so_and_frees_its_folder(run, pixel
     [
         (f"{QUICK} --steps 1 --out new", 9_999, "new/checkpoint.pt"),
         ("sample r --out a.npz", 9_999, "a.npz"),
+        ("sample r --out a.csv", 9_999, "a.csv"),
         ("sample r --out a.png", 9_999, "a.png"),
         ("evaluate r", 99, "r/scores.jsonl"),
     ],
 )
+@pytest.mark.usefixtures("full_size")
 def test_a_write_that_fails_names_its_file_and_leaves_nothing(run, line, limit, file):
     import resource
 
@@ -208,12 +219,8 @@ def test_under_nohup_a_closed_terminal_does_not_stop_the_run(run, after_step):
 
 
 def test_a_version_2_checkpoint_opens_whole_with_the_settings_it_had(run):
-    """3 steps of wgan-gp on Grid, with repetitive tensors so that it compresses. Never remake it."""
-    Path("r").mkdir()
-    Path("r/checkpoint.pt").write_bytes(
-        lzma.decompress(Path(__file__).with_name("version-2.pt.xz").read_bytes())
-    )
-    old = saved("r")
+    """Of wgan-gp on Grid."""
+    old = stored_run(2)
     assert "from step 3" in run("sample r")
     assert "Step 3: modes" in run("evaluate r")
     run("train --resume --out r")
@@ -226,3 +233,28 @@ def test_a_version_2_checkpoint_opens_whole_with_the_settings_it_had(run):
         "critic_steps": 5,
     }
     assert int(saved("r")["optimizers"]["discriminator"][0]["step"]) == 25
+
+
+def test_a_version_3_run_opens_whole_and_its_scores_in_raw_units_are_not_compared(run):
+    """Of --ema 0.5 on these points."""
+    old = stored_run(3)
+    Path("r/checkpoint-best.pt").write_bytes(Path("r/checkpoint.pt").read_bytes())
+    write_rows(Path("r/scores.jsonl"), [old["scores"] | {"frechet_distance": 0.0}])
+    np.save("points.npy", np.arange(60).reshape(20, 3) % 7 * [1000.0, 1, 0.001])
+    run("sample r --count 5 --out fakes.csv")
+    assert np.loadtxt("fakes.csv", delimiter=",").shape == (5, 3)
+    assert "kept as r/checkpoint-best-step3.pt" in run(
+        "train --resume --data points.npy --score-every 1 --out r"
+    )
+    for part in ("step", "networks", "optimizers", "average", "frame"):
+        torch.testing.assert_close(saved("r")[part], old[part], rtol=0, atol=0)
+    assert saved("r")["config"].items() >= (old["config"] | {"data": ANY, "score_every": 1}).items()
+    before, now = read_log("r", "scores.jsonl")
+    assert before["frechet_distance"] == 0 < now["best"]["frechet_distance"] == now["frechet_distance"] < 10
+
+
+def test_advice_on_memory_names_only_flags_that_would_help(run, own, extractor, monkeypatch):
+    monkeypatch.setattr(extractor, "forward", lambda _: torch.empty(2**60, dtype=torch.uint8))
+    output = run("score own.npz own.npz", status=1)
+    assert "out of memory" in output
+    assert "--batch-size" not in output

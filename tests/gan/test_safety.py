@@ -1,6 +1,5 @@
 """A run survives stops, crashes, divergence and a second start."""
 
-import lzma
 import os
 import shutil
 import signal
@@ -12,7 +11,7 @@ import torch
 
 from gan.methods import METHODS
 from gan.run.folder import RunFolder
-from tests.gan.builders import Trap, as_version, assert_same_run, read_json, read_log, saved
+from tests.gan.builders import Trap, as_version, assert_same_run, read_json, read_log, saved, stored_run
 
 QUICK = "train --batch-size 8 --log-every 4"
 
@@ -145,7 +144,7 @@ def test_a_run_follows_its_data_to_a_new_place(run, own):
     ("write", "cause"),
     [
         (lambda path: torch.save({"format_version": 1, "config": Trap()}, path), "more than tensors"),
-        (lambda path: torch.save({"format_version": 4}, path), "format version 4"),
+        (lambda path: torch.save({"format_version": 5}, path), "format version 5"),
         (lambda path: torch.save([1], path), "not a checkpoint"),
         (lambda path: path.write_bytes(b"PK\x03\x04 cut"), "damaged"),
         (lambda path: None, "There is no run in"),
@@ -170,12 +169,11 @@ def test_stored_loss_sums_are_matched_by_name(run):
     assert read_log("r") == read_log("whole")
 
 
-def test_a_version_1_checkpoint_still_opens(run):
-    """A run of 3 steps, with its tensors coarsely rounded so that it compresses. Never remake it."""
-    Path("r").mkdir()
-    Path("r/checkpoint.pt").write_bytes(
-        lzma.decompress(Path(__file__).with_name("version-1.pt.xz").read_bytes())
-    )
+def test_a_version_1_checkpoint_opens_whole(run):
+    old = stored_run(1)
+    run("train --resume --steps 3 --out r")
+    for part in ("step", "networks", "optimizers"):
+        torch.testing.assert_close(saved("r")[part], old[part], rtol=0, atol=0)
     assert "from step 3" in run("sample r")
     run("train --resume --steps 5 --out r")
     assert int(saved("r")["optimizers"]["generator"][0]["step"]) == 5

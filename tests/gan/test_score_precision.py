@@ -4,14 +4,14 @@ import pytest
 import torch
 
 from gan.metrics import digits
-from gan.metrics.features import moments_of
+from gan.metrics.features import extracted
 from gan.metrics.swd import distributions
 from tests.gan.builders import CPU
 
 PIXELS = torch.randint(256, (4, 16, 16, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
 SCORES = {
-    "features": lambda: moments_of(
-        lambda x: (x.float().flatten(1) @ torch.ones(768, 2), None), [PIXELS], 4, CPU, ""
+    "features": lambda: next(
+        extracted(lambda x: (x.float().flatten(1) @ torch.ones(768, 2), None), [PIXELS], CPU)
     ),
     "digits": lambda: digits.classify(digits.digit_classifier(), torch.zeros(2, 28, 28, dtype=torch.uint8)),
     "swd": lambda: distributions([PIXELS], 0, CPU),

@@ -27,7 +27,6 @@ from tests.gan.builders import (
     read_json,
     read_log,
     saved,
-    writable_mnist,
 )
 
 
@@ -230,8 +229,8 @@ def test_a_timm_model_stands_in_under_its_own_name(run, data_dir, model):
 
 
 @pytest.mark.slow
-def test_the_classifier_is_trained_once_and_reads_stacked_real_digits(run, data_dir):
-    root = writable_mnist(data_dir)
+def test_the_classifier_is_trained_once_and_reads_stacked_real_digits(run, mnist_root):
+    root = mnist_root
     output = run(
         f"train --data stacked-mnist --batch-size 4 --steps 1 --samples 20 --out r --data-root {root}"
     )
