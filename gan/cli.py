@@ -90,7 +90,8 @@ def command(function: Callable[..., None], more: Sequence[inspect.Parameter] = (
     named = [p for p in inspect.signature(function).parameters.values() if p.kind != p.VAR_KEYWORD]
     guarded.__signature__ = inspect.Signature([*named, *more])  # type: ignore[attr-defined]
     guarded.__name__, guarded.__doc__ = function.__name__, function.__doc__
-    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+    # Rich's help would cut the longer flags' names short on an 80-column terminal.
+    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
     app.command(context_settings={"help_option_names": ["-h", "--help"]})(guarded)
     return app
 

@@ -75,7 +75,7 @@ def sample(
     (out.parent if is_file else out).mkdir(parents=True, exist_ok=True)
     batches = (batch.numpy() for batch in counted("Sampling", count, sampler.batches(count, seed)))
     if ending == ".png":
-        write_bytes(out, kind.picture(sampler.step, sampler.view(count, seed)))
+        write_bytes(out, pictures.picture(kind.draw, sampler.step, sampler.view(count, seed)))
     elif ending == ".npz":
         _write_array(out, sampler.config.kind, count, batches)
     elif ending == ".csv" and is_points:

@@ -131,6 +131,8 @@ def _fitted(page: Image.Image, side: int | None, scales: Scales) -> Pixels:
 
 def _members(path: Path) -> Iterator[File]:
     """In the order of the unpacked folder, so that both give the same run."""
+    if not zipfile.is_zipfile(path):
+        raise ValueError("it is not a complete .zip file")
     archive = zipfile.ZipFile(path)
     names = {name: PurePosixPath(name).parts for name in archive.namelist() if not name.endswith("/")}
     for name in sorted(names, key=lambda name: (names[name][:-1], names[name])):

@@ -10,7 +10,7 @@ from gan.data.levels import BYTES, Levels, as_bytes, value_type
 from gan.data.reading import Range, Reading, blaming
 from gan.data.table import fitted_array
 from gan.system.console import counted, note
-from gan.system.errors import UserError, listed
+from gan.system.errors import UserError
 
 Pixels = NDArray[np.uint8]  # (H, W, 1 or 3)
 Scales = dict[str, Range]  # by type of value
@@ -24,8 +24,11 @@ class Rows(NamedTuple):
 
 
 def require_same_columns(first: list[str] | None, second: list[str] | None) -> None:
-    if first and second and first != second:
-        raise UserError(f"The columns differ in name or order: {listed(first)}, against {listed(second)}.")
+    for number, (one, other) in enumerate(zip(first or [], second or [], strict=False), start=1):
+        if one != other:
+            raise UserError(
+                f"Column {number} is {one!r} on one side and {other!r} on the other. Make them agree."
+            )
 
 
 def parts(values: NDArray) -> Iterator[NDArray]:
@@ -88,9 +91,10 @@ class ImageSet:
         raise self._ask(f"its values run from {levels.low:g} to {levels.high:g}, and fill no usual range")
 
     def _ask(self, cause: str) -> UserError:
+        both = ", or those of both sides as --pixel-range" * bool(self.reading.side)
         return UserError(
             f"The scale of {self.name} is not plain: {cause}. "
-            f"Give its black and white as --pixel-range{self.reading.side} LOW HIGH."
+            f"Give its black and white as --pixel-range{self.reading.side} LOW HIGH{both}."
         )
 
 

@@ -29,11 +29,12 @@ def read(path: Path, header: bool | None) -> Rows:
         names = [cell.removeprefix(_TEXT_MARK) for cell in first] if has_names else None
         values = array("d")
         for line, cells in lines:
-            if len(cells) != len(first):
+            if len(cells) > len(first):
                 raise ValueError(
                     f"line {line} has {len(cells)} cells and line {start} has {len(first)}. Each row needs "
                     "one for every column, with no title or notes around the table and no decimal commas"
                 )
+            cells += [""] * (len(first) - len(cells))
             values.extend(_numbers(line, cells, names if header or all(named) else None))
         if not values:
             raise ValueError("it has fewer than two rows")

@@ -31,7 +31,6 @@ Samples = Callable[[int], Iterator[Tensor]]  # the first so many generated sampl
 class Kind(ABC):
     picture_count: ClassVar[int]
     most_in_a_picture: ClassVar[int]
-    view_suffix: ClassVar[str]
     takes_extractor: ClassVar[bool] = False
 
     def __init__(self, config: Config, runtime: Runtime, frame: dict[str, Any], reading: Reading) -> None:
@@ -75,20 +74,10 @@ class Kind(ABC):
 
     @abstractmethod
     def view(self, samples: Tensor) -> NDArray:
-        """What a picture shows of these samples."""
-
-    @abstractmethod
-    def view_bytes(self, view: NDArray) -> bytes: ...
-
-    @abstractmethod
-    def read_view(self, path: Path) -> NDArray: ...
+        """What a picture shows of these samples: a sheet (H, W, C), or points in the plane."""
 
     @abstractmethod
     def draw(self, axes: Axes, view: NDArray) -> None: ...
-
-    @abstractmethod
-    def picture(self, step: int, view: NDArray) -> bytes:
-        """A PNG of one view."""
 
     # Scores
 

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from PIL import Image
 from torch import Tensor
 
 from bures_ops import Moments, frechet_distance
@@ -35,7 +33,6 @@ SWD_SAMPLES = 10_000
 class Pixels(Kind):
     picture_count = 64
     most_in_a_picture = 4_096
-    view_suffix = ".png"
 
     def finished(self, output: Tensor) -> Tensor:
         return to_pixels(output.nan_to_num()).permute(0, 2, 3, 1).cpu()
@@ -43,18 +40,8 @@ class Pixels(Kind):
     def view(self, samples: Tensor) -> NDArray:
         return pictures.tile(samples.numpy())
 
-    def view_bytes(self, view: NDArray) -> bytes:
-        return pictures.png(view)
-
-    def read_view(self, path: Path) -> NDArray:
-        with Image.open(path) as sheet:
-            return np.asarray(sheet)
-
     def draw(self, axes: Axes, view: NDArray) -> None:
         axes.imshow(view, cmap="gray", vmin=0, vmax=255)
-
-    def picture(self, step: int, view: NDArray) -> bytes:
-        return pictures.png(view)
 
 
 class StackedDigits(Pixels):

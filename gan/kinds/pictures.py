@@ -32,6 +32,11 @@ def tile(pixels: NDArray[np.uint8]) -> NDArray[np.uint8]:
     return sheet.reshape(rows * (side + 2), columns * (side + 2), -1)
 
 
+def picture(draw: Callable[[Axes, NDArray], None], step: int, view: NDArray) -> bytes:
+    """A PNG of one view. A sheet of images keeps its own pixels."""
+    return png(view) if view.dtype == np.uint8 else panels(draw, {step: view})
+
+
 def panels(draw: Callable[[Axes, NDArray], None], views: dict[int, NDArray]) -> bytes:
     """One column for each step, over a legend of whatever `draw` labels."""
     from matplotlib.figure import Figure  # slow to import, and --help does without it

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import io
 from collections.abc import Callable
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -18,7 +16,6 @@ from gan.data.draws import Source, seed_for
 from gan.data.points import MIXTURE_POINTS, MIXTURES, PointSource
 from gan.data.reading import blaming
 from gan.data.sets import Rows, require_same_columns
-from gan.kinds import pictures
 from gan.kinds.base import Kind, Samples, Scores
 from gan.metrics.features import moments_of
 from gan.metrics.modes import mixture_scores
@@ -32,18 +29,6 @@ MOST_COORDINATES = 4_096
 class Points(Kind):
     picture_count = 3_000
     most_in_a_picture = 100_000
-    view_suffix = ".npy"
-
-    def view_bytes(self, view: NDArray) -> bytes:
-        content = io.BytesIO()
-        np.save(content, view)
-        return content.getvalue()
-
-    def read_view(self, path: Path) -> NDArray:
-        return np.asarray(np.load(path))
-
-    def picture(self, step: int, view: NDArray) -> bytes:
-        return pictures.panels(self.draw, {step: view})
 
 
 def _scatter(axes: Axes, real: NDArray | None, generated: NDArray, reach: float) -> None:

@@ -1,8 +1,11 @@
 """What a run records as it goes: the loss log, TensorBoard events, snapshots and pictures."""
 
+import io
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
 from gan.data.draws import seed_for
 from gan.kinds import pictures
@@ -40,10 +43,13 @@ class Logbook:
         kind, step = self.kind, state["step"]
         seed = seed_for("pictures", kind.config.seed)
         view = Sampler(kind, state, SETTLING_ROWS).view(kind.picture_count, seed)
-        content = kind.view_bytes(view)
-        write_bytes(self.run.snapshots / f"{step:07d}{kind.view_suffix}", content)
-        if kind.view_suffix == ".png":
-            self.events.image(step, content, *view.shape[:2])
+        path = self.run.snapshots / f"{step:07d}"
+        if kind.config.kind == "images":
+            write_bytes(path.with_suffix(".png"), sheet := pictures.png(view))
+            self.events.image(step, sheet, *view.shape[:2])
+        else:
+            np.save(points := io.BytesIO(), view)
+            write_bytes(path.with_suffix(".npy"), points.getvalue())
 
     def draw(self) -> None:
         """The last snapshot, and up to six from first to last, closer together early on."""
@@ -54,8 +60,10 @@ class Logbook:
         views: dict[int, NDArray] = {}
         for step in steps:
             try:
-                views[step] = self.kind.read_view(files[step])
+                with files[step].open("rb") as file:
+                    is_sheet = files[step].suffix == ".png"
+                    views[step] = np.asarray(Image.open(file) if is_sheet else np.load(file))
             except (OSError, ValueError, EOFError):
                 warn(f"{files[step]} is damaged, and left out of the pictures.")
-        write_bytes(self.run.samples_picture, self.kind.picture(max(views), views[max(views)]))
+        write_bytes(self.run.samples_picture, pictures.picture(self.kind.draw, max(views), views[max(views)]))
         write_bytes(self.run.progress_picture, pictures.panels(self.kind.draw, views))

@@ -78,7 +78,8 @@ class Scorer:
         if config.score_every and not apart:
             rows = [*self._comparable(), scores]
             seen = {name: [row[name] for row in rows if name in row] for name in _BEST}
-            scores["best"] = {name: _BEST[name](values) for name, values in seen.items() if values}
+            if best := {name: _BEST[name](values) for name, values in seen.items() if values}:
+                scores["best"] = best
         say(describe(scores))  # before the writes, which a read-only folder would refuse
         write_rows(self.run.score_history, [*read_rows(self.run.score_history), scores])
         if latest and not apart and ("errors" not in scores or not self.run.scores.exists()):

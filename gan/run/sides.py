@@ -115,7 +115,7 @@ def _side(name: str, data: Rows | ImageSet) -> Side:
             raise ValueError("it has fewer than 2 samples, which give no covariance")
         # Times 1.0, since booleans have no difference.
         if len(rows) == rows.shape[1] and abs(rows * 1.0 - rows.T).max() <= 1e-4 * np.abs(rows).max():
-            raise ValueError("it is a symmetric matrix, not features. Name statistics as --array-a MEAN,COV")
+            raise ValueError("it is a symmetric matrix, not features. Name statistics by --array-a or -b")
         for part in counted(f"Rows of {name}", len(rows), parts(rows)):
             moments.update(part)
     return Side(name, "features", moments, rows=rows, columns=data.columns)

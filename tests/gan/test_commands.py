@@ -1,9 +1,9 @@
 """The commands, as a user meets them."""
 
 import re
+import runpy
 import signal
 import statistics
-import subprocess
 import sys
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from gan.config import configure
 from gan.paper.published import TABLES
 from gan.paper.report import render
 from gan.training.trainer import Trainer
-from tests.gan.builders import CHILD_ENVIRONMENT, as_version, read_json, read_log, saved
+from tests.gan.builders import as_version, read_json, read_log, saved
 
 
 def test_the_defaults_are_the_papers():
@@ -213,13 +213,13 @@ def test_another_extractors_columns_are_not_called_fid_or_is():
     ]
 
 
-@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*found in sys.modules")
 @pytest.mark.parametrize("name", ["train", "sample", "evaluate", "score", "tables"])
-def test_each_command_runs_as_a_module(name):
-    result = subprocess.run(
-        [sys.executable, "-m", f"gan.{name}", "--help"], capture_output=True, text=True, env=CHILD_ENVIRONMENT
-    )
-    assert "--device" in result.stdout, result.stderr
+def test_each_command_runs_as_a_module(name, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", [name, "--help"])
+    with pytest.raises(SystemExit, match="0"):
+        runpy.run_module(f"gan.{name}", run_name="__main__")
+    assert "--device" in capsys.readouterr().out
 
 
 @pytest.mark.slow

@@ -111,10 +111,11 @@ def test_archives_that_cannot_be_understood_name_the_cause(make, cause, pixels):
         load("a.npz")
 
 
-def test_a_cut_off_archive_is_named(own):
-    Path("own.npz").write_bytes(Path("own.npz").read_bytes()[:500])
-    with pytest.raises(UserError, match=r"own\.npz: it is not a complete"):
-        load("own.npz")
+@pytest.mark.parametrize("ending", ["npz", "zip"])
+def test_a_cut_off_archive_is_named(own, ending):
+    Path(f"own.{ending}").write_bytes(Path("own.npz").read_bytes()[:500])
+    with pytest.raises(UserError, match=rf"own\.{ending}: it is not a complete"):
+        load(f"own.{ending}")
 
 
 def odd_folder():

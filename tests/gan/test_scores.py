@@ -7,7 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from scipy import ndimage
+from torch.nn.functional import interpolate
 
 from gan.config import configure
 from gan.data import published
@@ -22,6 +24,7 @@ from tests.gan.builders import (
     CPU,
     Projection,
     Trap,
+    as_files,
     assert_same_run,
     given,
     read_json,
@@ -172,46 +175,87 @@ def test_a_weights_file_cannot_run_code(run, own):
     assert not Path("code-ran").exists()
 
 
-@pytest.mark.slow
-def test_torch_fidelitys_network_is_wired_as_torch_fidelity_wires_it(run, pixels, monkeypatch):
-    import torch_fidelity
+@pytest.fixture(scope="module")
+def random_inception(tmp_path_factory):
+    """Only 4 features are alive, since torch-fidelity's eigenvalues of a singular product lose digits."""
     from torch_fidelity import feature_extractor_inceptionv3 as module
 
     torch.manual_seed(0)
-    with monkeypatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch:
         patch.setattr(module, "load_state_dict_from_url", lambda *_, **__: {})
         patch.setattr(module.FeatureExtractorInceptionV3, "load_state_dict", lambda *_: None)
         network = module.FeatureExtractorInceptionV3("random", ["2048"])
     for layer in network.modules():
         if isinstance(layer, torch.nn.Conv2d):
             torch.nn.init.kaiming_normal_(layer.weight)  # or the signal dies out on its way
+    for name, branch in network.Mixed_7c.named_children():
+        if name == "branch_pool" or name[-1] in "ab":
+            branch.bn.weight.data[name[-1] in "ab" :] = 0
+    network.Mixed_7c.branch1x1.bn.weight.data[:] = 0
     torch.nn.init.normal_(network.fc.bias, std=3)
-    torch.save(network.state_dict(), "random.pth")
-    digest = hashlib.sha256(Path("random.pth").read_bytes()).hexdigest()[:8]
+    torch.nn.init.normal_(network.fc.weight)
+    path = tmp_path_factory.mktemp("inception") / "random.pth"
+    torch.save(network.state_dict(), path)
+    return path
 
-    np.savez("own.npz", pixels[:4])
-    run("train --data own.npz --image-size 8 --batch-size 4 --steps 1 --samples 4 --out r --no-score")
-    run("evaluate r --extractor-weights random.pth")
-    other = read_json("r/scores.json")
-    assert other["extractor"] == f"inception-2015@{digest}"
-    assert not {"fid", "is"} & other.keys()
 
-    monkeypatch.setattr(extractors, "STANDARD_SHA256", digest)
-    fake = pixels[4:8] // np.array([1, 2, 4, 8], np.uint8)[:, None, None, None]
-    scores = scores_of(fake, "own.npz", Runtime(extractor_weights=Path("random.pth")), image_size=8)
+@pytest.mark.slow
+def test_fid_and_is_equal_torch_fidelitys(scored, random_inception, monkeypatch):
+    import torch_fidelity
+    from torch_fidelity import metric_fid
 
-    class Pictures(torch.utils.data.TensorDataset):
-        def __getitem__(self, index):
-            return self.tensors[0][index].permute(2, 0, 1)
-
+    # Its means are float32, which moves its own eighth digit from one CPU to the next.
+    statistics = metric_fid.fid_features_to_statistics
+    monkeypatch.setattr(metric_fid, "fid_features_to_statistics", lambda rows: statistics(rows.double()))
+    random = np.random.default_rng(0)
+    real, fake = (
+        random.integers(0, random.integers(*tops, (8, 1, 1, 3)), (8, 9, 9, 3), np.uint8)
+        for tops in ((150, 256), (20, 60))
+    )
     wanted = torch_fidelity.calculate_metrics(
-        input1=Pictures(torch.from_numpy(fake)),
-        input2=Pictures(torch.from_numpy(pixels[:4])),
-        feature_extractor_weights_path="random.pth",
+        input1=as_files(fake, "fake"),
+        input2=as_files(real, "real"),
+        feature_extractor_weights_path=str(random_inception),
         **{"isc": True, "isc_splits": 1, "fid": True, "cuda": False, "save_cpu_ram": True, "verbose": False},
     )
+    digest = hashlib.sha256(random_inception.read_bytes()).hexdigest()[:8]
+    result = scored(f"real fake --extractor-weights {random_inception}")
+    assert result["frechet_distance"] == pytest.approx(wanted["frechet_inception_distance"], rel=1e-8)
+    assert (result["extractor"], "fid" in result) == (f"inception-2015@{digest}", False)
+
+    monkeypatch.setattr(extractors, "STANDARD_SHA256", digest)
+    scores = scores_of(fake, "real", Runtime(extractor_weights=random_inception), image_size=9)
     assert scores["is"] - 1 == pytest.approx(wanted["inception_score_mean"] - 1, rel=1e-3)
-    assert scores["fid"] == pytest.approx(wanted["frechet_inception_distance"], rel=1e-3)
+    assert scores["fid"] == pytest.approx(wanted["frechet_inception_distance"], rel=1e-8)
+
+
+@pytest.mark.slow
+def test_dinov2_is_scored_as_published_under_a_name_of_its_own(run, scored, data_dir):
+    import timm
+    from torchvision import transforms
+
+    name, images = "timm/vit_small_patch14_dinov2.lvd142m", np.load(data_dir / "stl10_128.npz")["images"][:3]
+    published_transform = transforms.Compose(
+        [
+            transforms.Resize((224, 224), transforms.InterpolationMode.BICUBIC),
+            transforms.ToTensor(),
+            transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
+        ]
+    )
+    with torch.no_grad():
+        model = timm.create_model(name.removeprefix("timm/"), pretrained=True).eval()
+        batch = torch.stack([published_transform(Image.fromarray(image)) for image in images])
+        # The authors' forward pass, by hand.
+        grid = model.pos_embed[:, 1:].reshape(1, 37, 37, -1).permute(0, 3, 1, 2)
+        tokens = model.patch_embed.proj(batch) + interpolate(grid, scale_factor=16.1 / 37, mode="bicubic")
+        first = (model.cls_token + model.pos_embed[:, :1]).expand(3, -1, -1)
+        rows = model.norm(model.blocks(torch.cat([first, tokens.flatten(2).mT], 1)))[:, 0]
+    np.savez("theirs.npz", mu=rows.mean(0), sigma=np.cov(rows.T))
+    np.save("images.npy", images)
+    result = scored(f"theirs.npz images.npy --extractor {name}")
+    assert (result["frechet_distance"] < 1e-3, result["extractor"]) == (True, f"{name}+bicubic224")
+    np.savez("old.npz", mu=rows.mean(0), sigma=np.cov(rows.T), extractor=name)
+    assert "save them again" in run(f"score old.npz images.npy --extractor {name}", status=1)
 
 
 @pytest.mark.slow

@@ -53,6 +53,7 @@ def test_other_spellings_give_the_clean_result(change):
         ("x,species\n1,setosa\n", "column 'species' has 'setosa' on line 2.*text column"),
         ("1,setosa\n2,setosa\n", "column 2 has 'setosa'"),
         ("x,y\n1,2\n,4\n", "column 'x' has '' on line 3.*gaps"),
+        ("x,y\n1,2\n3,\n", "column 'y' has '' on line 3.*gaps"),
         ("x,y\n1,2\n3,NaN\n", "column 'y' has 'NaN' on line 3"),
         (",x,y\n0,1,2\n1,3,4\n", "column 1 has no name.*numbers the rows"),
         ("0,1\n1.5,2\n3,4\n", "--header or --no-header"),
@@ -96,4 +97,4 @@ def test_columns_in_another_order_are_not_compared(run):
     Path("b.csv").write_text("y,x\n2,1\n5,3\n")
     run(f"{QUICK} --data a.csv --out r")
     for line in ("score a.csv b.csv", "score r b.csv", "evaluate r --data b.csv"):
-        assert "x, y, against y, x" in run(line, status=1)
+        assert "'x' on one side and 'y' on the other" in run(line, status=1)
