@@ -27,6 +27,9 @@ from .statistics.moments import CHUNK_ROWS, Moments
 EXACT = 2**53
 # Eigenvalues of A B below this share of the largest are float64's rounding.
 FAINTEST = 1e-14
+# Halves have half the rows, and so overstate the tails' part of the bias by about this times d / count. That
+# is measured on real features, and is no more certain than its own size.
+OVERSHOOT = 0.2
 # The trapezoid rule's nodes in log(t / the largest root). Beyond them the integrand is negligible.
 FIRST_NODE, LAST_NODE, SPACING = -20, 10, 0.25
 
@@ -78,11 +81,13 @@ def frechet_estimate(
     means_bias = sum(float(c.trace()) / side.count for side, c in zip(sides, covariances, strict=True))
     value, variance, variances = plain - means_bias, 0.0, {}
     for side, other, shift, f in ((a, b, gap, from_a), (b, a, -gap, from_b)):
-        first, second = (bias * tails / side.count for tails in side.tails or other.tails)
-        value -= (first + second) / 2
-        variance += (first - second) ** 2 / 4
+        measured = side if side.tails else other
+        first, second = (bias * tails / side.count for tails in measured.tails)
+        own = (first + second) / 2
+        doubt = (own - bias / side.count) * OVERSHOOT * len(gap) / min(side.count, measured.count)
+        value, variance = value - own, variance + (first - second) ** 2 / 4 + doubt**2
         if side.rows is not None:
-            variances[side] = side.influence_variance(shift, f, roots, (first + second) / 2)
+            variances[side] = side.influence_variance(shift, f, roots, own)
     if len(variances) == 1:
         # Statistics have the variance of Gaussian rows, times the excess that the other side's rows show.
         gaussian = {
@@ -139,13 +144,18 @@ class _Side:
                 raise ValueError(f"{self.name} holds NaN or infinite values")
             for k, quarter in enumerate(quarters):
                 quarter.update(chunk[dealt == k])
-        distances = []
-        for split in (((0, 1), (2, 3)), ((0, 2), (1, 3))):
-            one, other = (Moments().merge(quarters[i]).merge(quarters[j]) for i, j in split)
-            distances.append(float(covariance_distance(one.covariance, other.covariance)))
-        e = torch.linalg.eigvalsh(_product(one, other.covariance)[1])
+
+        def half(i: int, j: int) -> Moments:
+            return Moments().merge(quarters[i]).merge(quarters[j])
+
+        first = float(covariance_distance(half(0, 1).covariance, half(2, 3).covariance))
+        one, other = half(0, 2), half(1, 3)
+        r, product = _product(one, b := other.covariance)
+        e = torch.linalg.eigvalsh(product).clamp_min(0)
+        second = float(r.square().sum() + b.trace() - 2 * e.sqrt().sum())
         predicted = _gaussian_bias(e[e > FAINTEST * e[-1]], one.count or 0, other.count or 0)
-        self.tails = [distance / predicted if predicted > 0 else 1 for distance in distances]
+        share = 1 - OVERSHOOT * len(e) / self.count
+        self.tails = [1 + share * (found / predicted - 1) if predicted else 1 for found in (first, second)]
         self.moments = one.merge(other)
 
     def _chunks(self) -> Iterator[Tensor]:
