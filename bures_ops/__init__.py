@@ -5,6 +5,7 @@ import sys
 from types import ModuleType
 
 from . import losses
+from .estimate import Estimate, frechet_estimate
 from .frechet import fid, frechet_distance
 from .functional import (
     barycenter,
@@ -26,6 +27,7 @@ sys.modules[f"{__name__}.moments"] = moments
 
 __all__ = [
     "BuresLoss",
+    "Estimate",
     "FrechetLoss",
     "Moments",
     "barycenter",
@@ -33,6 +35,7 @@ __all__ = [
     "distance",
     "fid",
     "frechet_distance",
+    "frechet_estimate",
     "geodesic",
     "inv_sqrtm",
     "pairwise",

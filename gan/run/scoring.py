@@ -1,7 +1,5 @@
 """How a run's scores are taken, stored and worded."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from gan.kinds.base import Kind, Scores
@@ -25,6 +23,7 @@ SCORE_NAMES = {
 }
 _BASIS = {
     "ema": "averaged weights",
+    "columns": "{columns} columns",
     "extractor": "{extractor}",
     "data": "against {data}",
     "array": "array {array}",
@@ -62,7 +61,7 @@ class Scorer:
     def score(self, sampler: Sampler, apart: str | None = None, latest: bool = True) -> Scores:
         """Score, print and record. A part that fails is listed under `errors`, and the others still count."""
         kind, config = self.kind, self.kind.config
-        marks = {"array": config.array, "ema": config.ema, "apart": apart}
+        marks = {"array": kind.reading.array, "ema": config.ema, "apart": apart}
         scores: Scores = {
             "step": sampler.step,
             **kind.basis(),
@@ -79,7 +78,8 @@ class Scorer:
         if config.score_every and not apart:
             rows = [*self._comparable(), scores]
             seen = {name: [row[name] for row in rows if name in row] for name in _BEST}
-            scores["best"] = {name: _BEST[name](values) for name, values in seen.items() if values}
+            if best := {name: _BEST[name](values) for name, values in seen.items() if values}:
+                scores["best"] = best
         say(describe(scores))  # before the writes, which a read-only folder would refuse
         write_rows(self.run.score_history, [*read_rows(self.run.score_history), scores])
         if latest and not apart and ("errors" not in scores or not self.run.scores.exists()):

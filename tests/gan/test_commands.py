@@ -1,9 +1,9 @@
 """The commands, as a user meets them."""
 
 import re
+import runpy
 import signal
 import statistics
-import subprocess
 import sys
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from gan.config import configure
 from gan.paper.published import TABLES
 from gan.paper.report import render
 from gan.training.trainer import Trainer
-from tests.gan.builders import CHILD_ENVIRONMENT, as_version, read_json, read_log, saved
+from tests.gan.builders import as_version, read_json, read_log, saved
 
 
 def test_the_defaults_are_the_papers():
@@ -31,6 +31,7 @@ def test_the_defaults_are_the_papers():
     )
 
 
+@pytest.mark.usefixtures("full_size")
 def test_a_run_folder_holds_what_the_manual_says(run):
     output = run("train --steps 20 --log-every 10 --seed 3 --out r")
     scores, log = read_json("r/scores.json"), read_log("r")
@@ -86,7 +87,10 @@ def test_seeds_differ(run):
         ("train --ema 1", "--ema must be from 0"),
         ("train --pixel-range 0 1", "--pixel-range does not apply to grid"),
         ("train --pixel-range 1 1", "the lower first"),
-        ("train --array x", "grid is not one"),
+        ("train --header", "--header does not apply to grid"),
+        ("train --fourth-channel red", "must be alpha or drop"),
+        ("train --latent-size 0", "--latent-size must be from 1"),
+        ("train --array x", "--array does not apply to grid"),
         ("train --extractor resnet18", "--extractor does not apply to grid"),
         ("train --data cifar10 --extractor resnet81", "--extractor 'resnet81' is not"),
         ("train --init nowhere", "There is no run in"),
@@ -209,13 +213,13 @@ def test_another_extractors_columns_are_not_called_fid_or_is():
     ]
 
 
-@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*found in sys.modules")
 @pytest.mark.parametrize("name", ["train", "sample", "evaluate", "score", "tables"])
-def test_each_command_runs_as_a_module(name):
-    result = subprocess.run(
-        [sys.executable, "-m", f"gan.{name}", "--help"], capture_output=True, text=True, env=CHILD_ENVIRONMENT
-    )
-    assert "--device" in result.stdout, result.stderr
+def test_each_command_runs_as_a_module(name, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", [name, "--help"])
+    with pytest.raises(SystemExit, match="0"):
+        runpy.run_module(f"gan.{name}", run_name="__main__")
+    assert "--device" in capsys.readouterr().out
 
 
 @pytest.mark.slow
