@@ -1,19 +1,36 @@
 """`distance` as a module, and the Fréchet loss of a moving average."""
 
+import contextlib
 import math
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .backends.operands import wide_dtype
 from .distributed import global_batch, has_ranks
 from .functional import BackendName, Covariance, Expression, distance
 from .ops import checks, compat, copies, running  # noqa: F401  (the last two register operators)
 from .ops.distance import check_options
+from .statistics import arrays
+from .statistics.arrays import Array
+from .statistics.drift import drift
 from .statistics.moments import Moments
-from .statistics.stored import Conversion, Stored, destination
+from .statistics.stored import Conversion, Stored, destination, float64_home
+
+# An average is stale once a batch is further from it than MARGIN times what chance explains, by STALE standard
+# deviations of its widest direction. Lower numbers drop sound averages; higher ones let deep generators swing.
+MARGIN, STALE = 1.1, 2
+# Batches then count alone for this many steps, or the next average would go stale as quickly. Batches of
+# fewer than 2 d rows shrink a generator meanwhile, so their pause is shorter in proportion.
+PAUSE = 32
+# A float32 batch of this many entries, and rows per feature, is widened in parts to save memory.
+LARGE, TALL, PARTS = 2**22, 4, 16
+# The share by which the variances of such a batch are raised, so that it has a Cholesky factor at any rank.
+# The value moves by the root of that. A feature with no variance gets one far below float32's range.
+LIFT, LEAST_VARIANCE = 1e-12, 1e-100
+# Rows that an SVD made orthogonal have products below this share of the largest.
+ORTHOGONAL = 1e-11
 
 
 class BuresLoss(nn.Module):
@@ -53,9 +70,9 @@ class BuresLoss(nn.Module):
         self.center, self.normalize, self.eps, self.squared = center, normalize, eps, squared
         self.covariance, self.expression, self.backend = covariance, expression, backend
 
-    def forward(self, phi_real: Tensor, phi_fake: Tensor) -> Tensor:
-        _refuse_feature_maps("phi_real", phi_real)
-        _refuse_feature_maps("phi_fake", phi_fake)
+    def forward(self, phi_real: Array, phi_fake: Array) -> Tensor:
+        phi_real = _batches("phi_real", phi_real, phi_fake)
+        phi_fake = _batches("phi_fake", phi_fake, phi_real)
         if self.distributed and has_ranks():
             phi_real = global_batch("phi_real", phi_real, self.process_group)
             phi_fake = global_batch("phi_fake", phi_fake, self.process_group)
@@ -97,8 +114,8 @@ class _State(NamedTuple):
 
     target_mean: Tensor
     target_trace: Tensor
-    target_factor: Tensor  # R, with as many rows as its rank
-    weight: Tensor  # of all batches
+    target_factor: Tensor  # R, with as many rows as its rank. They are orthogonal
+    weight: Tensor  # of all batches; in a pause, minus the weight that is still to pass
     mean: Tensor
     trace: Tensor
     gram: Tensor
@@ -112,11 +129,22 @@ class _State(NamedTuple):
         return self[3:]
 
     def copied(self, device: torch.device) -> "_State":
-        wide = wide_dtype(device)
+        home = float64_home(device)
         with torch.inference_mode(False):  # training writes the copy in place
             if self.mean.is_meta:  # as after `to_empty`, until a checkpoint is loaded
-                return _State(*(torch.full(t.shape, torch.nan, dtype=wide, device=device) for t in self))
-            return _State(*(t.to(wide).to(device, copy=True).contiguous() for t in self))
+                return _State(
+                    *(torch.full_like(t, torch.nan, dtype=torch.float64, device=home) for t in self)
+                )
+            return _State(*(t.to(home, torch.float64, copy=True).contiguous() for t in self))
+
+    def in_eigenbasis(self) -> "_State":
+        """A stored state may have any factor R. Turning R and R C R^T together changes no value."""
+        r = self.target_factor.double()
+        products = r @ r.mT
+        if r.is_meta or not products.triu(1).abs().max() > ORTHOGONAL * products.max():
+            return self
+        u = torch.linalg.svd(r, full_matrices=False).U
+        return self._replace(target_factor=u.mT @ r, gram=u.mT @ self.gram.double() @ u).copied(r.device)
 
 
 class FrechetLoss(Stored):
@@ -126,12 +154,13 @@ class FrechetLoss(Stored):
     alone shrinks a generator. An average over many steps does not (Yang et al. 2026, "Representation Fréchet
     Loss for Visual Generation"). The first call gives `frechet_distance(target, features)`.
 
-    The covariance's gradient passes through the current batch alone, and is divided by that batch's share
-    of the average, so that its size does not depend on `decay`. The mean's gradient is the batch's own, since
-    a mean that lags makes training swing. Each batch is centred on itself, so that a moving mean never counts
-    as variance.
+    An average lags, which would make training swing. So the mean's gradient is the batch's own, the
+    covariance's is corrected by what the batch says has changed, and an average that a batch contradicts is
+    dropped. The gradient's size does not depend on `decay`. Each batch is centred on itself, so that a moving
+    mean never counts as variance.
 
-    In eval mode a call leaves the average as it was, and so does a batch with a NaN or inf.
+    In eval mode a call scores its features alone. It leaves the average as it was, and so does a batch with a
+    NaN or inf.
 
     Args:
         target: The statistics to approach, as they are now. The loss keeps its own copy.
@@ -169,50 +198,63 @@ class FrechetLoss(Stored):
         mean, factor = target.factored(torch.float64, device)
         r = factor.r[: max(int(factor.rank), 1)]
         zeros = (r.new_zeros(shape) for shape in _State.shapes(*r.shape)[3:])
-        self._state = _State(mean, r.square().sum(), r, *zeros).copied(device)
+        self._state = _State(mean, r.square().sum(), r, *zeros).copied(device).in_eigenbasis()
 
-    def forward(self, features: Tensor) -> Tensor:
+    def forward(self, features: Array) -> Tensor:
         """Features of shape (n, d) give a scalar on their device: float64 for float64, else float32."""
         if self.training and compat.is_in_backward():
             raise RuntimeError(
                 "FrechetLoss would count this batch twice: call it outside torch.utils.checkpoint"
             )
-        features = checks.computable("features", features)
+        d, is_array = self._state.mean.shape[0], not isinstance(features, Tensor)
+        features = arrays.squeezed(arrays.as_tensor("features", features))
+        if is_array:
+            features = features.to(self._state.mean.device)
         if self.distributed and has_ranks():
             features = global_batch("features", features, self.process_group)
-        d = self._state.mean.shape[0]
-        if features.dim() != 2 or features.shape[1] != d:
-            hint = ". Flatten feature maps with features.flatten(1)" if features.dim() > 2 else ""
-            raise ValueError(f"features must have shape (rows, {d}), got {tuple(features.shape)}{hint}")
-        n = checks.batch("features", features, least_rows=2).shape[0]
-        if self._state.mean.device != features.device:
-            self._follow(features.device)
-        old = self._state
+        if arrays.as_rows("features", features, d).shape[1] != d:
+            raise ValueError(f"features must have shape (rows, {d}), got {tuple(features.shape)}")
+        checks.batch("features", features, least_rows=2)
+        home = float64_home(features.device)
+        if self._state.mean.device != home:
+            self._follow(home)
+        with torch.autocast(home.type, enabled=False) if home.type != "meta" else contextlib.nullcontext():
+            return self._step(features.to(home)).to(features.device)
 
-        (before,) = (
-            torch.ops.bures._snapshot.default([old.weight])
-            if torch.compiler.is_dynamo_compiling()
-            else [old.weight]
-        )
-        weight, rows = self.decay * before + (n - 1), features.to(old.mean.dtype)
-        share, own_mean = (n - 1) / weight, rows.mean(0)
-        rows = (rows - own_mean) * weight.rsqrt()
-        growth = rows.square().sum()
+    def _step(self, features: Tensor) -> Tensor:
+        old, (n, d), dtype = self._state, features.shape, features.dtype
+        before = old.weight if self.training else torch.zeros_like(old.weight)
+        if torch.compiler.is_dynamo_compiling():
+            (before,) = torch.ops.bures._snapshot.default([before])
+        weight = self.decay * before.clamp_min(0) + (n - 1)
+        share, (own_mean, parts, rows) = (n - 1) / weight, _centred(features)
+        rows, lag = rows * weight.rsqrt(), 1 - share
+        growth, past = rows.square().sum(), lag * old.gram
         cross, gram = torch.ops.bures._running_root_trace.default(
-            rows, (1 - share) * old.gram, old.target_factor, features.dtype == torch.float64, self.backend
+            rows, past, old.target_factor, dtype == torch.float64, self.backend
         )
-        mean, trace = old.mean.lerp(own_mean.detach(), share), (1 - share) * old.trace + growth.detach()
+        mean, trace = old.mean.lerp(own_mean.detach(), share), lag * old.trace + growth.detach()
         spread = (old.target_trace + trace - 2 * cross.detach()).clamp_min(0)
         value = (mean - old.target_mean).square().sum() + spread
-        if self.training:
-            for held, new in zip(old.average, (weight, mean, trace, gram), strict=True):
-                held.copy_(torch.where(value.to(features.dtype).isfinite(), new, held))
 
         # By chance alone a batch's mean adds its trace / n, which would reward a smaller variance. The
         # average's mean adds only `share` of that, so the rest is taken off.
-        chance = (1 - share) * growth / (share * n)
-        steering = (own_mean - old.target_mean).square().sum() - chance + (growth - 2 * cross) / share
-        return (value + (steering - steering.detach())).to(features.dtype)
+        chance = growth / (share * n)
+        steering = (own_mean - old.target_mean).square().sum() - lag * chance + (growth - 2 * cross) / share
+        if self.training:
+            with torch.no_grad():
+                found = drift(parts, old.target_factor, past, gram, share, dtype)
+                apart = found.distance + (own_mean - mean).square().sum()
+                # The average's own noise counts twice, since it is only guessed from this batch's.
+                noise = (found.chance + chance) * lag * (MARGIN * lag + 2 * share)
+                allowed = noise.sqrt() + lag * STALE * found.largest.sqrt()
+                weight = torch.where(apart.sqrt() > allowed, -PAUSE * min(1, n / (2 * d)) * (n - 1), weight)
+                weight = torch.where(before < 0, (before + (n - 1)).clamp_max(0), weight)
+                is_finite = value.to(dtype).isfinite()
+                for held, new in zip(old.average, (weight, mean, trace, gram), strict=True):
+                    torch.where(is_finite, new, held, out=held)
+            steering = steering + torch.dot(features.flatten(), found.pull.flatten())
+        return (value + (steering - steering.detach())).to(dtype)
 
     def reset(self) -> None:
         """Forget all earlier batches."""
@@ -221,6 +263,10 @@ class FrechetLoss(Stored):
 
     def extra_repr(self) -> str:
         return f"decay={self.decay}, distributed={self.distributed}, backend={self.backend!r}"
+
+    def __setstate__(self, stored: dict[str, Any]) -> None:
+        super().__setstate__(stored)
+        self._state = self._state.in_eigenbasis()
 
     @compat.not_compiled
     def _follow(self, device: torch.device) -> None:
@@ -238,10 +284,10 @@ class FrechetLoss(Stored):
             raise ValueError(f"their shapes must be {expected}, got {shapes}")
         if not all(t.is_meta or t.isfinite().all() for t in entries):
             raise ValueError("they hold NaN or infinite values")
-        self._state = state.copied(self._state.mean.device)
+        self._state = state.in_eigenbasis().copied(self._state.mean.device)
 
     def _move(self, convert: Conversion) -> None:
-        device = destination(convert, self._state.mean.device)
+        device = float64_home(destination(convert, self._state.mean.device))
         if device != self._state.mean.device:
             self._state = self._state.copied(device)
 
@@ -251,10 +297,34 @@ def _check_group(distributed: bool, process_group: "dist.ProcessGroup | None") -
         raise ValueError("process_group has no effect without distributed=True")
 
 
-def _refuse_feature_maps(name: str, phi: Tensor) -> None:
-    """Read as a stack of tiny problems, they would give a plausible and meaningless loss."""
-    if isinstance(phi, Tensor) and phi.dim() > 3:
+def _batches(name: str, phi: Array, other: Array) -> Tensor:
+    """An array takes the device and precision of a tensor on the other side."""
+    if not isinstance(phi, Tensor):
+        phi = arrays.as_tensor(name, phi)
+        if isinstance(other, Tensor):
+            phi = phi.to(other.device, torch.promote_types(other.dtype, torch.float32))
+    phi = arrays.squeezed(phi)
+    if phi.dim() > 3:  # read as a stack of tiny problems, they would give a plausible and meaningless loss
         raise ValueError(
             f"{name} has shape {tuple(phi.shape)}, which looks like feature maps: flatten them with "
             f"{name}.flatten(1). For stacks of problems in 4 or more dimensions, call bures_ops.distance"
         )
+    return phi
+
+
+def _centred(features: Tensor) -> tuple[Tensor, list[Tensor], Tensor]:
+    """In float64: the mean, the centred rows in parts, and rows with their scatter, d of them if it pays."""
+    n, d = features.shape
+    # An exported program takes any number of rows, so it cannot choose by that.
+    may_split = features.dtype == torch.float32 and not torch.compiler.is_exporting()
+    is_split = may_split and n >= TALL * d and n * d >= LARGE
+    parts = [
+        part.to(torch.float64, copy=True) for part in (features.chunk(PARTS) if is_split else [features])
+    ]
+    mean = torch.stack([part.sum(0) for part in parts]).sum(0) / n
+    parts = [part.sub_(mean) for part in parts]
+    if not is_split:
+        return mean, parts, parts[0]
+    scatter = sum((part.mT @ part for part in parts), mean.new_zeros(()))
+    lift = torch.diag(scatter.detach().diagonal() * LIFT + LEAST_VARIANCE)
+    return mean, parts, torch.linalg.cholesky_ex(scatter + lift, upper=True).L

@@ -1,5 +1,7 @@
 """The Fréchet distance as a torchmetrics `Metric`. Only this module needs torchmetrics."""
 
+import copy
+import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -29,6 +31,8 @@ class FrechetDistance(Metric):
     Args:
         extractor: Turns a batch into features of shape (n, d). Without one, batches are features. A module
             runs in eval mode and moves with the metric, but is not among its parameters or its state.
+        real: The real side's statistics, or the path of their file. They are copied, count once on any number
+            of ranks, and last through `reset`. The metric then takes fake batches only.
         reset_real_features: False keeps the real statistics through `reset`, so that one pass serves.
         backend: "auto" takes the fastest that works on the device.
         **kwargs: Those of `torchmetrics.Metric`.
@@ -39,11 +43,13 @@ class FrechetDistance(Metric):
     # The sums of each side, as `tally.packed` lays them out.
     real: Tensor
     fake: Tensor
+    _given: tuple[Moments, ...] = ()  # the statistics of `real=`, if any
 
     def __init__(
         self,
         extractor: Callable[[Any], Any] | None = None,
         *,
+        real: Moments | str | os.PathLike[str] | None = None,
         reset_real_features: bool = True,
         backend: BackendName = "auto",
         **kwargs: Any,
@@ -57,6 +63,12 @@ class FrechetDistance(Metric):
         self.reset_real_features, self.backend = reset_real_features, backend
         for side in SIDES:
             self.add_state(side, tally.packed(tally.zeros(0, "cpu")), dist_reduce_fx=_merged)
+        self._keep_apart()
+        if isinstance(real, Moments | str | os.PathLike):
+            self._given = (copy.copy(real) if isinstance(real, Moments) else Moments.load(real),)
+            _ = self._given[0].covariance  # statistics of too few rows raise now, not after an epoch
+        elif real is not None:
+            raise TypeError(f"real must be Moments or a path, got {type(real).__name__}")
 
     @property
     def extractor(self) -> Callable[[Any], Any] | None:
@@ -64,6 +76,8 @@ class FrechetDistance(Metric):
 
     def update(self, batch: Any, real: bool) -> None:
         """Add a batch to the real or to the fake side."""
+        if real and self._given:
+            raise ValueError("this metric was given its real statistics, so it takes fake batches only")
         side = "real" if real else "fake"
         block = getattr(self, side)
         before = tally.unpacked(block)
@@ -76,17 +90,21 @@ class FrechetDistance(Metric):
 
     def forward(self, batch: Any, real: bool) -> None:
         """The same as `update`. A batch is of one side, so it has no distance of its own to return."""
+        side = "real" if real else "fake"
+        # A collection calls every member of a compute group, though they share one state.
+        setattr(self, side, getattr(self, side).clone())
         self.update(batch, real)
 
     def compute(self) -> Tensor:
         """A float64 scalar."""
         try:
             real, fake = (Moments.holding(tally.unpacked(getattr(self, side))) for side in SIDES)
-            if min(real.count or 0, fake.count or 0) < 2:
+            real = self._given[0] if self._given else real
+            if {real.count, fake.count} & {0, 1}:
                 raise ValueError(
                     f"each side needs 2 samples, and there are {real.count} real, {fake.count} fake"
                 )
-            return frechet_distance(real, fake, backend=self.backend)
+            return frechet_distance(fake, real, backend=self.backend)
         except ValueError:
             if self._is_synced:  # or each rank would go on from the sum of all
                 self.unsync()
@@ -106,6 +124,20 @@ class FrechetDistance(Metric):
         super().reset()
         if not self.reset_real_features:
             self.real = real
+
+    def persistent(self, mode: bool = False) -> None:
+        super().persistent(mode)
+        self._persistent["apart"] = False
+
+    def __setstate__(self, stored: dict[str, Any]) -> None:
+        super().__setstate__(stored)
+        self._keep_apart()
+
+    def _keep_apart(self) -> None:
+        """A collection merges metrics whose states agree after one batch, whatever their extractors will make
+        of the next. NaN agrees with nothing.
+        """
+        self.add_state("apart", torch.tensor(torch.nan), dist_reduce_fx="sum")
 
     def _features(self, batch: Any) -> Any:
         extractor = self.extractor
@@ -131,7 +163,7 @@ class FrechetDistance(Metric):
 
 def _all_reduced(block: Tensor, group: Any = None) -> list[Tensor]:
     """In place of gathering every rank's block, which would need memory for each and equal shapes."""
-    return [tally.packed(tally.all_reduced(tally.unpacked(block), group))]
+    return [tally.packed(tally.all_reduced(tally.unpacked(block), group)) if block.dim() else block]
 
 
 def _merged(blocks: Iterable[Tensor]) -> Tensor:

@@ -3,7 +3,7 @@
 torch has no public hook for `Module.to`, so this overrides the methods that its own subclasses do.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar
 
 import torch
@@ -41,6 +41,21 @@ class Stored(nn.Module):
     def _may_be_absent(self, metadata: Mapping[str, Any]) -> bool:
         """Whether a `state_dict` with this metadata for the module, and none of its entries, is whole."""
         return False
+
+    def __getattr__(self, name: str) -> Any:
+        """torch.distributed.checkpoint looks up each key of a `state_dict` as an attribute."""
+        return (
+            self._entries()[self.ENTRIES.index(name)] if name in self.ENTRIES else super().__getattr__(name)
+        )
+
+    def named_buffers(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Tensor]]:
+        """Under DDP or `compile`, it restores only what a module lists as its own. DDP itself never asks."""
+        yield from super().named_buffers(prefix, recurse, remove_duplicate)
+        if not recurse:
+            stem = f"{prefix}." if prefix else ""
+            yield from zip((stem + name for name in self.ENTRIES), self._entries(), strict=True)
 
     def _apply(self, fn: Conversion, recurse: bool = True) -> Any:
         self._move(fn)

@@ -1,0 +1,56 @@
+"""What a batch says has changed since a moving average was taken.
+
+The gradient at an average lags, and under Adam that makes a cycle which the average itself hides. In the
+target's eigenbasis it is G^(-1/2) that lags, for G = R C R^T. About a diagonal G = diag(s)^2, a change E of G
+changes that by -E_ij / (s_i s_j (s_i + s_j)), so this term, with E from the batch, takes the lag off. Each
+row meets the E of the other rows: its own would bring back the bias of single batches.
+
+The same weights give the squared distance from the batch to the average, and the part of it that is chance.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+# A batch with over this many times the average's variance sets s itself, or the term would overshoot. Chance
+# seldom does that, and must not: weights that depend on a row would bias it.
+LEAP = 4
+
+
+class Drift(NamedTuple):
+    pull: Tensor  # to add to the batch's gradient
+    distance: Tensor  # squared, from the batch's covariance to the average's
+    chance: Tensor  # what the batch's sampling alone makes of that
+    largest: Tensor  # and what it makes in the average's widest direction
+
+
+def drift(
+    parts: Sequence[Tensor], r: Tensor, past: Tensor, gram: Tensor, share: Tensor, dtype: torch.dtype
+) -> Drift:
+    """For the centred batch in `parts`, which has the weight `share` in `gram`. `past` is the rest of it."""
+    n, lag, tiny = sum(len(part) for part in parts), 1 - share, torch.finfo(dtype).tiny
+    # s is taken halfway to the target, which bounds the term where the average has no variance.
+    larger = torch.maximum((gram.diagonal() - past.diagonal()) / (share * LEAP), gram.diagonal())
+    s = ((torch.linalg.vector_norm(r, dim=1) ** 4 + larger) / 2).sqrt().clamp_min(tiny)
+    # In units of s all is near 1, so the features' dtype will do.
+    own = (gram - past).div_(share * s).div_(s[:, None]).to(dtype)
+    change = (gram / s).div_(s[:, None]).to(dtype).neg_().add_(own)
+    basis, root = (r / s.sqrt()[:, None]).to(dtype), s.sqrt().to(dtype)
+    sizes = (s / s.max()).clamp_min(tiny).to(dtype)
+    weights = (sizes[:, None] + sizes).reciprocal_().mul_(sizes[:, None])
+    others = own.mul_(lag).add_(change, alpha=n - 2).mul_(weights)
+    distance = change.square_().mul_(weights).sum(0).double() @ s / 2
+    # With fewer rows than directions the batch's change is mostly noise, and counts in proportion.
+    gain, limit = root * (2 / (n - 1) / max(n - 2, len(r))), (2 * LEAP * n) ** 0.5
+    pulls, fourth = [], torch.zeros_like(s)
+    for part in parts:
+        # Only rounding can pass the limit, in a direction with no variance.
+        u = (part.to(dtype) @ basis.mT).div_(root).clamp_(-limit, limit)
+        itself = (u.square() @ weights).mul_(u)
+        fourth += (u * itself).sum(0)
+        pulls.append((u @ others).sub_(itself.mul_(lag * (n / (n - 1)))).mul_(gain) @ basis)
+    pull = torch.cat(pulls)
+    largest = ((gram.diagonal() / s).square() / s).max() / n
+    return Drift(pull.sub_(pull.mean(0)), distance, fourth @ s * (n / (2 * (n - 1) ** 3)), largest)
