@@ -27,7 +27,7 @@ from .statistics.moments import CHUNK_ROWS, Moments
 EXACT = 2**53
 # Eigenvalues of A B below this share of the largest are float64's rounding.
 FAINTEST = 1e-14
-# Halves have half the rows, and so overstate the tails' part of the bias by about this times d / count. That
+# Halves have half the rows, and so overstate the tails' part of the bias by about this times rank / count. That
 # is measured on real features, and is no more certain than its own size.
 OVERSHOOT = 0.2
 # The trapezoid rule's nodes in log(t / the largest root). Beyond them the integrand is negligible.
@@ -84,7 +84,7 @@ def frechet_estimate(
         measured = side if side.tails else other
         first, second = (bias * tails / side.count for tails in measured.tails)
         own = (first + second) / 2
-        doubt = (own - bias / side.count) * OVERSHOOT * len(gap) / min(side.count, measured.count)
+        doubt = (own - bias / side.count) * OVERSHOOT * len(e) / min(side.count, measured.count)
         value, variance = value - own, variance + (first - second) ** 2 / 4 + doubt**2
         if side.rows is not None:
             variances[side] = side.influence_variance(shift, f, roots, own)
@@ -153,7 +153,8 @@ class _Side:
         r, product = _product(one, b := other.covariance)
         e = torch.linalg.eigvalsh(product).clamp_min(0)
         second = float(r.square().sum() + b.trace() - 2 * e.sqrt().sum())
-        predicted = _gaussian_bias(e[e > FAINTEST * e[-1]], one.count or 0, other.count or 0)
+        e = e[e > FAINTEST * e[-1]]
+        predicted = _gaussian_bias(e, one.count or 0, other.count or 0)
         share = 1 - OVERSHOOT * len(e) / self.count
         self.tails = [1 + share * (found / predicted - 1) if predicted else 1 for found in (first, second)]
         self.moments = one.merge(other)

@@ -24,6 +24,9 @@ MARGIN, STALE = 1.1, 2
 # Batches then count alone for this many steps, or the next average would go stale as quickly. Batches of
 # fewer than 2 d rows shrink a generator meanwhile, so their pause is shorter in proportion.
 PAUSE = 32
+# A batch that strays this many times further, squared, than both the average and the target is a mishap.
+# Its gradient would throw the generator off, and then stall Adam for thousands of steps.
+WILD = 16
 # A float32 batch of this many entries, and rows per feature, is widened in parts to save memory.
 LARGE, TALL, PARTS = 2**22, 4, 16
 # The share by which the variances of such a batch are raised, so that it has a Cholesky factor at any rank.
@@ -157,7 +160,7 @@ class FrechetLoss(Stored):
     An average lags, which would make training swing. So the mean's gradient is the batch's own, the
     covariance's is corrected by what the batch says has changed, and an average that a batch contradicts is
     dropped. The gradient's size does not depend on `decay`. Each batch is centred on itself, so that a moving
-    mean never counts as variance.
+    mean never counts as variance. A batch that is suddenly far too large gets a gradient of zero.
 
     In eval mode a call scores its features alone. It leaves the average as it was, and so does a batch with a
     NaN or inf.
@@ -223,9 +226,7 @@ class FrechetLoss(Stored):
 
     def _step(self, features: Tensor) -> Tensor:
         old, (n, d), dtype = self._state, features.shape, features.dtype
-        before = old.weight if self.training else torch.zeros_like(old.weight)
-        if torch.compiler.is_dynamo_compiling():
-            (before,) = torch.ops.bures._snapshot.default([before])
+        before = _snapshot(old.weight) if self.training else torch.zeros_like(old.weight)
         weight = self.decay * before.clamp_min(0) + (n - 1)
         share, (own_mean, parts, rows) = (n - 1) / weight, _centred(features)
         rows, lag = rows * weight.rsqrt(), 1 - share
@@ -247,13 +248,16 @@ class FrechetLoss(Stored):
                 apart = found.distance + (own_mean - mean).square().sum()
                 # The average's own noise counts twice, since it is only guessed from this batch's.
                 noise = (found.chance + chance) * lag * (MARGIN * lag + 2 * share)
-                allowed = noise.sqrt() + lag * STALE * found.largest.sqrt()
-                weight = torch.where(apart.sqrt() > allowed, -PAUSE * min(1, n / (2 * d)) * (n - 1), weight)
+                is_stale = apart.sqrt() > noise.sqrt() + lag * STALE * found.largest.sqrt()
+                weight = torch.where(is_stale, -PAUSE * min(1, n / (2 * d)) * (n - 1), weight)
                 weight = torch.where(before < 0, (before + (n - 1)).clamp_max(0), weight)
+                usual = old.trace.maximum(old.target_trace) + (old.mean - old.target_mean).square().sum()
+                strayed = n * chance + (own_mean - old.mean).square().sum()
+                is_tame = _snapshot((strayed <= WILD * usual) | (old.trace == 0))
                 is_finite = value.to(dtype).isfinite()
                 for held, new in zip(old.average, (weight, mean, trace, gram), strict=True):
                     torch.where(is_finite, new, held, out=held)
-            steering = steering + torch.dot(features.flatten(), found.pull.flatten())
+            steering = (steering + torch.dot(features.flatten(), found.pull.flatten())) * is_tame
         return (value + (steering - steering.detach())).to(dtype)
 
     def reset(self) -> None:
@@ -312,6 +316,11 @@ def _batches(name: str, phi: Array, other: Array) -> Tensor:
     return phi
 
 
+def _snapshot(t: Tensor) -> Tensor:
+    """A compiled backward pass might compute `t` again, from a state that has since been written."""
+    return torch.ops.bures._snapshot.default([t])[0] if torch.compiler.is_dynamo_compiling() else t
+
+
 def _centred(features: Tensor) -> tuple[Tensor, list[Tensor], Tensor]:
     """In float64: the mean, the centred rows in parts, and rows with their scatter, d of them if it pays."""
     n, d = features.shape
@@ -327,4 +336,6 @@ def _centred(features: Tensor) -> tuple[Tensor, list[Tensor], Tensor]:
         return mean, parts, parts[0]
     scatter = sum((part.mT @ part for part in parts), mean.new_zeros(()))
     lift = torch.diag(scatter.detach().diagonal() * LIFT + LEAST_VARIANCE)
-    return mean, parts, torch.linalg.cholesky_ex(scatter + lift, upper=True).L
+    order = scatter.diagonal().argsort(descending=True)  # or small units lose their gradients to rounding
+    factor = torch.linalg.cholesky_ex((scatter + lift)[order][:, order], upper=True).L
+    return mean, parts, factor[:, order.argsort()]

@@ -6,6 +6,8 @@ import os
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed import checkpoint
+from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 from torch.nn.parallel import DistributedDataParallel
 
 from bures_ops import BuresLoss, FrechetLoss, Moments, frechet_distance
@@ -65,6 +67,17 @@ def scored(real, fake):
     return too_early, first, metric.compute()
 
 
+def through_a_sharded_checkpoint(folder):
+    saved, resumed = (DistributedDataParallel(Trained()) for _ in range(2))
+    steps(saved, FAKE.split(64))
+    resumed.module.seen.update(REAL[:1])  # a checkpoint is read into tensors of its shapes
+    checkpoint.save(get_model_state_dict(saved), checkpoint_id=folder)
+    state = get_model_state_dict(resumed)
+    checkpoint.load(state, checkpoint_id=folder)
+    set_model_state_dict(resumed, state)
+    return saved.state_dict(), resumed.state_dict()
+
+
 def message_of(call):
     try:
         call()
@@ -82,6 +95,13 @@ def one_rank(rank, folder):
     seen = {}
     if rank == 0:  # a collective here would wait for rank 1 for ever
         seen["silent"] = BuresLoss()(REAL, FAKE)
+        alone = FrechetDistance(real=Moments().update(REAL), sync_on_compute=False)
+        alone.update(FAKE, real=False)
+        seen["alone"] = alone.compute()
+    given = FrechetDistance(real=Moments().update(REAL))
+    given.update(FAKE.chunk(2)[rank], real=False)
+    seen["given"] = given.compute()
+    seen["sharded"] = through_a_sharded_checkpoint(f"{folder}/checkpoint")
     for split in SPLITS:
         real, z = (t.tensor_split([split])[rank] for t in (REAL, FAKE))
         seen[split] = step(
@@ -162,6 +182,17 @@ def test_the_metric_counts_each_ranks_samples_once(ranks, split):
     for too_early, *scores in (seen["metric", split] for seen in ranks):
         assert "256 real, 0 fake" in too_early
         torch.testing.assert_close(scores, expected, rtol=1e-10, atol=0)
+
+
+def test_given_statistics_count_once_and_one_rank_may_score_alone(ranks):
+    scores = [ranks[0]["alone"], *(seen["given"] for seen in ranks)]
+    torch.testing.assert_close(scores, [frechet_distance(REAL, FAKE)] * 3, rtol=1e-10, atol=0)
+
+
+def test_a_sharded_checkpoint_restores_the_statistics_and_the_average(ranks):
+    for saved, resumed in (seen["sharded"] for seen in ranks):
+        assert resumed["module.seen.count"] == 256
+        torch.testing.assert_close(resumed, saved, rtol=0, atol=0)
 
 
 def test_a_group_is_reached_from_a_device_that_it_has(ranks):

@@ -5,7 +5,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from bench import cases as bench_cases
-from bures_ops import FrechetLoss, Moments, frechet_distance
+from bures_ops import BuresLoss, FrechetLoss, Moments, frechet_distance, losses
 from bures_ops.backends.cpp_plans import CppPlan
 
 from ..subject import gradients
@@ -29,7 +29,24 @@ def weighted_distance(real, decay, *batches):
     value = (sum(share * batch.mean(0) for share, batch in weighted) - real.mean(0)).square().sum() + spread
     shift = (last.mean(0) - real.mean(0)).square().sum() - (1 - share) * last.var(0).sum() / len(last)
     steering = shift + spread / share
+    if len(weighted) > 1:
+        earlier = y.detach()[len(last) :] / (1 - share).sqrt()
+        steering = steering + (1 - share) * drift_term(x, last, earlier, share)
     return value.detach() + (steering - steering.detach())
+
+
+def drift_term(x, batch, earlier, share):
+    """Each row's pull by the change that the other rows show. x and `earlier` are factors of covariances."""
+    _, deviations, axes = torch.linalg.svd(x, full_matrices=False)
+    live = deviations > 1e-7 * deviations[0]
+    target, axes, n = deviations[live].square(), axes[live].mT, len(batch)
+    z, past = (batch - batch.mean(0)) @ axes, axes.mT @ earlier.mT @ earlier @ axes
+    fixed = z.detach()
+    variances = torch.maximum(past.diagonal().lerp(fixed.var(0), share), fixed.var(0) / 4)
+    s = (target * (target + variances) / 2).sqrt()
+    curvature = torch.outer(target / s, target / s) / (s[:, None] + s)
+    pulls = [fixed[i] @ (curvature * (fixed[torch.arange(n) != i].mT.cov() - past)) for i in range(n)]
+    return min(1, (n - 2) / len(s)) * 2 / (n - 1) * (z * torch.stack(pulls)).sum()
 
 
 @pytest.mark.parametrize("dtype", [F32, F64])
@@ -124,15 +141,100 @@ def warmed(**options):
 BATCH = gaussian(3, 5, 4)
 
 
-def test_eval_mode_gives_the_same_loss_and_keeps_nothing():
-    loss = warmed().eval()
-    before = loss.state_dict()
-    found = gradients(loss, BATCH)
+def test_eval_mode_scores_its_features_alone_and_keeps_nothing():
+    target, batches = Moments().update(gaussian(0, 5000, 16)), gaussian(1, 301 * 32, 16).split(32)
+    loss = FrechetLoss(target)
+    for batch in batches[1:]:
+        loss(batch)
+    before, collapsed = loss.state_dict(), batches[0] / 10
+    found = gradients(loss.eval(), collapsed)
+    torch.testing.assert_close(found, gradients(lambda y: frechet_distance(target, y), collapsed))
+    assert found[0] == pytest.approx(13.3, abs=0.3)
     torch.testing.assert_close(loss.state_dict(), before, rtol=0, atol=0)
-    torch.testing.assert_close(gradients(loss.train(), BATCH), found, rtol=0, atol=0)
-    assert loss(BATCH) != found[0]
+    assert loss.train()(batches[0]) < 0.1
     loss.reset()
-    torch.testing.assert_close(loss(BATCH), frechet_distance(gaussian(0, 40, 4), BATCH))
+    torch.testing.assert_close(loss(collapsed), found[0])
+
+
+@pytest.mark.parametrize(("n", "d"), [(8, 64), (32, 16), (256, 16)])
+@pytest.mark.parametrize("place", [0, 100])
+@pytest.mark.parametrize("wild", [lambda batch: 100 * batch, lambda batch: batch + 100], ids=["wide", "far"])
+def test_a_wild_batch_is_soon_forgotten(n, d, place, wild):
+    target = Moments.from_statistics(torch.zeros(d), torch.eye(d))
+    loss, batches = FrechetLoss(target), gaussian(0, 150 * n, d).split(n)
+    values = [
+        loss(wild(batch) if step == place else batch) for step, batch in enumerate(batches[: place + 50])
+    ]
+    alone = frechet_distance(target, torch.stack(batches)).max()
+    assert values[place] > 10
+    assert max(values[place + 2 :]) < 1.001 * alone
+    assert values[-1] < alone / 5
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_leap_gets_no_gradient_unless_it_lasts(compiled):
+    loss = warmed()
+    torch.compiler.reset()
+    step = torch.compile(loss, fullgraph=True, backend="aot_eager") if compiled else loss
+    assert not gradients(step, 100 * BATCH)[1].any()
+    assert gradients(step, 100 * BATCH)[1].all()
+
+
+@pytest.mark.parametrize(("n", "d"), [(2, 64), (8, 64), (32, 128), (256, 16)])
+def test_a_steady_stream_with_heavy_tails_keeps_its_whole_average(n, d):
+    rows = gaussian(0, 200 * n, d, dtype=F32) * (gaussian(1, 200 * n, 1, dtype=F32) / 4).exp()
+    loss = FrechetLoss(Moments().update(rows))
+    for batch in rows.split(n):
+        loss(batch)
+    assert loss.state_dict()["weight"] == pytest.approx((n - 1) * (1 - 0.99**200) / 0.01)
+
+
+@pytest.mark.parametrize("kind", ["full", "repeated and dead", "one direction", "constant", "mixed units"])
+def test_a_large_batch_in_parts_gives_what_it_gives_whole(shipped, monkeypatch, kind):
+    mixing = torch.eye(12) + 0.3 * gaussian(2, 12, 12, dtype=F32)
+    if kind == "mixed units":
+        mixing *= torch.logspace(0, 8, 12)
+    real, (earlier, batch) = (
+        gaussian(0, 99, 12, dtype=F32) @ mixing,
+        gaussian(1, 2, 203, 12, dtype=F32) @ mixing,
+    )
+    for rows in (earlier, batch):
+        if kind == "repeated and dead":
+            rows[:, 1], rows[:, 4] = rows[:, 0], 0
+        elif kind in ("one direction", "constant"):
+            rows[:] = rows[:, :1] * (kind != "constant") + 0.1
+    found = []
+    for large in (losses.LARGE, 1):
+        monkeypatch.setattr(losses, "LARGE", large)
+        loss = FrechetLoss(Moments().update(real), backend=shipped.name)
+        found.append([gradients(loss, rows) for rows in (earlier, batch)])
+    for (value, gradient), (split_value, split_gradient) in zip(*found, strict=True):
+        assert abs(split_value - value) <= 1e-5 * real.var(0).sum()
+        assert ((split_gradient - gradient).norm(dim=0) <= 1e-3 * gradient.norm(dim=0)).all()
+
+
+def test_a_large_batch_takes_a_few_times_its_memory():
+    batch = torch.randn(2**17, 32, generator=torch.Generator().manual_seed(0))
+    loss = FrechetLoss(Moments().update(batch[:99]))
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True
+    ) as seen:
+        gradients(loss, batch)
+    changes = [event for event in seen.profiler.kineto_results.events() if event.name() == "[memory]"]
+    held = torch.tensor([event.nbytes() for event in sorted(changes, key=lambda event: event.start_ns())])
+    assert batch.nbytes < held.cumsum(0).max() < 5.5 * batch.nbytes
+
+
+def test_takes_arrays_and_pooled_features():
+    expected = warmed()(BATCH)
+    for batch in (BATCH.numpy(), BATCH[..., None, None], BATCH.numpy()[..., None, None]):
+        assert warmed()(batch) == expected
+    real, fake = gaussian(0, 9, 4), BATCH.float()
+    torch.testing.assert_close(
+        gradients(lambda y: BuresLoss()(real.numpy(), y[..., None, None]), fake),
+        gradients(lambda y: BuresLoss()(real.float(), y), fake),
+    )
+    assert BuresLoss()(real.numpy(), BATCH.numpy()) == BuresLoss()(real, BATCH)
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf, 1e200])
@@ -201,8 +303,7 @@ def test_half_precision_and_autocast_change_only_the_input():
 
 def test_higher_derivatives_and_transforms():
     loss, real = warmed().eval(), gaussian(0, 40, 4)
-    earlier = [2 * gaussian(seed, 6, 4) for seed in (1, 2)]
-    expected = torch.autograd.functional.hessian(lambda y: weighted_distance(real, 0.8, *earlier, y), BATCH)
+    expected = torch.autograd.functional.hessian(lambda y: weighted_distance(real, 0.8, y), BATCH)
     torch.testing.assert_close(torch.autograd.functional.hessian(loss, BATCH), expected)
     torch.testing.assert_close(torch.func.hessian(loss)(BATCH), expected)
     value, gradient = gradients(loss, BATCH)
@@ -210,7 +311,8 @@ def test_higher_derivatives_and_transforms():
     torch.testing.assert_close(
         torch.vmap(loss)(torch.stack([BATCH, -BATCH])), torch.stack([value, loss(-BATCH)])
     )
-    torch.testing.assert_close(torch.export.export(loss, (BATCH,)).module()(BATCH), value)
+    program = torch.export.export(loss, (BATCH,), dynamic_shapes=[{0: torch.export.Dim("rows", min=2)}])
+    torch.testing.assert_close(program.module()(real * 2), loss(real * 2))
 
 
 @pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
@@ -238,7 +340,9 @@ def test_compiles_whole(compiler):
         (lambda: FrechetLoss(Moments(), decay=1), ValueError, "decay must be"),
         (lambda: warmed()(BATCH[:1]), ValueError, "two rows"),
         (lambda: warmed()(BATCH[:, :3]), ValueError, r"shape \(rows, 4\), got \(5, 3\)"),
-        (lambda: warmed()(BATCH[..., None, None]), ValueError, "Flatten"),
+        (lambda: warmed()(torch.ones(5, 4, 2, 2)), ValueError, r"features\.flatten\(1\)"),
+        (lambda: warmed()(torch.ones(5, 3, 4)), ValueError, r"features\.flatten\(0, 1\)"),
+        (lambda: warmed()([[1.0] * 4] * 2), TypeError, "tensor or a NumPy array"),
     ],
 )
 def test_names_what_is_wrong(call, error, message):

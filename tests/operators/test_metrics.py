@@ -2,12 +2,13 @@ import pickle
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from torchmetrics import MetricCollection
 from torchmetrics.image.fid import FrechetInceptionDistance
 
-from bures_ops import frechet_distance
+from bures_ops import Moments, frechet_distance
 from bures_ops.metrics import FrechetDistance
 
 from .cases import F32, F64, gaussian
@@ -70,6 +71,49 @@ def test_merges_and_joins_a_collection():
     torch.testing.assert_close(metric.compute(), EXPECTED)
     both = MetricCollection({"plain": FrechetDistance(), "doubled": FrechetDistance(lambda batch: 2 * batch)})
     torch.testing.assert_close(fed(both).compute(), {"doubled": 4 * EXPECTED, "plain": EXPECTED})
+
+
+X, Y = (torch.tensor(np.random.default_rng(seed).standard_normal((60, 8))) for seed in (0, 1))
+Y = 1.5 * Y + 0.3
+
+
+@pytest.mark.parametrize("groups", [True, [["a", "b"]]])
+def test_a_batch_counts_once_for_each_metric_of_a_collection(groups):
+    both = MetricCollection({"a": FrechetDistance(), "b": FrechetDistance()}, compute_groups=groups)
+    both.update(X[:30], real=True)
+    both(X[30:], real=True)
+    both(Y, real=False)
+    assert both.compute() == pytest.approx({"a": 2.61327, "b": 2.61327}, abs=1e-5)
+
+
+def test_metrics_that_agree_on_their_first_batch_stay_apart():
+    both = MetricCollection({"plain": FrechetDistance(), "clamped": FrechetDistance(lambda y: y.clamp(0, 1))})
+    expected = {"plain": 11.631, "clamped": 0.5433}
+    for each in (both.clone(), both):
+        assert fed(each, X.sigmoid(), Y).compute() == pytest.approx(expected, rel=1e-4)
+
+
+def test_takes_the_output_of_a_pooling_layer():
+    torch.testing.assert_close(fed(FrechetDistance(lambda rows: rows[..., None, None])).compute(), EXPECTED)
+
+
+def test_real_statistics_may_be_given(tmp_path):
+    seen = Moments().update(REAL)
+    seen.save(tmp_path / "real.npz")
+    sources = (seen, Moments.from_statistics(seen.mean, seen.covariance), tmp_path / "real.npz")
+    metrics = [FrechetDistance(real=source) for source in sources]
+    seen.update(FAKE)
+    for metric in metrics:
+        metric(-FAKE, real=False)
+        metric.reset()
+        with pytest.raises(ValueError, match="fake batches only"):
+            metric.update(REAL, real=True)
+        metric.half().update(FAKE, real=False)
+        torch.testing.assert_close(metric.clone().compute(), EXPECTED)
+    with pytest.raises(TypeError, match="Moments or a path"):
+        FrechetDistance(real=REAL)
+    with pytest.raises(ValueError, match="empty"):
+        FrechetDistance(real=Moments())
 
 
 def test_the_extractor_runs_in_eval_mode_and_moves_but_is_never_trained():
