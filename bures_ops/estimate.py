@@ -27,8 +27,8 @@ from .statistics.moments import CHUNK_ROWS, Moments
 EXACT = 2**53
 # Eigenvalues of A B below this share of the largest are float64's rounding.
 FAINTEST = 1e-14
-# Halves have half the rows, and so overstate the tails' part of the bias by about this times rank / count. That
-# is measured on real features, and is no more certain than its own size.
+# Halves have half the rows, and so overstate the tails' part of the bias by about this times rank / count.
+# That is measured on real features, and is no more certain than its own size.
 OVERSHOOT = 0.2
 # The trapezoid rule's nodes in log(t / the largest root). Beyond them the integrand is negligible.
 FIRST_NODE, LAST_NODE, SPACING = -20, 10, 0.25

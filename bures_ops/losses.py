@@ -18,12 +18,9 @@ from .statistics.drift import drift
 from .statistics.moments import Moments
 from .statistics.stored import Conversion, Stored, destination, float64_home
 
-# An average is stale once a batch is further from it than MARGIN times what chance explains, by STALE standard
-# deviations of its widest direction. Lower numbers drop sound averages; higher ones let deep generators swing.
-MARGIN, STALE = 1.1, 2
-# Batches then count alone for this many steps, or the next average would go stale as quickly. Batches of
-# fewer than 2 d rows shrink a generator meanwhile, so their pause is shorter in proportion.
-PAUSE = 32
+# After a stale average, batches count alone for this many steps, or the next would go stale as quickly.
+# Batches of fewer than 2 d rows shrink a generator meanwhile, so their pause is shorter in proportion.
+PAUSE = 100
 # A batch that strays this many times further, squared, than both the average and the target is a mishap.
 # Its gradient would throw the generator off, and then stall Adam for thousands of steps.
 WILD = 16
@@ -118,7 +115,7 @@ class _State(NamedTuple):
     target_mean: Tensor
     target_trace: Tensor
     target_factor: Tensor  # R, with as many rows as its rank. They are orthogonal
-    weight: Tensor  # of all batches; in a pause, minus the weight that is still to pass
+    weight: Tensor  # of all batches; in a pause, minus the steps that are left
     mean: Tensor
     trace: Tensor
     gram: Tensor
@@ -245,15 +242,12 @@ class FrechetLoss(Stored):
         if self.training:
             with torch.no_grad():
                 found = drift(parts, old.target_factor, past, gram, share, dtype)
-                apart = found.distance + (own_mean - mean).square().sum()
-                # The average's own noise counts twice, since it is only guessed from this batch's.
-                noise = (found.chance + chance) * lag * (MARGIN * lag + 2 * share)
-                is_stale = apart.sqrt() > noise.sqrt() + lag * STALE * found.largest.sqrt()
-                weight = torch.where(is_stale, -PAUSE * min(1, n / (2 * d)) * (n - 1), weight)
-                weight = torch.where(before < 0, (before + (n - 1)).clamp_max(0), weight)
+                is_stale = found.is_stale((own_mean - mean).square().sum(), chance)
+                weight = torch.where(is_stale, -PAUSE * min(1, n / (2 * d)), weight)
+                weight = torch.where(before < 0, (before + 1).clamp_max(0), weight)
                 usual = old.trace.maximum(old.target_trace) + (old.mean - old.target_mean).square().sum()
                 strayed = n * chance + (own_mean - old.mean).square().sum()
-                is_tame = _snapshot((strayed <= WILD * usual) | (old.trace == 0))
+                is_tame = _snapshot((strayed <= WILD * usual) | (self.decay * old.trace == 0))
                 is_finite = value.to(dtype).isfinite()
                 for held, new in zip(old.average, (weight, mean, trace, gram), strict=True):
                     torch.where(is_finite, new, held, out=held)

@@ -16,6 +16,7 @@ PAGES = [
     "docs/frechet-loss.md",
     "docs/roots.md",
     "docs/transport.md",
+    "docs/recipes.md",
     "docs/method.md",
 ]
 

@@ -17,13 +17,25 @@ from torch import Tensor
 # A batch with over this many times the average's variance sets s itself, or the term would overshoot. Chance
 # seldom does that, and must not: weights that depend on a row would bias it.
 LEAP = 4
+# An average is stale once a batch is further from it than chance explains, by a MARGIN and then by STALE
+# deviations. Lower numbers drop sound averages, and higher ones let deep generators swing.
+MARGIN, STALE = 0.1, 1.65
 
 
 class Drift(NamedTuple):
     pull: Tensor  # to add to the batch's gradient
-    distance: Tensor  # squared, from the batch's covariance to the average's
-    chance: Tensor  # what the batch's sampling alone makes of that
-    largest: Tensor  # and what it makes in the average's widest direction
+    distance: Tensor  # squared, from the batch's covariance to the average's, which includes it
+    chance: Tensor  # what the batch's sampling alone puts between it and the truth
+    deviation: Tensor  # by how much the root of that varies
+    share: Tensor
+    margin: float
+
+    def is_stale(self, mean_distance: Tensor, mean_chance: Tensor) -> Tensor:
+        """Given the means' parts of `distance` and `chance`."""
+        lag = 1 - self.share
+        # The average's own noise counts twice, since it is only guessed from this batch's.
+        noise = (self.chance + mean_chance) * lag * ((1 + self.margin) * lag + 2 * self.share)
+        return (self.distance + mean_distance).sqrt() > noise.sqrt() + lag * STALE * self.deviation
 
 
 def drift(
@@ -52,5 +64,11 @@ def drift(
         fourth += (u * itself).sum(0)
         pulls.append((u @ others).sub_(itself.mul_(lag * (n / (n - 1)))).mul_(gain) @ basis)
     pull = torch.cat(pulls)
-    largest = ((gram.diagonal() / s).square() / s).max() / n
-    return Drift(pull.sub_(pull.mean(0)), distance, fourth @ s * (n / (2 * (n - 1) ** 3)), largest)
+    # The average's widest direction sets the deviation, and has long tails if few others share the variance.
+    variances = (gram.diagonal() / s).square() / (s * n)
+    deviation = variances.max().sqrt() * (1 + variances.max() / variances.sum().clamp_min(tiny))
+    chance = fourth @ s * (n / (2 * (n - 1) ** 3))
+    margin = MARGIN * max(
+        1, len(r) / n
+    )  # a few rows tell little of their own noise, and need the average most
+    return Drift(pull.sub_(pull.mean(0)), distance, chance, deviation, share, margin)

@@ -83,7 +83,7 @@ def test_the_manuals_example_settles_at_batch_256(wild_step):
 @pytest.mark.parametrize("name", SETTINGS)
 def test_trains_as_well_as_single_batches_and_keeps_the_variance(name):
     (distance, kept), by_batches = (
-        np.mean([train(*SETTINGS[name], loss, seed) for seed in range(3)], 0)
+        np.mean([train(*SETTINGS[name], loss, seed) for seed in range(3)], 0).tolist()
         for loss in (FrechetLoss, single_batches)
     )
     print(name, (distance, kept), by_batches)

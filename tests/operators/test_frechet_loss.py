@@ -1,5 +1,6 @@
 import copy
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
@@ -76,6 +77,17 @@ def test_every_variable_counts_whatever_its_unit(shipped, dtype, decades):
     assert_columns(
         gradients(FrechetLoss(Moments().update(x), backend=shipped.name), y)[1], expected, trace_term
     )
+
+
+def test_a_singular_target_in_mixed_units(data_dir):
+    a = torch.tensor(np.load(data_dir / "mixed_units.npz")["sensors_singular"]).double()
+    units = a.diagonal().sqrt()
+    values, vectors = torch.linalg.eigh(a / units / units[:, None])
+    real = gaussian(0, 800, 362) @ (vectors[:, 4:] * values[4:].sqrt()).mT * units
+    real -= real.mean(0)
+    expected = 2 / 799 * (0.7 - 1) * real
+    found = gradients(FrechetLoss(Moments().update(real)), 0.7 * real)[1]
+    assert ((found - expected).norm(dim=0) <= 1e-2 * expected.norm(dim=0)).all()
 
 
 @pytest.mark.parametrize("error", [1.01, 1e-9])
@@ -161,9 +173,9 @@ def test_eval_mode_scores_its_features_alone_and_keeps_nothing():
 @pytest.mark.parametrize("wild", [lambda batch: 100 * batch, lambda batch: batch + 100], ids=["wide", "far"])
 def test_a_wild_batch_is_soon_forgotten(n, d, place, wild):
     target = Moments.from_statistics(torch.zeros(d), torch.eye(d))
-    loss, batches = FrechetLoss(target), gaussian(0, 150 * n, d).split(n)
+    loss, batches = FrechetLoss(target), gaussian(0, 250 * n, d).split(n)
     values = [
-        loss(wild(batch) if step == place else batch) for step, batch in enumerate(batches[: place + 50])
+        loss(wild(batch) if step == place else batch) for step, batch in enumerate(batches[: place + 130])
     ]
     alone = frechet_distance(target, torch.stack(batches)).max()
     assert values[place] > 10
