@@ -25,7 +25,7 @@ PAUSE = 100
 # Its gradient would throw the generator off, and then stall Adam for thousands of steps.
 WILD = 16
 # A float32 batch of this many entries, and rows per feature, is widened in parts to save memory.
-LARGE, TALL, PARTS = 2**22, 4, 16
+LARGE, TALL, PARTS = 2**22, 4, 4
 # The share by which the variances of such a batch are raised, so that it has a Cholesky factor at any rank.
 # The value moves by the root of that. A feature with no variance gets one far below float32's range.
 LIFT, LEAST_VARIANCE = 1e-12, 1e-100
@@ -242,15 +242,15 @@ class FrechetLoss(Stored):
         if self.training:
             with torch.no_grad():
                 found = drift(parts, old.target_factor, past, gram, share, dtype)
-                is_stale = found.is_stale((own_mean - mean).square().sum(), chance)
-                weight = torch.where(is_stale, -PAUSE * min(1, n / (2 * d)), weight)
-                weight = torch.where(before < 0, (before + 1).clamp_max(0), weight)
                 usual = old.trace.maximum(old.target_trace) + (old.mean - old.target_mean).square().sum()
                 strayed = n * chance + (own_mean - old.mean).square().sum()
                 is_tame = _snapshot((strayed <= WILD * usual) | (self.decay * old.trace == 0))
+                is_stale = found.is_stale((own_mean - mean).square().sum(), chance) | ~is_tame
+                weight = torch.where(is_stale, -PAUSE * min(1, n / (2 * d)), weight)
+                weight = torch.where(before < 0, (before + 1).clamp_max(0), weight)
                 is_finite = value.to(dtype).isfinite()
                 for held, new in zip(old.average, (weight, mean, trace, gram), strict=True):
-                    torch.where(is_finite, new, held, out=held)
+                    held.copy_(torch.where(is_finite, new, held))
             steering = (steering + torch.dot(features.flatten(), found.pull.flatten())) * is_tame
         return (value + (steering - steering.detach())).to(dtype)
 

@@ -183,6 +183,14 @@ def test_a_wild_batch_is_soon_forgotten(n, d, place, wild):
     assert values[-1] < alone / 5
 
 
+def test_a_batch_five_times_too_wide_leaves_a_small_batchs_average():
+    target, batches = Moments().update(gaussian(0, 500, 64)), gaussian(1, 100, 8, 64)
+    loss = FrechetLoss(target)
+    for batch in (*batches[1:], 5 * batches[0]):
+        loss(batch)
+    torch.testing.assert_close(loss(batches[0]), frechet_distance(target, batches[0]))
+
+
 @pytest.mark.parametrize("compiled", [False, True])
 def test_a_leap_gets_no_gradient_unless_it_lasts(compiled):
     loss = warmed()
