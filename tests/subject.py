@@ -19,6 +19,7 @@ from bures_ops.selection.table import load
 
 # Multiplies the number of Hypothesis examples, for a deeper search.
 DEPTH = float(os.environ.get("BURES_TEST_DEPTH", "1"))
+CARD = torch.device("cuda")
 KERNELS, EIGENSOLVERS = ("lanes", "threads", "native"), ("eigenvalues", "eigenvectors")
 
 
@@ -94,7 +95,7 @@ def steer(monkeypatch, without=(), always=()):
 
 def task_of(route, backend, options, *inputs):
     """What a route is handed when it is called directly, as on a card."""
-    return task_for(route.operator, backend, torch.device("cuda"), specs_of(inputs), options)
+    return task_for(route.operator, backend, CARD, specs_of(inputs), options)
 
 
 def run_route(route, backend, options, upstream, *inputs):

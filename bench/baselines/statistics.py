@@ -98,44 +98,67 @@ class Average(NamedTuple):
         ) / share
         return value.detach() + (steering - steering.detach())
 
+    def drift(self, factor: Tensor, past: Tensor, w: Tensor, own: Tensor) -> Tensor:
+        """What the batch's change takes off the gradient of `norm` for w = Z R^T. `own` is w^T w."""
+        n, share, lag = len(w), self.share, 1 - self.share
+        variances = torch.maximum(past.diagonal() + own.diagonal(), own.diagonal() / (4 * share))
+        s = ((factor.norm(dim=1) ** 4 + variances) / 2).sqrt()
+        curvature = (s[:, None] + s).mul_(s[:, None]).mul_(s).mul_(max(n - 2, len(s))).reciprocal_()
+        others = (own * ((n - 1) * lag / share)).sub_(past, alpha=n - 2).mul_(curvature)
+        return (w @ others).sub_((w.square() @ curvature).mul_(w), alpha=lag * n / share)
 
-# Takes R and the past's rows, keeps what it likes of them, and returns the `norm` of `Average.loss`.
-StepRoute = Callable[[Tensor, Tensor], Loss]
+    def drifted(self, factor: Tensor, norm: Loss) -> Loss:
+        """`norm` with `drift` in its gradient."""
+        kept = self.rows @ factor.mT
+        past = kept.mT @ kept
+
+        def total(z: Tensor) -> Tensor:
+            w = z.detach() @ factor.mT
+            return norm(z) - ((z - z.detach()) * (self.drift(factor, past, w, w.mT @ w) @ factor)).sum()
+
+        return total
+
+
+# Takes R and the average, keeps what it likes of them, and returns the `norm` of `Average.loss`.
+StepRoute = Callable[[Tensor, Average], Loss]
 
 
 def averaged(route: StepRoute, decay: float, real: Tensor, past: Tensor, y: Tensor) -> Loss:
     (mean, factor), average = mean_and_factor(real), Average.of(past, len(y), decay)
+    factor = torch.linalg.svd(factor, full_matrices=False).U.mT @ factor  # the target's eigenbasis
     traces = factor.square().sum() + average.rows.square().sum()
-    return functools.partial(average.loss, mean, traces, route(factor, average.rows))
+    return functools.partial(average.loss, mean, traces, route(factor, average))
 
 
-def step_by_svdvals(factor: Tensor, past: Tensor) -> Loss:
-    kept = past @ factor.mT
-    return lambda z: torch.linalg.svdvals(torch.cat([kept, z @ factor.mT])).sum()
+def step_by_svdvals(factor: Tensor, average: Average) -> Loss:
+    kept = average.rows @ factor.mT
+    return average.drifted(factor, lambda z: torch.linalg.svdvals(torch.cat([kept, z @ factor.mT])).sum())
 
 
-def step_by_low_rank(factor: Tensor, past: Tensor) -> Loss:
+def step_by_low_rank(factor: Tensor, average: Average) -> Loss:
     """The average is held as R C R^T, so that only the eigensolver takes d^3 operations."""
-    gram = factor @ (past.mT @ past) @ factor.mT
+    gram = factor @ (average.rows.mT @ average.rows) @ factor.mT
 
     def norm(z: Tensor) -> Tensor:
         w = z.detach() @ factor.mT
-        value, half = nuclear.by_eigh(torch.addmm(gram, w.mT, w), z.requires_grad)
-        return nuclear.with_gradient(z, value, None if half is None else w @ half @ half.mT @ factor)
+        own = w.mT @ w
+        value, half = nuclear.by_eigh(gram + own, z.requires_grad)
+        slope = None if half is None else (w @ half @ half.mT - average.drift(factor, gram, w, own)) @ factor
+        return nuclear.with_gradient(z, value, slope)
 
     return norm
 
 
-def step_by_sandwich(factor: Tensor, past: Tensor) -> Loss:
+def step_by_sandwich(factor: Tensor, average: Average) -> Loss:
     """The usual step: autograd through eigvalsh(R C R^T)."""
-    covariance = past.mT @ past
+    covariance = average.rows.mT @ average.rows
 
     def norm(z: Tensor) -> Tensor:
         values = torch.linalg.eigvalsh(factor @ torch.addmm(covariance, z.mT, z) @ factor.mT)
         root_trace: Tensor = values.clamp_min(1e-30).sqrt().sum()
         return root_trace
 
-    return norm
+    return average.drifted(factor, norm)
 
 
 def scipy_from_features(x: Tensor, y: Tensor) -> Tensor:
