@@ -22,11 +22,10 @@ from .functional import covariance_distance
 from .statistics import arrays
 from .statistics.arrays import Array
 from .statistics.moments import CHUNK_ROWS, Moments
+from .tolerances import PRODUCT_NOISE
 
 # The count of statistics that came with none: so many rows leave no bias and no error.
 EXACT = 2**53
-# Eigenvalues of A B below this share of the largest are float64's rounding.
-FAINTEST = 1e-14
 # Halves have half the rows, and so overstate the tails' part of the bias by about this times rank / count.
 # That is measured on real features, and is no more certain than its own size.
 OVERSHOOT = 0.2
@@ -71,7 +70,7 @@ def frechet_estimate(
 
     r, product = _product(a.moments, covariances[1])
     e, basis = torch.linalg.eigh(product)
-    is_kept = e > FAINTEST * e[-1]
+    is_kept = e > PRODUCT_NOISE * e[-1]
     e, roots = e[is_kept], e[is_kept].sqrt()
     # The transport map from a side to the other is F F^T, with these F.
     from_b = r.mT @ (basis[:, is_kept] / roots.sqrt())
@@ -153,7 +152,7 @@ class _Side:
         r, product = _product(one, b := other.covariance)
         e = torch.linalg.eigvalsh(product).clamp_min(0)
         second = float(r.square().sum() + b.trace() - 2 * e.sqrt().sum())
-        e = e[e > FAINTEST * e[-1]]
+        e = e[e > PRODUCT_NOISE * e[-1]]
         predicted = _gaussian_bias(e, one.count or 0, other.count or 0)
         share = 1 - OVERSHOOT * len(e) / self.count
         self.tails = [1 + share * (found / predicted - 1) if predicted else 1 for found in (first, second)]
@@ -167,7 +166,7 @@ class _Side:
 
 def _product(a: Moments, b: Tensor) -> tuple[Tensor, Tensor]:
     """R with R^T R = A, and R B R^T, which has the eigenvalues of A B."""
-    r = a.factored(torch.float64, b.device)[1].r
+    r = a.factored(b.device).r
     return r, r @ b @ r.mT
 
 

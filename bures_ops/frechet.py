@@ -1,12 +1,13 @@
 """The Fréchet distance between batches of features, fixed statistics, or one of each."""
 
+import functools
 import math
 
 import torch
 from torch import Tensor
 
 from .backends.formulas import mean_less
-from .backends.operands import Factor, wide_dtype
+from .backends.operands import Factor
 from .functional import BackendName, call, covariance_distance, distance
 from .linalg import few_rows
 from .linalg.covariance import Options
@@ -78,8 +79,7 @@ def frechet_distance(
 def _promoted(x: Array, y: Array) -> tuple[Tensor, Tensor]:
     first, second = arrays.as_tensor("x", x), arrays.as_tensor("y", y)
     if first.dtype != second.dtype:
-        wide = wide_dtype(second.device if first.is_cpu else first.device)
-        first, second = first.to(wide), second.to(wide)
+        first, second = (arrays.on_float64_device(t).double() for t in (first, second))
     # An array has no device of its own.
     return (
         first if isinstance(x, Tensor) else first.to(second.device),
@@ -91,7 +91,7 @@ def _between_moments(x: Moments, y: Moments, backend: BackendName) -> Tensor:
     checks.one_of("backend", backend, checks.BACKENDS)
     _check_widths("x and y", x.features, y.features)
     device = x.tally.origin.device
-    rx, ry = (side.factored(torch.float64, device, backend)[1] for side in (x, y))
+    rx, ry = (side.factored(device, backend) for side in (x, y))
     spread: Tensor = torch.ops.bures._between_factors.default(*rx, *ry, backend)
     return spread + (_mean_of(x, device) - _mean_of(y, device)).sum(0).square().sum()
 
@@ -104,9 +104,7 @@ def _against_moments(name: str, features: Array, target: Moments, backend: Backe
     dtype, device = batch.dtype, batch.device
     _check_widths("x and y", batch.shape[-1], target.features)
 
-    def factor() -> Factor:
-        return target.factored(torch.float64, device, backend)[1]
-
+    factor = functools.partial(target.factored, device, backend)
     mean, rows = target.derived(
         ("rows", dtype, device), lambda: [_mean_of(target, device), _stand_in(factor(), dtype)]
     )

@@ -17,6 +17,7 @@ from .statistics.arrays import Array
 from .statistics.drift import drift
 from .statistics.moments import Moments
 from .statistics.stored import Conversion, Stored, destination, float64_home
+from .tolerances import LEAST_VARIANCE, ORTHOGONAL, SCATTER_LIFT
 
 # After a stale average, batches count alone for this many steps, or the next would go stale as quickly.
 # Batches of fewer than 2 d rows shrink a generator meanwhile, so their pause is shorter in proportion.
@@ -26,11 +27,6 @@ PAUSE = 100
 WILD = 16
 # A float32 batch of this many entries, and rows per feature, is widened in parts to save memory.
 LARGE, TALL, PARTS = 2**22, 4, 4
-# The share by which the variances of such a batch are raised, so that it has a Cholesky factor at any rank.
-# The value moves by the root of that. A feature with no variance gets one far below float32's range.
-LIFT, LEAST_VARIANCE = 1e-12, 1e-100
-# Rows that an SVD made orthogonal have products below this share of the largest.
-ORTHOGONAL = 1e-11
 
 
 class BuresLoss(nn.Module):
@@ -195,7 +191,7 @@ class FrechetLoss(Stored):
         self.decay, self.backend = decay, backend
         self.distributed, self.process_group = distributed, process_group
         device = target.tally.origin.device
-        mean, factor = target.factored(torch.float64, device)
+        mean, factor = target.mean, target.factored(device)
         r = factor.r[: max(int(factor.rank), 1)]
         zeros = (r.new_zeros(shape) for shape in _State.shapes(*r.shape)[3:])
         self._state = _State(mean, r.square().sum(), r, *zeros).copied(device).in_eigenbasis()
@@ -329,7 +325,7 @@ def _centred(features: Tensor) -> tuple[Tensor, list[Tensor], Tensor]:
     if not is_split:
         return mean, parts, parts[0]
     scatter = sum((part.mT @ part for part in parts), mean.new_zeros(()))
-    lift = torch.diag(scatter.detach().diagonal() * LIFT + LEAST_VARIANCE)
+    lift = torch.diag(scatter.detach().diagonal() * SCATTER_LIFT + LEAST_VARIANCE)
     order = scatter.diagonal().argsort(descending=True)  # or small units lose their gradients to rounding
     factor = torch.linalg.cholesky_ex((scatter + lift)[order][:, order], upper=True).L
     return mean, parts, factor[:, order.argsort()]

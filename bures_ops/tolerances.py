@@ -107,6 +107,8 @@ POLAR_ROUNDING = {F32: 5e-7, F64: 1e-13}
 # in a whole eigensolver, which goes on to rotate that form.
 REDUCTION_NOISE = 4e-16
 EIGENSOLVER_NOISE = 8 * torch.finfo(F64).eps
+# Eigenvalues of A B below this share of the largest are float64's rounding.
+PRODUCT_NOISE = 1e-14
 # Below this ratio of squared singular values, the root of a distance has no bound of its own.
 ROOT_BOUND_SPAN = 1e-13
 
@@ -211,6 +213,11 @@ RUNNING_LIFT = {F32: 1e-12, F64: 2e-14}
 RUNNING_MISFIT = {F32: (1e-3, 0.5), F64: (1e-4, 5e-4)}
 # G is graded, so its small eigenvalues usually keep digits. They are sought down to this share.
 RUNNING_LEAST = 4.0**-50
+# The share by which the variances of a large batch are raised, so that it has a Cholesky factor at any rank.
+# The value moves by the root of that. A feature with no variance gets one far below float32's range.
+SCATTER_LIFT, LEAST_VARIANCE = 1e-12, 1e-100
+# Rows that an SVD made orthogonal have products below this share of the largest.
+ORTHOGONAL = 1e-11
 
 # ---- Transport.
 
@@ -224,6 +231,8 @@ PERPENDICULAR = 1e-3
 # with the variances of dependent variables raised by a share well above their rounding.
 MAP_MISFIT = {F32: 1e-3, F64: 1e-6}
 MAP_RIDGE = {F32: 1e-4, F64: 1e-10}
+# That map is taken only if it meets the documented bound.
+MAP_BOUND = 1e-2
 # A singular value of M below this share of the largest is taken from a root, where it has twice the digits.
 FAINT_SINGULAR_VALUE = 1e-8
 # Below this ratio of singular values, a gradient needs each entry of P to have its own digits.
@@ -244,6 +253,10 @@ BARYCENTER_GOAL = {F32: Goal(3e-9, 3e-9, 3000), F64: Goal(1e-14, 1e-12, 3000)}
 CORNER_GOAL = {F32: Goal(3e-9, 1e-6, 50), F64: Goal(1e-14, 1e-9, 50)}
 # There, a pivot below this share of its variance is what is left of a direction that was still shrinking.
 VANISHED = {F32: 1e-6, F64: 1e-10}
+# Two costs closer than this share are equal but for rounding.
+COST_NOISE = 64 * torch.finfo(F64).eps
+# The history of the steps is nearly dependent, so the diagonal of its Gram matrix is raised by this share.
+HISTORY_RIDGE = 4e-10
 # A barycentre that ends with a larger change is announced.
 UNCONVERGED = 1e-4
 # Steps with more rounding hand over to the exact ones here.

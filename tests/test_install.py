@@ -42,8 +42,11 @@ def run(*arguments, cwd, **environment):
 def test_a_wheel_computes_without_scipy(tmp_path, compiler):
     ignored = shutil.ignore_patterns(".*", "*.so", "*.egg-info", "build", "dist", "runs", "__pycache__")
     shutil.copytree(ROOT, tmp_path / "source", symlinks=True, ignore=ignored)
-    missing = {} if compiler else {"CC": "no-such-compiler", "CXX": "no-such-compiler"}
-    run("-m", "build", "--no-isolation", cwd=tmp_path / "source", **missing)
+    command = tmp_path / "c++"
+    if compiler:  # the last -O wins, and the optimiser is most of a build's time
+        command.write_text('#!/bin/sh\nexec c++ "$@" -O0\n')
+        command.chmod(0o755)
+    run("-m", "build", "--no-isolation", cwd=tmp_path / "source", CC=str(command), CXX=str(command))
     site = tmp_path / "site"
     with zipfile.ZipFile(next((tmp_path / "source/dist").glob("*.whl"))) as wheel:
         wheel.extractall(site)

@@ -22,9 +22,9 @@ class Batch(NamedTuple):
     """
 
     values: Tensor  # (..., n, d), float32 or float64
-    mean: Tensor  # (..., d), wide; zero without centring
-    norms: Tensor  # (..., n), wide: the lengths of the centred rows
-    trace: Tensor  # (...), wide: |X|_F^2
+    mean: Tensor  # (..., d), float64; zero without centring
+    norms: Tensor  # (..., n), float64: the lengths of the centred rows
+    trace: Tensor  # (...), float64: |X|_F^2
     how: Preparation
 
     @property
@@ -39,7 +39,7 @@ class Factor(NamedTuple):
     Row i of R is zero in the columns `pivots[:i]`. Past the rank, rows are zero and pivots are -1.
     """
 
-    r: Tensor  # (..., d, d), wide
+    r: Tensor  # (..., d, d), float64
     pivots: Tensor  # (..., d), int32
 
     @property
@@ -63,8 +63,3 @@ class Polar(NamedTuple):
 
 # Coefficients (a, b, c) per step: each singular value s in (0, 1] becomes a s + b s^3 + c s^5.
 Schedule = tuple[tuple[float, float, float], ...]
-
-
-def wide_dtype(device: torch.device) -> torch.dtype:
-    """The dtype of statistics and factors: float64 wherever the device has it."""
-    return torch.float32 if device.type == "mps" else torch.float64

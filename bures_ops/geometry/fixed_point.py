@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..backends.formulas import reciprocal_or_zero
-from ..tolerances import Goal
+from ..tolerances import COST_NOISE, HISTORY_RIDGE, Goal
 
 # step(x, *context) -> the next x, how much that changes what is wanted of x, and the cost of x
 Step = Callable[..., tuple[Tensor, Tensor, Tensor]]
@@ -32,7 +32,7 @@ def settle(
 
     Residuals are compared after multiplying their columns by `scales`, of shape (n, 1, d).
     """
-    n, shape, rounding = len(x), x.shape[1:], 64 * torch.finfo(x.dtype).eps
+    n, shape = len(x), x.shape[1:]
     found, changes = torch.empty_like(x), np.empty(n)
     # The bookkeeping is on the host, where it costs least.
     places, waited = np.arange(n), np.zeros(n)
@@ -46,7 +46,7 @@ def settle(
         latest = torch.stack([(end - x).mul_(scales), end], 1).flatten(2)
         if count:
             torch.sub(latest, last, out=history[:, :, count % HISTORY])
-        doubt = rounding * abs(cost)
+        doubt = COST_NOISE * abs(cost)
         is_worse = cost > ceiling
         if count >= LONG:
             is_worse |= (cost > ceiling - 2 * doubt) & _climbs(last, latest, scales)
@@ -107,6 +107,5 @@ def _restraint(leap: Tensor, residual: Tensor, reach: np.ndarray) -> tuple[Tenso
 def _mixture(differences: Tensor, residual: Tensor) -> Tensor:
     """The row of weights with which `differences` come nearest to the residual. Empty ones get none."""
     gram = differences.bmm(differences.mT)
-    info = torch.finfo(gram.dtype)
-    gram.diagonal(dim1=-2, dim2=-1).mul_(1 + info.eps**0.6).add_(info.tiny**0.5)
+    gram.diagonal(dim1=-2, dim2=-1).mul_(1 + HISTORY_RIDGE).add_(torch.finfo(gram.dtype).tiny ** 0.5)
     return torch.linalg.solve_ex(gram, differences.bmm(residual.mT))[0].mT

@@ -16,6 +16,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .. import tolerances
 from ..backends.formulas import inner, reciprocal_or_zero
 from ..backends.reference import Backend
 from ..linalg.blocks import blockwise, joint
@@ -23,22 +24,7 @@ from ..linalg.covariance import Options, factored, lifted
 from ..linalg.factor import factor_matrix
 from ..linalg.route import Route, Spec, Task, Tensors
 from ..linalg.symmetric import product, symmetric_part
-from ..tolerances import (
-    BARYCENTER_GOAL,
-    CORNER_GOAL,
-    F64,
-    FAINTEST,
-    GRADIENT_GOAL,
-    LIFT,
-    MOST_GROWTH,
-    QUICK_GOAL,
-    SHORTEST_COLUMN,
-    UNCONVERGED,
-    VANISHED,
-    Cutoff,
-    Goal,
-    measuring,
-)
+from ..tolerances import F64, FAINTEST, Cutoff, Goal, measuring
 from . import definite, newton
 from .fixed_point import settle
 from .turns import Slope, linearised
@@ -168,22 +154,24 @@ def _centre(task: Task, members: Members, dtype: torch.dtype) -> Tensors:
         for solver in task.solvers:
             steps = functools.partial(solver, task, dtype, goal)
             found = backend.amend(found[1] > goal.stalled, found, steps, found[0], *fields)
-        if (found[1] > UNCONVERGED).any():
+        if (found[1] > tolerances.UNCONVERGED).any():
             warnings.warn("a barycentre of bures_ops did not converge", RuntimeWarning, stacklevel=1)
         return found[0], found[0]
 
     def at_a_corner(x: Tensor, *fields: Tensor) -> Tensors:
         """What is left of a direction that was vanishing would count in the gradient like any other."""
-        x = solved(CORNER_GOAL[dtype], x, *fields)[0]
+        x = solved(tolerances.CORNER_GOAL[dtype], x, *fields)[0]
         return x, backend.checked_cholesky(
-            product(backend, x.mT, x), Cutoff(VANISHED[dtype], FAINTEST), LIFT, 1
+            product(backend, x.mT, x), Cutoff(tolerances.VANISHED[dtype], FAINTEST), tolerances.LIFT, 1
         ).r
 
     backend = task.backend
     start = factor_matrix(backend, members.mean(lambda r: product(backend, r.mT, r), members.r))[0]
     members = members._replace(ranks=members.ranks.minimum(start.rank[:, None]))
     x, is_smooth = start.r, members.spans(start.r)
-    found = backend.amend(is_smooth, [x, x], functools.partial(solved, BARYCENTER_GOAL[dtype]), x, *members)
+    found = backend.amend(
+        is_smooth, [x, x], functools.partial(solved, tolerances.BARYCENTER_GOAL[dtype]), x, *members
+    )
     return backend.amend(~is_smooth, found, at_a_corner, x, *members)
 
 
@@ -217,7 +205,7 @@ def by_quick_steps(task: Task, dtype: torch.dtype, goal: Goal, x: Tensor, *field
     backend, (r, ranks, shares), goal = (
         task.backend,
         fields,
-        QUICK_GOAL._replace(change=goal.change),
+        tolerances.QUICK_GOAL._replace(change=goal.change),
     )
     count = CHEAP_STEPS if r.numel() <= CHEAP_ELEMENTS else 1
     if task.kernel is not None and (ranks == r.shape[-1]).all():
@@ -301,10 +289,10 @@ def response(
 
         start = g + apply(g, *context)
         lengths = torch.linalg.vector_norm(start, dim=1, keepdim=True)
-        scales = reciprocal_or_zero(lengths + SHORTEST_COLUMN * lengths.amax(-1, keepdim=True))
-        u, change = settle(step, start, scales, [g, scales, *context], GRADIENT_GOAL[dtype])
-        ran_away = u.abs().amax((1, 2)) > MOST_GROWTH * start.abs().amax((1, 2))
-        return u, (change > GRADIENT_GOAL[dtype].stalled) | ran_away
+        scales = reciprocal_or_zero(lengths + tolerances.SHORTEST_COLUMN * lengths.amax(-1, keepdim=True))
+        u, change = settle(step, start, scales, [g, scales, *context], tolerances.GRADIENT_GOAL[dtype])
+        ran_away = u.abs().amax((1, 2)) > tolerances.MOST_GROWTH * start.abs().amax((1, 2))
+        return u, (change > tolerances.GRADIENT_GOAL[dtype].stalled) | ran_away
 
     def squared(u: Tensor, *context: Tensor) -> Tensor:
         once = moved(u, *context)

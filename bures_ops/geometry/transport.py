@@ -15,6 +15,7 @@ from itertools import compress
 import torch
 from torch import Tensor
 
+from .. import tolerances
 from ..backends.formulas import reciprocal_or_zero
 from ..backends.operands import Factor
 from ..backends.reference import Backend
@@ -23,7 +24,7 @@ from ..linalg.covariance import Factored, Options, factored, lifted, range_proje
 from ..linalg.factor import inverse_of
 from ..linalg.route import Route, Spec, Task, Tensors
 from ..linalg.symmetric import deviations, diagonal, identity, outer, product, symmetric_part
-from ..tolerances import FAINTEST, LIKE_UNITS, MAP_MISFIT, MAP_RIDGE, Cutoff, measuring, noise_level
+from ..tolerances import FAINTEST, Cutoff, measuring
 from . import definite
 from .turns import are_singular, measured
 
@@ -50,7 +51,7 @@ class Transport(Route):
             if not self.is_map:
                 half = product(task.backend, found, wide.lerp(wide.mT, 0.5).contiguous())
                 found = half + half.mT
-            outputs = self._outputs(found.to(a.dtype), is_definite=True)
+            outputs = self.outputs(found.to(a.dtype), is_definite=True)
             if not any_refused:
                 return outputs
             return task.backend.amend(
@@ -62,7 +63,7 @@ class Transport(Route):
             return found
         return blockwise(by_kernel, joint(*(t.shape[:-2] for t in inputs)), _elements(inputs[0]), inputs)
 
-    def _outputs(self, result: Tensor, is_definite: bool) -> list[Tensor]:
+    def outputs(self, result: Tensor, is_definite: bool) -> list[Tensor]:
         leading = result.shape[:-2]
         flags = result.new_full(leading, is_definite, dtype=torch.int32)
         return [result, flags, result.new_zeros(*leading, 2, result.shape[-1])]
@@ -134,10 +135,10 @@ def by_factors(task: Task, route: Transport, a: Tensor, b: Tensor) -> Tensors:
         x, y = Factored(*sides[:4]), Factored(*sides[4:])
         if not route.is_map:
             half = product(backend, x.r.mT, _aligned(backend, x, y)).mul_(x.size[..., None, None])
-            return route._outputs((half + half.mT).to(a.dtype), is_definite=False)
-        t, is_definite, ridges = route._outputs(_map(backend, x, y), is_definite=False)
+            return route.outputs((half + half.mT).to(a.dtype), is_definite=False)
+        t, is_definite, ridges = route.outputs(_map(backend, x, y), is_definite=False)
         least, largest = (
-            torch.where(x.r.any(-2), diagonal(x.values), torch.nan).mul(LIKE_UNITS),
+            torch.where(x.r.any(-2), diagonal(x.values), torch.nan).mul(tolerances.LIKE_UNITS),
             diagonal(x.values),
         )
         is_mixed = (x.pivots[..., -1] < 0) & (least < largest.amax(-1, keepdim=True)).any(-1)
@@ -184,16 +185,18 @@ def _checked(backend: Backend, t: Tensor, ridges: Tensor, a: Tensor, b: Tensor) 
 
     def dependent(a: Tensor) -> Tensor:
         correlations = symmetric_part(a.double()).mul_(outer(reciprocal_or_zero(deviations(a))))
-        return ~backend.cholesky(correlations, Cutoff(noise_level(a.dtype, a.shape[-1]), FAINTEST)).is_pivot
+        return ~backend.cholesky(
+            correlations, Cutoff(tolerances.noise_level(a.dtype, a.shape[-1]), FAINTEST)
+        ).is_pivot
 
     def again(t: Tensor, a: Tensor, b: Tensor, missed: Tensor) -> Tensors:
-        ridges = torch.stack([dependent(a), dependent(b)], -2).to(a.dtype) * MAP_RIDGE[a.dtype]
+        ridges = torch.stack([dependent(a), dependent(b)], -2).to(a.dtype) * tolerances.MAP_RIDGE[a.dtype]
         other = _map(backend, *(factored(backend, side) for side in raised(ridges, a, b))).to(a.dtype)
-        is_better = (misfit(other, a, b) < missed.clamp_max(1e-2))[..., None, None]
+        is_better = (misfit(other, a, b) < missed.clamp_max(tolerances.MAP_BOUND))[..., None, None]
         return torch.where(is_better, other, t), ridges * is_better
 
     missed = misfit(t, a, b)
-    return backend.amend(missed > MAP_MISFIT[a.dtype], (t, ridges), again, t, a, b, missed)
+    return backend.amend(missed > tolerances.MAP_MISFIT[a.dtype], (t, ridges), again, t, a, b, missed)
 
 
 def raised(ridges: Tensor, a: Tensor, b: Tensor) -> list[Tensor]:

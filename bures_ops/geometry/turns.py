@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .. import tolerances
 from ..backends.formulas import inner, reciprocal_or_zero
 from ..backends.operands import Factor
 from ..backends.reference import Backend
@@ -19,17 +20,7 @@ from ..linalg.factor import span
 from ..linalg.roots import root_of
 from ..linalg.route import Tensors
 from ..linalg.symmetric import among_last, eigenpairs, product, symmetric_part
-from ..tolerances import (
-    F64,
-    FAINT_SINGULAR_VALUE,
-    FAINTEST,
-    PERPENDICULAR,
-    RANGE_NOISE,
-    WIDE_SPAN,
-    Cutoff,
-    measuring,
-    noise_level,
-)
+from ..tolerances import F64, FAINTEST, Cutoff, measuring
 
 
 class Slope(NamedTuple):
@@ -42,7 +33,7 @@ class Slope(NamedTuple):
     @classmethod
     def of(cls, backend: Backend, m: Tensor, p: Tensor) -> "Slope":
         def by_root(h: Tensor, m: Tensor, p: Tensor) -> Tensors:
-            factor = backend.cholesky(h, Cutoff(noise_level(F64, h.shape[-1]), FAINTEST))
+            factor = backend.cholesky(h, Cutoff(tolerances.noise_level(F64, h.shape[-1]), FAINTEST))
             roots, right = eigenpairs(root_of(backend, factor.r, factor.rank)[0])
             values = roots.square() * among_last(factor.rank, roots)
             # The entry of a large singular value's vector in a small row has more digits as M v / s.
@@ -55,7 +46,7 @@ class Slope(NamedTuple):
         h = symmetric_part(product(backend, p.mT, m))
         values, right = eigenpairs(h)
         kept = among_last(inner(p, p).round(), values)
-        is_faint = (kept & (values < FAINT_SINGULAR_VALUE * values[..., -1:])).any(-1)
+        is_faint = (kept & (values < tolerances.FAINT_SINGULAR_VALUE * values[..., -1:])).any(-1)
         found = cls(
             *backend.amend(is_faint, [product(backend, right, p.mT), right, values], by_root, h, m, p)
         )
@@ -87,7 +78,7 @@ def linearised(backend: Backend, x: Tensor, y: Tensor, rank: Tensor) -> tuple[Te
     m = product(backend, x, y.mT)
     p, _, is_iterated = backend.turn(m, rank, measuring(F64), True)
     if not is_iterated:
-        (p,) = backend.amend(span(x) * span(y) < WIDE_SPAN, [p], iterated, m, rank)
+        (p,) = backend.amend(span(x) * span(y) < tolerances.WIDE_SPAN, [p], iterated, m, rank)
     return p, Slope.of(backend, m, p)
 
 
@@ -127,6 +118,6 @@ def _noise(backend: Backend, x: Factor, y: Factor, slope: Slope, dtype: torch.dt
         tilts.append(reach * torch.linalg.vector_norm(across, dim=-1))
         terms.append(product(backend, u.square(), own.r.square()))
     whole = (terms[0] * terms[1]).sum(-1).sqrt()
-    return (RANGE_NOISE[dtype] * (tilts[0] + tilts[1])).minimum(PERPENDICULAR * whole) + RANGE_NOISE[
-        F64
-    ] * whole
+    return (tolerances.RANGE_NOISE[dtype] * (tilts[0] + tilts[1])).minimum(
+        tolerances.PERPENDICULAR * whole
+    ) + tolerances.RANGE_NOISE[F64] * whole

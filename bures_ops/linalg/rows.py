@@ -19,26 +19,14 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
+from .. import tolerances
 from ..backends.formulas import mean_less
 from ..backends.interruptible import qr
 from ..backends.operands import Batch, Factor, Polar, Preparation
 from ..backends.plans import Problem, RowTerms
 from ..backends.reference import Backend
 from ..backends.schedule import polar_schedule
-from ..tolerances import (
-    F32,
-    F64,
-    FAINTEST,
-    KERNEL_FLOOR,
-    LANE_MARGIN,
-    LEAST_PIVOT,
-    LOSS,
-    QR_NOISE,
-    Aim,
-    measuring,
-    rank_rule,
-    rows_cutoff,
-)
+from ..tolerances import F32, F64, FAINTEST, Aim, measuring
 from . import alignment
 from .pairs import PairRoute, are_matched
 from .route import Spec, Task, Tensors
@@ -101,7 +89,9 @@ def _batches(x: Any, y: Any, options: Options) -> tuple[Batch, Batch]:
 
 def _aim(dtype: torch.dtype, options: Options) -> Aim:
     return (
-        measuring(dtype, FAINTEST if options.features else KERNEL_FLOOR) if options.measures else LOSS[dtype]
+        measuring(dtype, FAINTEST if options.features else tolerances.KERNEL_FLOOR)
+        if options.measures
+        else tolerances.LOSS[dtype]
     )
 
 
@@ -164,9 +154,12 @@ class RowsRoute(PairRoute):
 
     def problem(self, inputs: Sequence[Spec], options: Options) -> Problem:
         (x, dtype), (y, _) = inputs
-        how, cutoff = preparations(x[-2], y[-2], options), rows_cutoff(dtype, x[-1], options.measures)
-        rule = rank_rule(F64, x[-1])._replace(margin=LANE_MARGIN[dtype])
-        terms = RowTerms(options.features, how, options.means, cutoff, LEAST_PIVOT[dtype])
+        how, cutoff = (
+            preparations(x[-2], y[-2], options),
+            tolerances.rows_cutoff(dtype, x[-1], options.measures),
+        )
+        rule = tolerances.rank_rule(F64, x[-1])._replace(margin=tolerances.LANE_MARGIN[dtype])
+        terms = RowTerms(options.features, how, options.means, cutoff, tolerances.LEAST_PIVOT[dtype])
         return Problem("rows", (x, y), dtype, rule, _aim(dtype, options), rows=terms)
 
     def fitting(self, inputs: Sequence[Spec]) -> list[Spec]:
@@ -241,7 +234,7 @@ class Cholesky(RowsRoute):
         return [*super().side_layout(values), values.wide(d, d), values.each(d, dtype=torch.int32)]
 
     def sides(self, task: Task, x: Batch, y: Batch) -> tuple[CholeskySide, CholeskySide]:
-        cutoff = rows_cutoff(x.values.dtype, x.values.shape[-1], task.options.measures)
+        cutoff = tolerances.rows_cutoff(x.values.dtype, x.values.shape[-1], task.options.measures)
         factor_x, factor_y = task.backend.factor(x, y, cutoff)
         return CholeskySide(*x[:4], *factor_x), CholeskySide(*y[:4], *factor_y)
 
@@ -297,7 +290,7 @@ def _by_qr(backend: Backend, x: Batch) -> QrSide:
     lengths = torch.linalg.vector_norm(rows, dim=-2, keepdim=True)
     lengths, order = lengths.sort(dim=-1, descending=True, stable=True)
     q, r = qr(rows.gather(-1, order.expand_as(rows)))
-    rank = (r.abs() > QR_NOISE * lengths).any(-1).sum(-1)
+    rank = (r.abs() > tolerances.QR_NOISE * lengths).any(-1).sum(-1)
     return QrSide(*x[:4], r.new_empty(r.shape).scatter_(-1, order.expand_as(r), r), q.contiguous(), rank)
 
 

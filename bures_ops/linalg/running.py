@@ -10,18 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import tolerances
 from ..backends.formulas import reciprocal_or_zero
 from ..backends.operands import Factor
-from ..tolerances import (
-    F64,
-    FAINTEST,
-    RUNNING_LEAST,
-    RUNNING_LIFT,
-    RUNNING_MISFIT,
-    Cutoff,
-    cuts,
-    measuring,
-)
+from ..tolerances import F64, FAINTEST, Cutoff, measuring
 from .route import Task
 from .symmetric import diagonal, product
 
@@ -42,9 +34,13 @@ def root_trace(task: Task, rows: Tensor, past: Tensor, r: Tensor, dtype: torch.d
 def by_inverse_root(task: Task, g: Tensor, w: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor] | None:
     """From one inverse root of G with its diagonal raised, unless a few probes find fault with that."""
     backend: Any = task.backend
-    variances, lift, (along, anywhere) = diagonal(g).clone(), RUNNING_LIFT[dtype], RUNNING_MISFIT[dtype]
+    variances, lift, (along, anywhere) = (
+        diagonal(g).clone(),
+        tolerances.RUNNING_LIFT[dtype],
+        tolerances.RUNNING_MISFIT[dtype],
+    )
     diagonal(g).mul_(1 + lift)
-    f = backend.inverse_root(g, RUNNING_LEAST)
+    f = backend.inverse_root(g, tolerances.RUNNING_LEAST)
     diagonal(g).copy_(variances)
     turned = product(backend, w, f)
     used = product(backend, _noise(len(w)), turned)
@@ -65,7 +61,7 @@ def _noise(size: int) -> Tensor:
 def by_polar_factor(task: Task, g: Tensor, w: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """With G = L^T L, W = Q L and P the polar factor of L, they are <P, L> and Q P."""
     backend, size = task.backend, diagonal(g).sum(-1).sqrt()
-    factor = backend.cholesky(g, Cutoff(cuts(F64, g.shape[-1], None)[1], FAINTEST**2))
+    factor = backend.cholesky(g, Cutoff(tolerances.cuts(F64, g.shape[-1], None)[1], FAINTEST**2))
     unit = factor.r * reciprocal_or_zero(size)[..., None, None]
     polar = backend.turn(unit, factor.rank, measuring(dtype), True)
     return size * polar.overlap, product(backend, _coordinates(w, factor), polar.p)

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from ..backends.formulas import frobenius
 from ..backends.interruptible import interruptible
-from ..backends.operands import wide_dtype
 from ..linalg.symmetric import diagonal, symmetric_part
 from ..ops import checks
 from ..tolerances import NEGATIVE, SKEW
+from .stored import float64_home
 
 Array = Tensor | np.ndarray
 Numbers = Tensor | ArrayLike
@@ -25,7 +25,7 @@ def as_tensor(name: str, values: Any) -> Tensor:
         return _from_array(name, values)
     if values.is_floating_point() or values.is_complex():
         return checks.computable(name, values)
-    return checks.computable(name, values.to(wide_dtype(values.device)))
+    return checks.computable(name, on_float64_device(values).double())
 
 
 def as_rows(name: str, values: Any, width: int | None = None) -> Array:
@@ -66,7 +66,7 @@ def _from_array(name: str, values: Any) -> Tensor:
 
 
 def on_float64_device(t: Tensor) -> Tensor:
-    return t if wide_dtype(t.device) == torch.float64 else t.cpu()
+    return t.to(float64_home(t.device))
 
 
 def mean_and_covariance(names: tuple[str, str], mean: Numbers, covariance: Numbers) -> tuple[Tensor, Tensor]:

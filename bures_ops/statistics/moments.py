@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..backends.cpp import CPU, CppBackend
-from ..backends.operands import Factor, wide_dtype
+from ..backends.operands import Factor
 from ..distributed import has_ranks
 from ..linalg.symmetric import symmetric_part
 from ..ops import checks, compat
@@ -155,18 +155,14 @@ class Moments(Stored):
         """Write an .npz that pytorch-fid reads too. The file is replaced whole or not at all."""
         files.write(path, self.mean, self.covariance, self.count, self._held.source)
 
-    def factored(
-        self, dtype: torch.dtype, device: torch.device, backend: str = "auto"
-    ) -> tuple[Tensor, Factor]:
-        """The mean and a `dtype` R with R^T R = covariance, on `device`. Kept until the statistics change."""
+    def factored(self, device: torch.device, backend: str = "auto") -> Factor:
+        """The R with R^T R = covariance, on `device`. It is kept until the statistics change."""
 
         def factor() -> Sequence[Tensor]:
-            wide = wide_dtype(device)
-            r, pivots = torch.ops.bures._factor.default(self.covariance.to(wide).to(device), backend)
-            return self.mean.to(wide).to(device), r.to(dtype), pivots
+            found: Sequence[Tensor] = torch.ops.bures._factor.default(self.covariance.to(device), backend)
+            return found
 
-        mean, r, pivots = self.derived(("factor", dtype, device), factor)
-        return mean, Factor(r, pivots)
+        return Factor(*self.derived(("factor", device), factor))
 
     def derived(self, key: Hashable, make: Callable[[], Sequence[Tensor]]) -> Sequence[Tensor]:
         """For this package's own use: what `make` gives, kept until the statistics change."""

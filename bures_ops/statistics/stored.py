@@ -9,8 +9,6 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from ..backends.operands import wide_dtype
-
 Conversion = Callable[[Tensor], Tensor]
 
 
@@ -20,7 +18,8 @@ def destination(convert: Conversion, device: torch.device) -> torch.device:
 
 
 def float64_home(device: torch.device) -> torch.device:
-    return device if wide_dtype(device) == torch.float64 else torch.device("cpu")
+    """Apple's GPUs have no float64."""
+    return torch.device("cpu") if device.type == "mps" else device
 
 
 class Stored(nn.Module):

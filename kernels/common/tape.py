@@ -146,6 +146,8 @@ def record(
             result = function(*arguments)
     except _NeedsTorchError:
         return None
+    if any(made.owner(t) is None for t in tensors_of(result)):  # torch's work went unseen
+        return None
     returned = _new_in(result, given)
     owners = {id(made.owner(t)): t for t in returned}
     are_new = len(owners) == len(returned) and not owners.keys() & set(map(id, given))

@@ -6,6 +6,7 @@ share 2 of 8. TRITON_INTERPRET must not be set.
 
 import contextlib
 import functools
+import inspect
 import itertools
 import json
 import re
@@ -149,18 +150,22 @@ def wide_work_per_element(code):
 
 
 def wanted(card):
-    """sm_86 gets the choices and limits of sm_89, so it repeats only the main kernels.
+    """sm_90 builds everything. The other cards build the kernels that multiply on tensor cores.
 
-    The plans use no tensor cores and are alike on every card, so only sm_90 builds more than their largest.
+    Only those differ between cards, or come near a limit. sm_86 is compiled like sm_89, so it repeats only
+    the main kernels.
     """
     asked = variants(card, run_the_papers_shapes if card.architecture == 86 else run_everything)
-    return {
-        variant: arguments
-        for variant, arguments in asked.items()
-        if card.architecture == 90
-        or variant.config is not tuning.THREAD_EACH
-        or (variant.dtypes[0], dict(variant.constants)["D"]) == (torch.float32, 3)
-    }
+    return {v: arguments for v, arguments in asked.items() if card.architecture == 90 or multiplies(v.kernel)}
+
+
+@functools.cache
+def multiplies(kernel):
+    """Whether its source, or that of a function which it calls, has a `tl.dot`."""
+    called = (kernel.fn.__globals__.get(name) for name in kernel.fn.__code__.co_names)
+    return "tl.dot(" in inspect.getsource(kernel.fn) or any(
+        multiplies(f) for f in called if hasattr(f, "fn") and f is not kernel
+    )
 
 
 def main(architecture, share=0, shares=1):

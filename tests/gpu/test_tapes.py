@@ -176,3 +176,9 @@ def test_a_call_that_needs_torch_gets_no_tape(work):
 
     assert record(work) is None
     assert record(lambda t: t.new_empty(3)) is not None
+
+
+def test_work_that_the_recording_cannot_see_is_not_taped(taping):
+    _, backend, device = taping
+    with torch._C.DisableTorchFunction():
+        assert backend.taped(lambda t: [t + 1], [torch.ones(3, device=device)], device) is None

@@ -495,3 +495,11 @@ ONE, THREE = torch.eye(2), torch.eye(2).expand(3, 2, 2)
 def test_errors_name_the_cause(name, arguments, error, message):
     with pytest.raises(error, match=message):
         getattr(bures_ops, name)(*arguments)
+
+
+def test_no_eigensolver_gets_more_matrices_than_a_card_takes(monkeypatch):
+    eigh, counts, a = torch.linalg.eigh, [], covariances(2, 20_000, 10)
+    monkeypatch.setattr(torch.linalg, "eigh", lambda a: counts.append(len(a)) or eigh(a))
+    found = gradients(bures_ops.transport_map, a, a.flip(0), backend="torch")
+    assert counts == [16384, 20_000 - 16384]
+    close(found, gradients(bures_ops.transport_map, a, a.flip(0)))

@@ -144,7 +144,7 @@ def test_an_update_changes_nothing_that_was_handed_out_or_handed_in(each_update)
     rows, cpu = gaussian(0, 30, 4), torch.device("cpu")
     first, part = Moments().update(rows[:10]), Moments().update(rows[10:15])
     mean, covariance, state = first.mean, first.covariance, first.state_dict()
-    tensors = [mean, covariance, state, first.factored(F64, cpu), part.state_dict()]
+    tensors = [mean, covariance, state, first.factored(cpu), part.state_dict()]
     before = copy.deepcopy(tensors)
     for moments in (first, restored(state), Moments.from_statistics(mean, covariance, 10)):
         assert_describes(moments.merge(part).update(rows[15:]), rows)
