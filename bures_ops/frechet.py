@@ -93,7 +93,9 @@ def _between_moments(x: Moments, y: Moments, backend: BackendName) -> Tensor:
     device = x.tally.origin.device
     rx, ry = (side.factored(device, backend) for side in (x, y))
     spread: Tensor = torch.ops.bures._between_factors.default(*rx, *ry, backend)
-    return spread + (_mean_of(x, device) - _mean_of(y, device)).sum(0).square().sum()
+    first, second = _mean_of(x, device), _mean_of(y, device)
+    # Saving rounds a mean to one number, which must not set statistics apart from their own file.
+    return spread + (first - second).sum(0).square().sum() * (first.sum(0) != second.sum(0)).any()
 
 
 def _against_moments(name: str, features: Array, target: Moments, backend: BackendName) -> Tensor:

@@ -156,8 +156,7 @@ def barycenter(
         backend: "auto" takes the fastest that works on the device.
 
     Returns:
-        Shape (..., d, d); NaN where a matrix is not near such a one, or, with a warning, where the
-        iteration does not converge.
+        Shape (..., d, d); NaN where a matrix is not near such a one.
     """
     return _of_matrices(geometry.barycenter, ("covariances",), (covariances,), weights, backend=backend)
 
@@ -230,6 +229,7 @@ def _from_array(name: str, array: Any) -> Tensor:
 def _numbers(name: str, given: Any, beside: Tensor) -> Tensor | float | None:
     if given is None or isinstance(given, Tensor) or (type(given) is float and name == "t"):
         return given
+    given = given.copy() if isinstance(given, np.ndarray) else given  # torch takes no negative stride
     is_elsewhere = isinstance(beside, Tensor) and not beside.is_mps
     try:
         return torch.tensor(given, dtype=torch.float64, device=beside.device if is_elsewhere else "cpu")

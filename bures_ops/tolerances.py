@@ -168,6 +168,8 @@ TRUSTED = 1e-11
 SMALLEST_RTOL, CUT_FLOOR = 1e-18, 1e-20
 # Nearer to float64's rounding, an eigenvalue of a singular matrix has under three digits.
 SMALLEST_DEFAULT_RTOL = 1e-13
+# So many eigenvalues at the rounding level may all be positive by chance. More are a ridge.
+FEW = 2
 # Variances within this ratio are cut as they are, and not at unit diagonal.
 LIKE_UNITS = 4
 # An estimate of a root's least eigenvalue may be this many times too large.
@@ -227,6 +229,8 @@ MAP_GRADIENT_SPAN = 1e-10
 RANGE_NOISE = {F32: 1e-6, F64: 1e-14}
 # A singular value above this share of its terms is real, however uncertain the ranges are.
 PERPENDICULAR = 1e-3
+# What P leaves over is well scaled, so its polar factor stops far above the rounding.
+LEFTOVER_FLOOR = 1e-5
 # How far an entry of T A T may be from B's, on its own scale, before a map from a singular A is tried again
 # with the variances of dependent variables raised by a share well above their rounding.
 MAP_MISFIT = {F32: 1e-3, F64: 1e-6}

@@ -117,7 +117,7 @@ def _report(sides: list[Side], label: str | None, size: int | None, as_json: boo
         result = {"frechet_distance": distance} | ({"fid": distance} if is_fid else {}) | result
         title, form = ("FID", ".2f") if is_fid else ("Frechet distance", ".5g")
         lines = [f"{title} {distance:{form}} ({'; '.join(basis)})"]
-        if found := comparison.estimate(sides):
+        if distance > 0 and (found := comparison.estimate(sides)):  # it needs two samples, not one twice
             result["estimate"] = found._asdict()
             lines += [f"Without the sample size's bias: {found.value:{form}} +- {found.standard_error:.3g}"]
     for line in [json.dumps(result)] if as_json else lines:

@@ -143,7 +143,8 @@ def _resumed(saved: Saved, choices: dict[str, Any]) -> Config:
             raise UserError(f"{flag(name)} does not apply to {run}, {config.method} on {config.network}.")
         if choices[name] != settings[name]:
             held = f"no {flag(name)}" if settings[name] is None else f"{flag(name)} {settings[name]}"
-            raise UserError(f"{run} has {held}, which --resume cannot change to {choices[name]}.")
+            cure = " Its own data is still there, so leave --data out." * (name == "data")
+            raise UserError(f"{run} has {held}, which --resume cannot change to {choices[name]}.{cure}")
     config = config.changed(**choices)
     if config.steps < saved.state["step"]:
         raise UserError(f"{run} is at step {saved.state['step']:,}, past --steps {config.steps}.")

@@ -25,7 +25,7 @@ from ..linalg.factor import inverse_of
 from ..linalg.route import Route, Spec, Task, Tensors
 from ..linalg.symmetric import deviations, diagonal, identity, outer, product, symmetric_part
 from ..tolerances import FAINTEST, Cutoff, measuring
-from . import definite
+from . import definite, leftover
 from .turns import are_singular, measured
 
 
@@ -99,7 +99,10 @@ class Transport(Route):
         def slopes(upstream: Tensor, *sides: Tensor) -> list[Tensor]:
             x, y, g = Factored(*sides[:4]), Factored(*sides[4:]), symmetric_part(upstream.double())
             p, slope = measured(backend, x.factor, y.factor, a.dtype)
-            aligned = product(backend, p, y.r)
+            left_over = leftover.count(x.factor, y.factor, p) * self.is_map
+            pairing = _pairing(x, y, p, left_over) if (left_over > 0).any() else None
+            whole = p if pairing is None else p + pairing.q
+            aligned = product(backend, whole, y.r)
             # The result is gain times that of the unit factors.
             if self.is_map:
                 gain = y.size * reciprocal_or_zero(x.size)
@@ -107,13 +110,15 @@ class Transport(Route):
             else:
                 gain = 2 * x.size * y.size
                 for_x, for_aligned = product(backend, aligned, g), product(backend, x.r, g)
-            for_m = slope.at(backend, product(backend, for_aligned, y.r.mT))
-            found = []
+            for_p, for_y = product(backend, for_aligned, y.r.mT), product(backend, whole.mT, for_aligned)
+            if pairing is not None:
+                through_q = pairing.pull_back(backend, x.r, y.r, p, for_p)
+                for_x, for_y, for_p = map(torch.add, (for_x, for_y, for_p), through_q)
+            for_m, found = slope.at(backend, for_p), []
             if needs[0]:
                 found += [for_x + product(backend, for_m, y.r), deviations(y.values)]
             if needs[1]:
-                for_y = product(backend, p.mT, for_aligned) + product(backend, for_m.mT, x.r)
-                found += [for_y, deviations(x.values)]
+                found += [for_y + product(backend, for_m.mT, x.r), deviations(x.values)]
             for rows, own in zip(found[::2], compress((x, y), needs), strict=True):
                 rows.mul_((gain * reciprocal_or_zero(2 * own.size))[..., None, None])
             return found
@@ -134,7 +139,7 @@ def by_factors(task: Task, route: Transport, a: Tensor, b: Tensor) -> Tensors:
     def meet(*sides: Tensor) -> Tensors:
         x, y = Factored(*sides[:4]), Factored(*sides[4:])
         if not route.is_map:
-            half = product(backend, x.r.mT, _aligned(backend, x, y)).mul_(x.size[..., None, None])
+            half = product(backend, x.r.mT, _aligned(backend, x, y, False)).mul_(x.size[..., None, None])
             return route.outputs((half + half.mT).to(a.dtype), is_definite=False)
         t, is_definite, ridges = route.outputs(_map(backend, x, y), is_definite=False)
         least, largest = (
@@ -152,26 +157,32 @@ def by_factors(task: Task, route: Transport, a: Tensor, b: Tensor) -> Tensors:
     return blockwise(meet, joint(a.shape[:-2], b.shape[:-2]), _elements(a), sides)
 
 
-def _aligned(backend: Backend, x: Factored, y: Factored) -> Tensor:
+def _pairing(x: Factored, y: Factored, p: Tensor, count: Tensor) -> leftover.Pairing:
+    return leftover.Pairing.of(x.r, y.r, leftover.mixing(x.values, y.values), p, count)
+
+
+def _aligned(backend: Backend, x: Factored, y: Factored, is_map: bool) -> Tensor:
     """X at its true size. Measuring M's rank waits, so a captured graph takes what rounding makes of it."""
 
-    def by_measuring(*fields: Tensor) -> Tensors:
-        return measured(backend, Factor(*fields[:2]), Factor(*fields[2:]), dtype)[:1]
+    def by_measuring(*sides: Tensor) -> Tensors:
+        x, y = Factored(*sides[:4]), Factored(*sides[4:])
+        p = measured(backend, x.factor, y.factor, dtype)[0]
+        left_over = leftover.count(x.factor, y.factor, p) * is_map
+        return [p + _pairing(x, y, p, left_over).q if (left_over > 0).any() else p]
 
-    def at_once(*fields: Tensor) -> Tensors:
-        return backend.meet(Factor(*fields[:2]), Factor(*fields[2:]), measuring(dtype), True)[:1]
+    def at_once(*sides: Tensor) -> Tensors:
+        return backend.meet(Factor(*sides[1:3]), Factor(*sides[5:7]), measuring(dtype), True)[:1]
 
-    dtype, fields = x.values.dtype, (*x.factor, *y.factor)
-    if backend.can_look(x.r):
-        both = are_singular(x.factor, y.factor)
-        (p,) = backend.amend(~both, backend.amend(both, [x.r], by_measuring, *fields), at_once, *fields)
+    dtype, both = x.values.dtype, are_singular(x.factor, y.factor)
+    if backend.can_look(both):
+        (p,) = backend.amend(~both, backend.amend(both, [x.r], by_measuring, *x, *y), at_once, *x, *y)
     else:
-        (p,) = at_once(*fields)
+        (p,) = at_once(*x, *y)
     return product(backend, p, y.r).mul_(y.size[..., None, None])
 
 
 def _map(backend: Backend, x: Factored, y: Factored) -> Tensor:
-    return lifted(backend, x, _aligned(backend, x, y), deviations(y.values))
+    return lifted(backend, x, _aligned(backend, x, y, True), deviations(y.values))
 
 
 def _checked(backend: Backend, t: Tensor, ridges: Tensor, a: Tensor, b: Tensor) -> Tensors:

@@ -31,10 +31,13 @@ def span(r: Tensor) -> Tensor:
     return shortest_row(r) * reciprocal_or_zero(torch.linalg.vector_norm(r[..., 0, :], dim=-1))
 
 
-def factor_matrix(backend: Backend, a: Tensor, rule: RankRule | None = None) -> tuple[Factor, Tensor]:
+def factor_matrix(
+    backend: Backend, a: Tensor, rule: RankRule | None = None, few: int = 0
+) -> tuple[Factor, Tensor]:
     """A graded R with R^T R = A up to the detected rank, and whether A is definite but for zero rows.
 
-    R is NaN where A is not near a symmetric positive semi-definite matrix.
+    R is NaN where A is not near a symmetric positive semi-definite matrix. Up to `few` eigenvalues
+    below the rule's `sure` level are noise.
     """
     rule, variances = rule or rank_rule(a.dtype, a.shape[-1]), diagonal(a)
     r, pivots = backend.checked_cholesky(
@@ -43,7 +46,7 @@ def factor_matrix(backend: Backend, a: Tensor, rule: RankRule | None = None) -> 
     definite = (r[..., -1, :].square() / rule.plain_pivot > variances.abs()).any(-1)
     least, largest = variances.aminmax(dim=-1)
     doubtful = (least < largest / rule.even) | ~definite
-    look_again = functools.partial(_look_again, backend, rule)
+    look_again = functools.partial(_look_again, backend, rule, few)
     r, pivots, definite = backend.amend(doubtful, (r, pivots, definite), look_again, a, r, pivots, definite)
     return Factor(r, pivots), definite
 
@@ -61,7 +64,7 @@ def stays_definite(a: Tensor, among: Tensor, margin: float) -> Tensor:
 
 
 def _look_again(
-    backend: Backend, rule: RankRule, a: Tensor, r: Tensor, pivots: Tensor, definite: Tensor
+    backend: Backend, rule: RankRule, few: int, a: Tensor, r: Tensor, pivots: Tensor, definite: Tensor
 ) -> Sequence[Tensor]:
     refused, variances = r[..., 0, 0].isnan(), diagonal(a).double()
     largest = variances.amax(-1, keepdim=True)
@@ -77,8 +80,8 @@ def _look_again(
         )
 
     def is_ridge(a: Tensor, is_live: Tensor, pivots: Tensor) -> list[Tensor]:
-        """One or two faint eigenvalues may all be positive by chance. Two variables fewer would lose them."""
-        is_early = torch.arange(a.shape[-1], device=a.device) < is_live.sum(-1, keepdim=True) - 2
+        """A few faint eigenvalues may all be positive by chance. As many variables fewer would lose them."""
+        is_early = torch.arange(a.shape[-1], device=a.device) < is_live.sum(-1, keepdim=True) - few
         others = Factor(a, pivots.masked_fill(~is_early, -1)).is_pivot
         has_few = (others.sum(-1) == is_early.sum(-1)) & stays_definite(a, others, rule.sure)
         return [~has_few & stays_definite(a, is_live, rule.margin)]

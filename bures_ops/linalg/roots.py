@@ -26,7 +26,18 @@ from ..backends.operands import Factor
 from ..backends.plans import Problem
 from ..backends.reference import Backend
 from ..backends.schedule import USUAL_FLOOR, deepest_sylvester_schedule, sylvester_schedule
-from ..tolerances import CUT_FLOOR, F64, FAINTEST, LEAST_SLACK, LIKE_UNITS, Cutoff, cuts, rank_rule, reach
+from ..tolerances import (
+    CUT_FLOOR,
+    F64,
+    FAINTEST,
+    FEW,
+    LEAST_SLACK,
+    LIKE_UNITS,
+    Cutoff,
+    cuts,
+    rank_rule,
+    reach,
+)
 from .factor import factor_matrix, shortest_row, stays_definite
 from .route import Route, Spec, Task, Tensors
 from .symmetric import (
@@ -45,6 +56,7 @@ class Options(NamedTuple):
     backend: str
     rtol: float | None
     keeps: bool = True
+    is_doubled: bool = False  # whether it stands for a complex matrix, and so has each eigenvalue twice
 
 
 class RootRoute(Route):
@@ -138,7 +150,8 @@ class InverseRoute(RootRoute):
             return [root_of(backend, inverse / units[..., None, :], rank)[0]]
 
         backend, (a,), rtol = task.backend, inputs, task.options.rtol
-        factor, definite = factor_matrix(backend, a, rank_rule(a.dtype, a.shape[-1], True, rtol))
+        rule = rank_rule(a.dtype, a.shape[-1], True, rtol)
+        factor, definite = factor_matrix(backend, a, rule, FEW * (1 + task.options.is_doubled))
         if_definite, if_singular = cuts(a.dtype, a.shape[-1], rtol)
         share = torch.full_like(definite, if_singular, dtype=F64).masked_fill_(definite, if_definite)
         units = _units(backend, a, factor, ~definite & (rtol is None), if_singular)

@@ -9,8 +9,7 @@ from ..linalg.route import Route
 from ..selection.solvers import Call
 from . import checks, hermitian
 from .choice import compute, register
-from .distance import between_factors, finished
-from .primitives import factor
+from .distance import between_matrices, finished
 from .registration import publish
 
 
@@ -34,7 +33,7 @@ def _choose(call: Call) -> tuple[Route, Any]:
 
 
 def definition(_: Any, options: covariance.Options, a: Tensor, b: Tensor) -> Tensor:
-    return between_factors(factor(a, options.backend).r, factor(b, options.backend).r, options.backend)
+    return between_matrices(a, b, options.backend)
 
 
 register(covariance.COVARIANCES, covariance.Options, definition)

@@ -10,15 +10,15 @@ from torch import Tensor
 
 from ..backends.formulas import reciprocal_or_zero
 from ..backends.reference import Backend
-from ..geometry import mean, transport
+from ..geometry import leftover, mean, transport
 from ..linalg import covariance
 from ..linalg.route import Spec
 from ..linalg.symmetric import identity, symmetric_part
-from ..tolerances import F64
+from ..tolerances import F64, LEFTOVER_FLOOR
 from . import checks
 from .covariance import definition as distance
 from .fused import fresh, push_forward, vjp_for
-from .primitives import Options, facing, factor, polar, range_projector, solve
+from .primitives import Options, factor, measured_polar, polar, range_projector, solve
 from .registration import Derivatives, Operator, Saved, Signature, Tensors, or_zero
 
 State = Callable[[], dict[str, Tensor]]
@@ -30,7 +30,11 @@ def transport_map(state: State, options: covariance.Options, a: Tensor, b: Tenso
     def solved(a: Tensor, b: Tensor) -> Tensor:
         x, y = factor(a, options.backend), factor(b, options.backend)
         projector = range_projector(x, options.backend)
-        inside = projector @ solve(x, facing(x, y, a.dtype, options.backend), options.backend)
+        p = measured_polar(x, y, a.dtype, options.backend)[1]
+        (left, right), has_more = leftover.unpaired(p), leftover.count(x, y, p.detach()) > 0
+        rest = left @ x.r @ leftover.mixing(a, b) @ y.r.mT @ right * has_more[..., None, None]
+        whole = p + polar(rest, options.backend, LEFTOVER_FLOOR)
+        inside = projector @ solve(x, whole @ y.r, options.backend)
         return symmetric_part(2 * inside - inside @ projector)
 
     ridges = state()["ridges"]
@@ -41,7 +45,7 @@ def transport_map(state: State, options: covariance.Options, a: Tensor, b: Tenso
 
 def cross_term(_: Any, options: covariance.Options, a: Tensor, b: Tensor) -> Tensor:
     x, y = factor(a, options.backend), factor(b, options.backend)
-    return 2 * symmetric_part(x.r.mT @ facing(x, y, a.dtype, options.backend))
+    return 2 * symmetric_part(x.r.mT @ measured_polar(x, y, a.dtype, options.backend)[1] @ y.r)
 
 
 def table(_: Any, options: covariance.Options, a: Tensor) -> Tensor:

@@ -11,10 +11,10 @@ from ..backends.operands import Preparation
 from ..linalg import rows
 from ..linalg.route import Route
 from ..selection import solvers
-from ..tolerances import F64, FAINTEST, KERNEL_DERIVATIVE_FLOOR
+from ..tolerances import F64, KERNEL_DERIVATIVE_FLOOR
 from . import checks
 from .choice import compute, register
-from .primitives import factor, nuclear_norm
+from .primitives import factor, measured_polar, nuclear_norm, overlap
 from .registration import publish
 
 
@@ -77,9 +77,11 @@ def _choose(call: solvers.Call, expression: str) -> tuple[Route, rows.Options]:
     return rows.QR if call.inputs[0].dtype == F64 else rows.CHOLESKY, call.options._replace(features=True)
 
 
-def between_factors(x: Tensor, y: Tensor, backend: str, floor: float = FAINTEST) -> Tensor:
-    """The squared distance between X^T X and Y^T Y, in the primitives."""
-    return squared_distance(inner(x, x) + inner(y, y), nuclear_norm(x @ y.mT, backend, floor))
+def between_matrices(a: Tensor, b: Tensor, backend: str) -> Tensor:
+    """The squared distance in the primitives."""
+    x, y = factor(a, backend), factor(b, backend)
+    nuclear = overlap(*measured_polar(x, y, a.dtype, backend), backend)
+    return squared_distance(inner(x.r, x.r) + inner(y.r, y.r), nuclear)
 
 
 def _prepared(values: Tensor, how: Preparation) -> Tensor:
@@ -93,8 +95,10 @@ def _prepared(values: Tensor, how: Preparation) -> Tensor:
 def definition(_: Any, options: rows.Options, real: Tensor, fake: Tensor) -> Tensor:
     x, y = map(_prepared, (real, fake), rows.preparations(real.shape[-2], fake.shape[-2], options))
     if options.features:
-        x, y = (factor(z.mT @ z, options.backend).r for z in (x, y))
-    value = between_factors(x, y, options.backend, FAINTEST if options.features else KERNEL_DERIVATIVE_FLOOR)
+        value = between_matrices(x.mT @ x, y.mT @ y, options.backend)
+    else:
+        nuclear = nuclear_norm(x @ y.mT, options.backend, KERNEL_DERIVATIVE_FLOOR)
+        value = squared_distance(inner(x, x) + inner(y, y), nuclear)
     if options.means:
         value = value + (real.double().mean(-2) - fake.double().mean(-2)).square().sum(-1)
     return value

@@ -10,7 +10,7 @@ from ..backends.reference import Backend
 from ..geometry import mean, table, transport
 from ..linalg.covariance import Options
 from ..linalg.route import Spec
-from . import checks, definitions, hermitian
+from . import checks, compat, definitions, hermitian
 from .covariance import covariance_distance, real_pair
 from .distance import finished
 from .fused import Fused
@@ -55,19 +55,22 @@ def transport_map(a: Tensor, b: Tensor, *, backend: str = "auto") -> Tensor:
 def geodesic(a: Tensor, b: Tensor, t: Tensor | float, *, backend: str = "auto") -> Tensor:
     """A direct call may give `t` as a float, since weights as tensors take longer than a small problem."""
     a, b, is_complex = real_pair(a, b, backend)
-    share: Any = t
     if isinstance(t, Tensor):
         _check_broadcast("t and the matrices", t.shape, a.shape[:-2], b.shape[:-2])
-        share = _numbers("t", t, a)[..., None, None]
-    weights = (1 - share) * (1 - share) / 2, share * share / 2, share * (1 - share)
-    for_a, for_b, for_cross = (w.to(a.dtype) for w in weights) if isinstance(t, Tensor) else weights
-    (found,) = _CROSS_TERM((a, b), Options(backend, True))
-    # In place, so that nothing else is as large as the result.
-    if isinstance(t, Tensor):
-        found = (found * for_cross).addcmul_(a + a.mT, for_a).addcmul_(b + b.mT, for_b)
-    else:
-        found = found.mul_(for_cross).add_(a + a.mT, alpha=for_a).add_(b + b.mT, alpha=for_b)
+        t = _numbers("t", t, a)[..., None, None]
+    found = _between(a, b, 1 - t, t, backend)
     return hermitian.as_complex(found) if is_complex else found
+
+
+def _between(a: Tensor, b: Tensor, first: Any, second: Any, backend: str) -> Tensor:
+    """The point of the geodesic with these shares. It is made in place, so that nothing else is as large."""
+    weights = first * first / 2, second * second / 2, first * second
+    (found,) = _CROSS_TERM((a, b), Options(backend, True))
+    if not isinstance(first, Tensor):
+        return found.mul_(weights[2]).add_(a + a.mT, alpha=weights[0]).add_(b + b.mT, alpha=weights[1])
+    for_a, for_b, for_cross = (weight.to(a.dtype) for weight in weights)
+    add = Tensor.addcmul if compat.is_transformed() else Tensor.addcmul_  # vmap has no rule for the second
+    return add(add(found * for_cross, a + a.mT, for_a), b + b.mT, for_b)
 
 
 @publish('barycenter(Tensor covariances, Tensor? weights=None, *, str backend="auto") -> Tensor')
@@ -89,12 +92,11 @@ def barycenter(covariances: Tensor, weights: Tensor | None = None, *, backend: s
     total = weights.sum(-1, keepdim=True).abs().clamp_min(torch.finfo(weights.dtype).tiny)
     shares = (weights / total)[..., None, None]
     shares = _SHARES([shares], options)[0] if is_given else shares
-    if k == 2:  # no iteration is needed
-        return geodesic(
-            covariances[..., 0, :, :], covariances[..., 1, :, :], shares[..., 1, 0, 0], backend=backend
-        )
     dims = max(covariances.dim(), shares.dim())
     inputs = [t[(None,) * (dims - t.dim())] for t in (covariances, shares)]
+    if k == 2:  # no iteration is needed
+        (a, b), (first, second) = (t.unbind(-3) for t in inputs)
+        return _between(a, b, first, second, backend)
     return _BARYCENTER(inputs, options)[0]
 
 

@@ -69,14 +69,19 @@ def sylvester(s: Tensor, g: Tensor, backend: str = "auto") -> Tensor:
 
 def nuclear_norm(m: Tensor, backend: str = "auto", floor: float = FAINTEST) -> Tensor:
     """The sum of singular values. Its gradient is `polar(m)`, with no term from that one's own derivative."""
-    return _OVERLAP([*_stacked(m), polar(m, backend, floor)], Options(backend))[0]
+    return overlap(_stacked(m)[0], polar(m, backend, floor), backend)
 
 
-def facing(x: Factor, y: Factor, dtype: torch.dtype, backend: str) -> Tensor:
-    """P Y for the polar factor P of X Y^T, at the rank that this product has for input of `dtype`."""
+def measured_polar(x: Factor, y: Factor, dtype: torch.dtype, backend: str) -> tuple[Tensor, Tensor]:
+    """M = X Y^T, and its polar factor at the rank that it has for input of `dtype`."""
     m = x.r @ y.r.mT
     fields = [t.detach().expand(m.shape[: t.dim()]) for t in (*x, *y)]
-    return _MEASURED([m, *fields], Rounding(backend, dtype == F64))[0] @ y.r
+    return m, _MEASURED([m, *fields], Rounding(backend, dtype == F64))[0]
+
+
+def overlap(m: Tensor, p: Tensor, backend: str) -> Tensor:
+    """<P, M> for the polar factor P of M."""
+    return _OVERLAP([m, p], Options(backend))[0]
 
 
 def range_projector(of: Factor, backend: str = "auto") -> Tensor:

@@ -32,7 +32,7 @@ def _root(name: str, a: Tensor, options: roots.Options) -> Tensor:
     checks.one_of("backend", options.backend, checks.BACKENDS)
     a = checks.matrix("a", a)
     if a.is_complex():
-        return hermitian.as_complex(_root(name, hermitian.as_real(a), options))
+        return hermitian.as_complex(_root(name, hermitian.as_real(a), options._replace(is_doubled=True)))
     return compute(_choose, (a,), options, name)
 
 

@@ -1,4 +1,4 @@
-"""Which values mean black and white. They follow from the type of value, never from a set's extremes."""
+"""Which values mean black and white. They follow from the type of value, and any doubt is refused."""
 
 import math
 
@@ -26,7 +26,7 @@ class Levels:
     """A running count of how the values of one type use each range that it may have."""
 
     def __init__(self, kind: str) -> None:
-        self.low, self.high, self.non_zero = math.inf, -math.inf, 0
+        self.kind, self.low, self.high, self.non_zero = kind, math.inf, -math.inf, 0
         self.using = dict.fromkeys(RANGES[kind], 0)
 
     def add(self, values: NDArray) -> None:
@@ -44,7 +44,9 @@ class Levels:
         """The first range that holds every value to half a grey level, if the values use it."""
         for (black, white), using in self.using.items():
             if max(black - self.low, self.high - white) <= (white - black) / 510:
-                return (black, white) if using > LEAST_USE * self.non_zero else None
+                # 14 bits of 16, or percentages, fit a range and leave its upper half empty.
+                reaches = self.kind == "uint8" or self.high > (black + white) / 2
+                return (black, white) if reaches and using > LEAST_USE * self.non_zero else None
         return None
 
 

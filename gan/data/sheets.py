@@ -38,16 +38,27 @@ def read(path: Path, header: bool | None) -> Rows:
             values.extend(_numbers(line, cells, names if header or all(named) else None))
         if not values:
             raise ValueError("it has fewer than two rows")
-        # pandas calls the columns of a plain array 0, 1, 2 and so on.
-        counts_up = len(first) > 1 and first == [str(number) for number in range(len(first))]
-        if header is None and (counts_up or any(named) != all(named)):
+        rows = np.frombuffer(values).reshape(-1, len(first))
+        if header is None and not _is_plain(first, rows):
             raise ValueError(f"line {start} may be column names or a point. Give --header or --no-header")
         if names and "" in names:
             raise ValueError(
                 f"column {names.index('') + 1} has no name on line {start}. If it numbers the rows, delete it"
             )
-        rows = np.frombuffer(values).reshape(-1, len(first))
         return Rows(rows if names else np.vstack([_numbers(start, first, None), rows]), names)
+
+
+def _is_plain(first: list[str], rows: NDArray) -> bool:
+    """Whether the first row can only be names, or only be a point."""
+    if not any(map(_is_number, first)):
+        return len(set(first)) == len(first)  # NA,NA is a gap
+    if not all(map(_is_number, first)):
+        return False
+    point, low, high = np.array(first, dtype=float), rows.min(0), rows.max(0)
+    # Years and wavelengths lie far from the values below them, and pandas counts its columns from 0.
+    is_far = len(rows) >= 8 and bool((np.maximum(low - point, point - high) > high - low).any())
+    counts_up = bool((np.diff(point) == 1).all()) and len(first) > (1 if first[0] == "0" else 2)
+    return not (is_far or counts_up)
 
 
 def write(path: Path, columns: list[str] | None, batches: Iterable[NDArray]) -> None:
@@ -72,10 +83,10 @@ def _lines(path: Path) -> Iterator[tuple[int, list[str]]]:
     """The rows that are not blank, with their line numbers, and without empty cells at their ends."""
     try:
         with path.open(encoding="utf-8-sig", newline="") as text:
-            # The first row may be names, which can hold any sign. The second is numbers.
-            second = "".join(islice(filter(str.strip, text), 1, 2))
+            # Names can hold any sign, and line breaks. The last of the first lines is numbers.
+            numbers = "".join([*islice(filter(str.strip, text), 200)][-1:])
             text.seek(0)
-            reader = csv.reader(text, delimiter=next((sign for sign in "\t;" if sign in second), ","))
+            reader = csv.reader(text, delimiter=next((sign for sign in "\t;" if sign in numbers), ","))
             for row in reader:
                 cells = [cell.strip() for cell in row]
                 while cells and not cells[-1]:

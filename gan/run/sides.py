@@ -91,7 +91,10 @@ def _samples(name: str, run: Sampler, count: int | None) -> Rows | ImageSet:
 def _from_file(name: str, archive: Archive | None, reading: Reading) -> Side:
     keys = reading.array.split(",") if reading.array else None
     if archive is None or (len(keys) == 1 if keys else not files.pairs_in(archive.entries)):
-        return _side(name, own.open_data(Path(name), reading, archive))
+        side = _side(name, own.open_data(Path(name), reading, archive))
+        if reading.pixel_range and not side.images:
+            raise UserError(f"--pixel-range{reading.side} does not apply to {name}, which holds no images.")
+        return side
     try:
         return Side(name, "statistics", Moments.load(name, keys), *files.read(name, keys).source)
     except files.UnclearPair as error:

@@ -41,6 +41,8 @@ UNIT = np.random.default_rng(0).random((20, 8, 8), np.float32)
         pytest.param(5 * UNIT - 2.5, None, -2.5, 2.5, id="standardised"),
         *(pytest.param(UNIT, v, 0, 1, id=f"one pixel at {v}") for v in (-0.45, -1, -0.07, 1.1, 200)),
         *(((4095 * UNIT).astype(np.int16), v, 0, 4095) for v in (None, 32_767, -32_768)),
+        pytest.param((16_383 * UNIT).astype(np.uint16), None, 0, 16_383, id="14 bits"),
+        pytest.param(100 * UNIT, None, 0, 100, id="percentages"),
         ((900 * UNIT).astype(np.int32), None, 0, 900),
     ],
 )

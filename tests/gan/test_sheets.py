@@ -58,6 +58,9 @@ def test_other_spellings_give_the_clean_result(change):
         (",x,y\n0,1,2\n1,3,4\n", "column 1 has no name.*numbers the rows"),
         ("0,1\n1.5,2\n3,4\n", "--header or --no-header"),
         ("1,NA\n3,4\n", "--header or --no-header"),
+        ("NA,NA\n3,4\n", "--header or --no-header"),
+        ("2019,2020,2021\n2500,1900,2040\n", "--header or --no-header"),
+        ("400.5,532\n" + "0.1,0.2\n0.3,0.4\n" * 5, "--header or --no-header"),
         ("x,y\n", "fewer than two rows"),
         ("", "fewer than two rows"),
     ],
@@ -71,6 +74,16 @@ def test_anything_else_is_refused_with_its_cause(text, cause):
 def test_another_encoding_is_named(encoding):
     with pytest.raises(UserError, match="Save it as CSV UTF-8"):
         read(CLEAN, encoding=encoding)
+
+
+def test_a_name_may_hold_a_line_break():
+    assert read('a;"b\n(cm)"\n1;2\n3;4') == ([[1, 2], [3, 4]], ["a", "b\n(cm)"])
+
+
+def test_a_file_against_itself_has_no_estimate_and_no_pixel_range(run, scored):
+    np.savetxt("a.csv", np.random.default_rng(0).random((30, 2)), delimiter=",")
+    assert "estimate" not in scored("a.csv a.csv")
+    assert "holds no images" in run("score a.csv a.csv --pixel-range-a 0 1", status=1)
 
 
 def test_the_header_flag_is_obeyed():

@@ -229,7 +229,8 @@ def test_degenerate_input_is_finite(shipped, name, diagonals):
     elif name == "barycenter":
         torch.testing.assert_close(found, torch.lerp(a.sqrt(), b.sqrt(), 2 / 3).square())
     elif name == "map":
-        torch.testing.assert_close(found, (b / a).sqrt().nan_to_num(0, 0))
+        torch.testing.assert_close(found @ a @ found, b)
+        torch.testing.assert_close(found.diagonal(), (b / a).sqrt().nan_to_num(0, 0).diagonal())
 
 
 @pytest.mark.parametrize("name", ON_TWO)
@@ -262,6 +263,13 @@ def test_weights_are_shares_and_broadcast(shipped):
     close(found, torch.stack(expected))
     close(shipped.barycenter(stack, [0.75, 0, 0.25]), expected[1])
     close(shipped.barycenter(stack[:1]), stack[0])
+    close(shipped.barycenter(torch.stack([1e40 * stack[0], stack[0]]), [1e-18, 1]), 101**2 * stack[0])
+
+
+@pytest.mark.filterwarnings("error:There is a performance drop")
+def test_vmap_over_t_needs_no_loop():
+    (a, b), times = covariances(4, 2, 1e2), torch.linspace(0, 1, 3, dtype=F64)
+    close(torch.vmap(functools.partial(bures_ops.geodesic, a, b))(times), bures_ops.geodesic(a, b, times))
 
 
 def test_an_unconverged_barycentre_is_never_silent(shipped, monkeypatch):

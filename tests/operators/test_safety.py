@@ -181,7 +181,7 @@ def test_empty_matrices(backend, leading):
         assert slope.shape == t.shape
 
 
-@pytest.mark.parametrize("shape", [(32, 64, 1, 1), (16, 8, 4, 4)])
+@pytest.mark.parametrize("shape", [(32, 64, 1, 2), (16, 8, 4, 4)])
 def test_the_loss_refuses_feature_maps(shape):
     maps = gaussian(0, *shape)
     with pytest.raises(ValueError, match=r"phi_real.flatten\(1\).*bures_ops.distance"):

@@ -10,6 +10,7 @@ import torch
 
 import bures_ops
 from bench import oracle
+from bures_ops.selection.table import load
 
 from ..subject import gradients
 from . import cases
@@ -22,6 +23,11 @@ DISTANCE = {F32: 2e-3, F64: 1e-6}
 
 def sizes(backend):
     return (2, 3) if backend.interpreted else (2, 3, 5, 8, 12, 30)
+
+
+def can_look(backend):
+    """If not, as in a captured graph, the rank of M is not measured."""
+    return load(backend.name).can_look(torch.empty(0, device=backend.device))
 
 
 def traces_and_distance(x, y):
@@ -122,7 +128,7 @@ def test_the_gradient_of_whitening_in_mixed_units(matrix_backend, flaw, d):
 
 
 def test_a_map_reaches_b_on_each_variables_own_scale(backend):
-    """Between sparse float32 sides in mixed units, even the exact map can miss once it is rounded."""
+    """Between sparse sides in mixed units, float32's rounding of A can make even the exact map miss."""
 
     @backend.for_all(pairs(sizes(backend)), cases.dtypes)
     def _(pair, dtype):
@@ -136,8 +142,10 @@ def test_a_map_reaches_b_on_each_variables_own_scale(backend):
         assert misfit(reached(a, a), a) <= 1e-2
         found = slope_of(lambda a, b: (reached(a, b) * probe).sum(), pair, dtype)
         assert found.isfinite().all()
-        if pair.ranks()[2] == pair.ranks()[1]:
+        rank_a, rank_b, rank_m = pair.ranks()
+        if rank_b <= (rank_a if can_look(backend) else rank_m):
             assert misfit(reached(a, b), b) <= 1e-2
+        if rank_b == rank_m:  # otherwise neither the map nor its gradient is unique
             assert_slope(found, slope_of(lambda _, b: (b * probe).sum(), pair, F64), pair)
 
 
@@ -199,6 +207,18 @@ def test_both_modes_agree_with_differences_where_m_loses_rank(shipped, name, fla
     assert torch.autograd.gradcheck(
         function, pair.free().requires_grad_(), fast_mode=True, check_forward_ad=True
     )
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("name", ["covariance_distance", "frechet_distance"])
+def test_second_derivatives_where_m_loses_rank(name, seed):
+    pair = Pair(seed, 4, "dead", 0)
+
+    def function(free):
+        sides = pair.rows(free) if name == "frechet_distance" else pair.covariances(free, F64)
+        return getattr(bures_ops, name)(*sides)
+
+    assert torch.autograd.gradgradcheck(function, pair.free().requires_grad_(), fast_mode=True)
 
 
 @pytest.mark.each_build

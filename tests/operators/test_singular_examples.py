@@ -150,6 +150,40 @@ def test_the_rounding_of_one_hot_columns_is_not_whitened(matrix_backend, dtype):
     assert float(torch.linalg.matrix_norm(matrix_backend.inv_sqrtm(a), 2)) == pytest.approx(3.41, abs=0.01)
 
 
+@pytest.mark.parametrize("seed", [3, 9, 11, 21])
+def test_nor_is_that_of_two_such_blocks_as_a_complex_matrix(shipped, seed):
+    torch.manual_seed(seed)
+    blocks = [torch.nn.functional.one_hot(torch.randint(10, (1000,))) for _ in range(2)]
+    a = torch.cat(blocks, 1).float().mT.cov()
+    assert torch.linalg.matrix_norm(shipped.inv_sqrtm(a.to(torch.complex64)), 2) < 10
+
+
+@pytest.mark.parametrize("dtype", [F32, F64])
+def test_each_side_repeats_another_column(shipped, dtype):
+    """Three directions are left over on each side, and any pairing of them is optimal."""
+
+    def map_of(free):
+        a, b = (
+            rows.mT @ rows
+            for rows in (
+                free[0][:, [0, 0, 1, 1, 2, 2, *range(6, 12)]],
+                free[1][:, [*range(6), 6, 6, 7, 7, 8, 8]],
+            )
+        )
+        return shipped.transport_map(a.to(dtype), b.to(dtype)).double(), a, b
+
+    free = gaussian(0, 2, 50, 12)
+    t, a, b = map_of(free)
+    assert misfit(t @ a @ t, b) <= 1e-4
+    assert float((a + b - 2 * t @ a).trace()) == pytest.approx(
+        float(shipped.covariance_distance(a, b)), rel=1e-4
+    )
+    if dtype == F64:
+        assert torch.autograd.gradcheck(
+            lambda free: map_of(free)[0], free.requires_grad_(), fast_mode=True, check_forward_ad=True
+        )
+
+
 def test_a_map_from_referenced_sensors_to_themselves(shipped, mixed):
     a = mixed["sensors_singular"]
     t = shipped.transport_map(a, a).double()

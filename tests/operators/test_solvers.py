@@ -65,7 +65,7 @@ def test_the_frechet_loss_goes_down_its_list(shipped, solvers_run):
         lambda s: bures_ops.inv_sqrtm(s, rtol=1e-9),
         lambda s: bures_ops.covariance_distance(s[0], s[1]),
         lambda s: bures_ops.transport_map(s[0], s),
-        lambda s: bures_ops.geodesic(s[0], s[1], np.linspace(0, 1, 3)),
+        lambda s: bures_ops.geodesic(s[0], s[1], np.linspace(0, 1, 3)[::-1]),
         lambda s: bures_ops.barycenter(s, np.arange(1, 4)),
         lambda s: bures_ops.pairwise(s),
         lambda s: bures_ops.pairwise(s, s[:2]),
