@@ -7,7 +7,9 @@ populations' Tr (A B)^(1/2) is about 2 / pi times the integral over t > 0 of
     2 sqrt(N M) log((sqrt(N) + sqrt(M)) / (sqrt(N - u) + sqrt(M - u)))
 
 whereas u itself integrates to the samples' own. Real features have heavier tails and more bias, by a factor
-that is measured between random halves of a side, whose true distance is 0.
+that is measured twice. The rows' leverages understate it, since a sample lacks its rarest rows. Random halves
+of a side, whose true distance is 0, overstate it, since they have half the rows. The estimate lies between
+the two, and their disagreement goes into its error.
 """
 
 import math
@@ -18,7 +20,6 @@ import torch
 from torch import Tensor
 
 from .frechet import frechet_distance
-from .functional import covariance_distance
 from .statistics import arrays
 from .statistics.arrays import Array
 from .statistics.moments import CHUNK_ROWS, Moments
@@ -26,9 +27,13 @@ from .tolerances import PRODUCT_NOISE
 
 # The count of statistics that came with none: so many rows leave no bias and no error.
 EXACT = 2**53
-# Halves have half the rows, and so overstate the tails' part of the bias by about this times rank / count.
-# That is measured on real features, and is no more certain than its own size.
-OVERSHOOT = 0.2
+# Statistics may hide tails that add (this times rank / count)^1.5 to their factor. That is 11 at 2 d rows,
+# for sparse features, and 0.3 at 50,000 rows of Inception's, so that the usual case keeps a useful error.
+HIDDEN_TAILS = 10
+# The standard error of what is only known to lie within a bound. Over 1 / 2, since the bound is noisy too.
+OF_A_BOUND = 2 / 3
+# A row that is alone in its direction has leverage 1, whose logarithm below would be infinite.
+MOST_LEVERAGE = 0.999
 # The trapezoid rule's nodes in log(t / the largest root). Beyond them the integrand is negligible.
 FIRST_NODE, LAST_NODE, SPACING = -20, 10, 0.25
 
@@ -62,6 +67,9 @@ def frechet_estimate(
     """
     if isinstance(x, Moments) and isinstance(y, Moments):
         raise TypeError("x or y must be features, since statistics alone do not show their tails")
+    if not isinstance(generator, torch.Generator | None):
+        kind = f"{type(generator).__module__}.{type(generator).__name__}"
+        raise TypeError(f"generator must be a torch.Generator or None, got {kind}")
     sides = a, b = _Side("x", x, generator), _Side("y", y, generator)
     plain = float(frechet_distance(a.moments, b.moments))
     device = a.moments.mean.device
@@ -77,16 +85,16 @@ def frechet_estimate(
     from_a = covariances[1] @ from_b / roots
 
     bias = _gaussian_bias(e, a.count, b.count) / (1 / a.count + 1 / b.count)
-    means_bias = sum(float(c.trace()) / side.count for side, c in zip(sides, covariances, strict=True))
-    value, variance, variances = plain - means_bias, 0.0, {}
-    for side, other, shift, f in ((a, b, gap, from_a), (b, a, -gap, from_b)):
-        measured = side if side.tails else other
-        first, second = (bias * tails / side.count for tails in measured.tails)
-        own = (first + second) / 2
-        doubt = (own - bias / side.count) * OVERSHOOT * len(e) / min(side.count, measured.count)
-        value, variance = value - own, variance + (first - second) ** 2 / 4 + doubt**2
+    traces = [float(c.trace()) for c in covariances]
+    means_bias = traces[0] / a.count + traces[1] / b.count
+    # The sides' doubts have one cause, so they add up before they are squared.
+    doubt, tails, variances = 0.0, {}, {}
+    for side, shift, f, other_trace in ((a, gap, from_a, traces[1]), (b, -gap, from_b, traces[0])):
         if side.rows is not None:
-            variances[side] = side.influence_variance(shift, f, roots, own)
+            tails[side], own_doubt, variances[side] = side.measure(shift, f, roots, bias, other_trace)
+            doubt += own_doubt
+    value = plain - means_bias - sum(bias * tails.get(s, max(tails.values())) / s.count for s in sides)
+    mean_part = float(gap @ gap) - means_bias
     if len(variances) == 1:
         # Statistics have the variance of Gaussian rows, times the excess that the other side's rows show.
         gaussian = {
@@ -96,15 +104,22 @@ def frechet_estimate(
         known, unknown = (a, b) if a in variances else (b, a)
         excess = variances[known] / gaussian[known] if gaussian[known] > 0 else 1
         variances[unknown] = max(gaussian[unknown], 0) * max(excess, 1)
-    variance += sum(variances[side] / side.count for side in sides)
-    return Estimate(value, math.sqrt(variance), plain, float(gap @ gap) - means_bias)
+        # Their tails may be as light as those of Gaussian rows, whose factor is a little over 1.
+        lighter = (tails[known] - 1) * bias - float(roots.sum()) / 2
+        # Heavier ones would pass for a difference in shape, so what stands out of the noise bounds them.
+        shape = value - mean_part - (math.sqrt(traces[0]) - math.sqrt(traces[1])) ** 2
+        clear = math.sqrt(max(shape**2 - sum(variances[side] / side.count for side in sides), 0))
+        heavier = min(clear * unknown.count, (HIDDEN_TAILS * len(e) / unknown.count) ** 1.5 * bias)
+        doubt = max(doubt, OF_A_BOUND * max(lighter, heavier) / unknown.count)
+    variance = doubt**2 + sum(variances[side] / side.count for side in sides)
+    return Estimate(value, math.sqrt(variance), plain, mean_part)
 
 
 class _Side:
-    """`tails` is the bias over that of Gaussian rows, from each of two splits. Statistics have none."""
+    """`apart` is the distance between two random halves, and `expected` is that of Gaussian rows."""
 
     def __init__(self, name: str, given: Array | Moments, generator: torch.Generator | None) -> None:
-        self.name, self.tails = name, list[float]()
+        self.name = name
         if isinstance(given, Moments):
             self.rows, self.moments = None, given
             self.count, d = given.count or EXACT, given.features
@@ -118,44 +133,58 @@ class _Side:
         if self.rows is not None:
             self._split(generator)
 
-    def influence_variance(self, gap: Tensor, f: Tensor, roots: Tensor, bias: float) -> float:
-        """A centred row z moves the score by (2 z . gap + z (I - T) z^T) / count, for the map T = F F^T.
+    def measure(
+        self, gap: Tensor, f: Tensor, roots: Tensor, bias: float, other_trace: float
+    ) -> tuple[float, float, float]:
+        """The tails' factor on `bias` / count, the doubt of that product, and the variance of a row's pull.
 
+        A centred row z moves the score by (2 z . gap + z (I - T) z^T) / count, for the map T = F F^T.
         Its own part of the bias is taken off, which would hide its pull where this side is the narrower.
-        That is |z|^2 / count for the mean, and for the covariance a share of `bias` by its fourth powers.
+        That is |z|^2 / count for the mean, and for the covariance a share by its fourth powers.
+
+        At each t, its leverage h is its part of u, and adds -log(1 - h) - h to the bias. That is least when
+        all rows have the same, as Gaussian rows nearly do.
         """
         terms, mean = Moments(), self.moments.mean.to(gap.device)
+        t = _nodes(roots)[::4]  # a ratio of two integrals needs fewer
+        to_leverage = roots[:, None] / (roots[:, None].square() + t.square()) / (self.count - 1)
+        sums = t.new_zeros(2, len(t))
         for chunk in self._chunks():
             z = chunk.to(gap.device) - mean
             along, length = (z @ f).square_(), z.norm(dim=1).square()
             influence = 2 * (z @ gap) + length * (1 - 1 / self.count) - along.sum(1)
             terms.update(torch.stack([influence, (along @ roots.rsqrt()).square()], 1))
+            leverage = (along @ to_leverage).clamp_max_(MOST_LEVERAGE)
+            sums += torch.stack([leverage, (-leverage).log1p() + leverage]).sum(1)
+        even, found = sums / self.count
+        low = float(found @ t / (((-even).log1p() + even) @ t)) if len(t) else 1
+        # Up to the harmonic mean of the two factors, which stays finite when the halves share nothing.
+        expected = low * self.expected
+        excess = (self.apart - expected) / (max(self.apart, expected) + expected) if self.apart else 0
+        own = low * bias / self.count
+        doubt = abs(excess) * own
+        if excess > 0:
+            # Where samples share few directions, `bias` itself collapses. The halves' distance does not.
+            doubt += excess**4 * self.apart / 2 * math.sqrt(other_trace / self.trace)
         total = float(terms.mean[1])
-        weights = gap.new_tensor([1, -bias / total if total else 0])
-        return max(float(weights @ terms.covariance @ weights), 0)
+        weights = gap.new_tensor([1, -(1 + excess) * own / total if total else 0])
+        return low * (1 + excess), doubt, max(float(weights @ terms.covariance @ weights), 0)
 
     def _split(self, generator: torch.Generator | None) -> None:
         device = "cpu" if generator is None else generator.device
-        deal = torch.randperm(self.count, generator=generator, device=device).remainder_(4).cpu()
-        quarters = [Moments() for _ in range(4)]
+        deal = torch.randperm(self.count, generator=generator, device=device).remainder_(2).bool().cpu()
+        one, other = Moments(), Moments()
         for chunk, dealt in zip(self._chunks(), deal.split(CHUNK_ROWS), strict=True):
             if not chunk.sum(dtype=torch.float64).isfinite():
                 raise ValueError(f"{self.name} holds NaN or infinite values")
-            for k, quarter in enumerate(quarters):
-                quarter.update(chunk[dealt == k])
-
-        def half(i: int, j: int) -> Moments:
-            return Moments().merge(quarters[i]).merge(quarters[j])
-
-        first = float(covariance_distance(half(0, 1).covariance, half(2, 3).covariance))
-        one, other = half(0, 2), half(1, 3)
+            one.update(chunk[dealt])
+            other.update(chunk[~dealt])
         r, product = _product(one, b := other.covariance)
-        e = torch.linalg.eigvalsh(product).clamp_min(0)
-        second = float(r.square().sum() + b.trace() - 2 * e.sqrt().sum())
+        e = torch.linalg.eigvalsh(product)
         e = e[e > PRODUCT_NOISE * e[-1]]
-        predicted = _gaussian_bias(e, one.count or 0, other.count or 0)
-        share = 1 - OVERSHOOT * len(e) / self.count
-        self.tails = [1 + share * (found / predicted - 1) if predicted else 1 for found in (first, second)]
+        self.trace = float(r.square().sum() + b.trace()) / 2
+        self.apart = max(2 * (self.trace - float(e.sqrt().sum())), 0)
+        self.expected = _gaussian_bias(e, one.count or 0, other.count or 0)
         self.moments = one.merge(other)
 
     def _chunks(self) -> Iterator[Tensor]:
@@ -170,11 +199,15 @@ def _product(a: Moments, b: Tensor) -> tuple[Tensor, Tensor]:
     return r, r @ b @ r.mT
 
 
+def _nodes(roots: Tensor) -> Tensor:
+    """Empty if there are no roots."""
+    steps = torch.arange(FIRST_NODE, LAST_NODE, SPACING, dtype=roots.dtype, device=roots.device)
+    return torch.outer(roots[-1:], steps.exp()).flatten()
+
+
 def _gaussian_bias(e: Tensor, n: int, m: int) -> float:
     """By how much the covariances of n and m Gaussian rows overstate the distance."""
-    if len(e) == 0:
-        return 0.0
-    t = e[-1].sqrt() * torch.arange(FIRST_NODE, LAST_NODE, SPACING, dtype=e.dtype, device=e.device).exp()
+    t = _nodes(e.sqrt())
     u = (e / (e + t[:, None].square())).sum(1)
     p, q = math.sqrt(n - 1), math.sqrt(m - 1)
     # Each is sqrt(N) - sqrt(N - u), in a form that keeps its digits at any count.

@@ -68,6 +68,43 @@ def test_heavy_tails_lose_their_bias_too():
     assert ratio < 1.5
 
 
+def sparse(threshold, d):
+    return (gaussian(0, 20_000, d) - threshold).relu()
+
+
+def gaussian_like(p):
+    """Rows with no tails, and with the shape of `p` at 0.8 of its size."""
+    return p.mean(0) + 0.8 * gaussian(1, *p.shape) @ torch.linalg.cholesky(p.mT.cov()).mT
+
+
+@pytest.mark.parametrize("other", [lambda p: p, gaussian_like], ids=["the same", "gaussian"])
+def test_sparse_features_lose_their_bias_at_the_least_count(other):
+    p = sparse(1.7, 64)  # 4% of the entries are active
+    left, covered, _ = draws(p, other(p), 128, 128, "rows", 60)
+    assert abs(left) < 0.1
+    assert covered > 0.9
+
+
+@pytest.mark.parametrize("threshold", [2.5, 3])
+def test_features_that_a_sample_hardly_sees_widen_the_error(threshold):
+    p = sparse(threshold, 64)
+    assert draws(p, p, 128, 128, "rows", 60)[1] > 0.85
+
+
+@pytest.mark.parametrize("threshold", [0, 1.5])
+@pytest.mark.parametrize("order", [1, -1], ids=["heavier", "lighter"])
+def test_the_error_allows_for_statistics_with_other_tails(threshold, order):
+    p = sparse(threshold, 64)
+    p, q = (p, gaussian_like(p))[::order]
+    assert draws(p, q, 128, 1000, "moments", 60)[1] > 0.9
+
+
+def test_statistics_of_many_rows_keep_a_useful_error():
+    x, y = gaussian(0, 2, 24 * 64, 64).relu()  # as 50,000 rows are to Inception's 2,048 features
+    y = y * torch.linspace(0.8, 1.2, 64)
+    assert seeded(Moments().update(x), y).standard_error < 1.5 * seeded(x, y).standard_error
+
+
 def test_a_less_diverse_generator_wins_the_plain_score_and_loses_the_estimate():
     real, perfect, other = gaussian(0, 3, 256, 128)
     good, narrow = seeded(real, perfect), seeded(real, 0.85 * other)
@@ -136,3 +173,11 @@ def test_against_a_collapsed_side_the_truth_is_the_trace(x):
 def test_names_what_is_wrong(x, y, error, message):
     with pytest.raises(error, match=message):
         frechet_estimate(x, y)
+
+
+@pytest.mark.parametrize("generator", [np.random.default_rng(0), np.random.RandomState(0), 0])
+def test_names_a_generator_that_is_not_torchs(generator):
+    with pytest.raises(
+        TypeError, match=r"generator must be a torch\.Generator or None, got (numpy|builtins)"
+    ):
+        frechet_estimate(X, Y, generator=generator)
