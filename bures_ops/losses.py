@@ -22,6 +22,14 @@ from .tolerances import LEAST_VARIANCE, ORTHOGONAL, SCATTER_LIFT
 # After a stale average, batches count alone for this many steps, or the next would go stale as quickly.
 # Batches of fewer than 2 d rows shrink a generator meanwhile, so their pause is shorter in proportion.
 PAUSE = 100
+# Under steps so large that the generator jitters, single batches do best, and each new average costs a swing.
+# So that pause is long. It takes an average of a few steps to tell.
+HOLD, LEAST_STEPS = 2000, 10
+# Without jitter, single batches take as much variance off a generator as their distance. Once they have taken
+# SHRUNK of that, or COLLAPSED of the target's, an average is worth having, and HOLD passes as fast as PAUSE.
+SHRUNK, COLLAPSED = 0.9, 0.45
+# That is judged over about 50 steps, and a start that is far too wide must not outlast them.
+SMOOTHING, MOST_DOUBT = 0.02, 0.25
 # A batch that strays this many times further, squared, than both the average and the target is a mishap.
 # Its gradient would throw the generator off, and then stall Adam for thousands of steps.
 WILD = 16
@@ -115,10 +123,12 @@ class _State(NamedTuple):
     mean: Tensor
     trace: Tensor
     gram: Tensor
+    # What speaks against an average: its jitter, or in a pause the variance that batches have yet to take.
+    doubt: Tensor = torch.zeros((), device="cpu")  # for a pickle that has none
 
     @staticmethod
     def shapes(k: int, d: int) -> list[tuple[int, ...]]:
-        return [(d,), (), (k, d), (), (d,), (), (k, k)]
+        return [(d,), (), (k, d), (), (d,), (), (k, k), ()]
 
     @property
     def average(self) -> tuple[Tensor, ...]:
@@ -152,8 +162,9 @@ class FrechetLoss(Stored):
 
     An average lags, which would make training swing. So the mean's gradient is the batch's own, the
     covariance's is corrected by what the batch says has changed, and an average that a batch contradicts is
-    dropped. The gradient's size does not depend on `decay`. Each batch is centred on itself, so that a moving
-    mean never counts as variance. A batch that is suddenly far too large gets a gradient of zero.
+    dropped. So is one under which the generator jitters by more than single batches would shrink it. The
+    gradient's size does not depend on `decay`. Each batch is centred on itself, so that a moving mean never
+    counts as variance. A batch that is suddenly far too large gets a gradient of zero.
 
     In eval mode a call scores its features alone. It leaves the average as it was, and so does a batch with a
     NaN or inf.
@@ -242,10 +253,17 @@ class FrechetLoss(Stored):
                 strayed = n * chance + (own_mean - old.mean).square().sum()
                 is_tame = _snapshot((strayed <= WILD * usual) | (self.decay * old.trace == 0))
                 is_stale = found.is_stale((own_mean - mean).square().sum(), chance) | ~is_tame
-                weight = torch.where(is_stale, -PAUSE * min(1, n / (2 * d)), weight)
-                weight = torch.where(before < 0, (before + 1).clamp_max(0), weight)
+                jitter, is_restless = found.jitter(old.doubt, n * chance, old.trace, old.target_trace)
+                pause = PAUSE * min(1, n / (2 * d))
+                weight = torch.where(is_stale, -pause, weight)
+                weight = torch.where(is_restless & is_tame & (share < 1 / LEAST_STEPS), -HOLD, weight)
+                left, unshrunk = _paused(old, pause, trace, spread)
+                weight, doubt = (
+                    torch.where(before < 0, left, weight),
+                    torch.where(before < 0, unshrunk, jitter),
+                )
                 is_finite = value.to(dtype).isfinite()
-                for held, new in zip(old.average, (weight, mean, trace, gram), strict=True):
+                for held, new in zip(old.average, (weight, mean, trace, gram, doubt), strict=True):
                     held.copy_(torch.where(is_finite, new, held))
             steering = (steering + torch.dot(features.flatten(), found.pull.flatten())) * is_tame
         return (value + (steering - steering.detach())).to(dtype)
@@ -260,7 +278,13 @@ class FrechetLoss(Stored):
 
     def __setstate__(self, stored: dict[str, Any]) -> None:
         super().__setstate__(stored)
-        self._state = self._state.in_eigenbasis()
+        doubt = self._state.doubt.to(self._state.weight, copy=True)
+        self._state = self._state._replace(doubt=doubt).in_eigenbasis()
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        if prefix + "weight" in state_dict:  # format 1 has no doubt
+            state_dict.setdefault(prefix + "doubt", torch.zeros(()))
+        super()._load_from_state_dict(state_dict, prefix, *rest)
 
     @compat.not_compiled
     def _follow(self, device: torch.device) -> None:
@@ -304,6 +328,13 @@ def _batches(name: str, phi: Array, other: Array) -> Tensor:
             f"{name}.flatten(1). For stacks of problems in 4 or more dimensions, call bures_ops.distance"
         )
     return phi
+
+
+def _paused(old: _State, pause: float, trace: Tensor, spread: Tensor) -> tuple[Tensor, Tensor]:
+    """The weight and the doubt after a step of a pause. `trace` and `spread` are the batch's own."""
+    due = (SHRUNK * spread).minimum(COLLAPSED * old.target_trace)
+    doubt = old.doubt.lerp(due - (old.target_trace - trace), SMOOTHING).minimum(MOST_DOUBT * old.target_trace)
+    return torch.where(doubt < 0, old.weight + HOLD / pause, old.weight + 1).clamp_max(0), doubt
 
 
 def _snapshot(t: Tensor) -> Tensor:

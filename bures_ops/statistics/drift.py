@@ -6,6 +6,7 @@ changes that by -E_ij / (s_i s_j (s_i + s_j)), so this term, with E from the bat
 row meets the E of the other rows: its own would bring back the bias of single batches.
 
 The same weights give the squared distance from the batch to the average, and the part of it that is chance.
+One batch shows a leap. The rest of that distance, averaged over many, shows how the generator jitters.
 """
 
 from collections.abc import Sequence
@@ -20,6 +21,11 @@ LEAP = 4
 # An average is stale once a batch is further from it than chance explains, by a MARGIN and then by STALE
 # deviations. Lower numbers drop sound averages, and higher ones let deep generators swing.
 MARGIN, STALE = 0.1, 1.65
+# Single batches that chance puts at a relative distance c train a generator to about BIAS tanh(c)^2. An
+# average only prevents their shrinking, so SWELL of any variance beyond the target's counts against it.
+BIAS, SWELL = 0.5, 0.3
+# Jitter must pass that by this many deviations, since a false alarm shrinks a sound generator.
+SURE = 2.5
 
 
 class Drift(NamedTuple):
@@ -29,6 +35,9 @@ class Drift(NamedTuple):
     deviation: Tensor  # by how much the root of that varies
     share: Tensor
     margin: float
+    excess: Tensor  # of `distance` over what chance makes of it on average
+    normal: Tensor  # `chance` for normal rows, which no single row sways
+    size: Tensor  # the variance that `normal` is a part of
 
     def is_stale(self, mean_distance: Tensor, mean_chance: Tensor) -> Tensor:
         """Given the means' parts of `distance` and `chance`."""
@@ -36,6 +45,18 @@ class Drift(NamedTuple):
         # The average's own noise counts twice, since it is only guessed from this batch's.
         noise = (self.chance + mean_chance) * lag * ((1 + self.margin) * lag + 2 * self.share)
         return (self.distance + mean_distance).sqrt() > noise.sqrt() + lag * STALE * self.deviation
+
+    def jitter(self, earlier: Tensor, own: Tensor, trace: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        """The moving average of `excess`, and whether it costs more than the bias of single batches would.
+
+        The traces are the batch's, the earlier average's and the target's.
+        """
+        lag, ratio = 1 - self.share, (self.normal / self.size).tanh()
+        # A generator that is too wide but narrowing is on its way, and one that widens is not.
+        widening = lag * ratio * (own - trace) * (trace > target)
+        jitter = earlier.lerp(self.excess + widening, self.share).nan_to_num()
+        bias = (BIAS * ratio**2 * target - SWELL * (trace - target).clamp_min(0)).clamp_min(0)
+        return jitter, jitter > bias + SURE * (self.share * self.normal).sqrt() * self.deviation
 
 
 def drift(
@@ -68,7 +89,9 @@ def drift(
     variances = (gram.diagonal() / s).square() / (s * n)
     deviation = variances.max().sqrt() * (1 + variances.max() / variances.sum().clamp_min(tiny))
     chance = fourth @ s * (n / (2 * (n - 1) ** 3))
-    margin = MARGIN * max(
-        1, len(r) / n
-    )  # a few rows tell little of their own noise, and need the average most
-    return Drift(pull.sub_(pull.mean(0)), distance, chance, deviation, share, margin)
+    # A few rows tell little of their own noise, and need the average most.
+    margin = MARGIN * max(1, len(r) / n)
+    # The fourth powers also hold the variances' own squares, which are no noise.
+    excess = distance - (chance - variances.sum() / 4) * lag * (1 + share)
+    normal = weights.sum(0).double() @ s / (2 * (n - 1))
+    return Drift(pull.sub_(pull.mean(0)), distance, chance, deviation, share, margin, excess, normal, s.sum())

@@ -54,6 +54,11 @@ def singular():
     return torch.randn(5000, 6) @ torch.randn(6, 32) / 2, nn.Sequential(nn.Linear(32, 32))
 
 
+def faint():
+    """Adam's steps of 0.01 are as large as the weights that fit."""
+    return (torch.randn(5000, 32) @ torch.randn(32, 32) / 32**0.5 + 1) / 20, nn.Sequential(nn.Linear(32, 32))
+
+
 EXAMPLE = linear(torch.linspace(0.5, 2, 16))
 # The problem, the batch size, Adam's rate and the steps.
 SETTINGS = {
@@ -77,6 +82,13 @@ def test_the_manuals_example_settles_at_batch_256(wild_step):
     by_batches = train(EXAMPLE, 256, 1e-2, 1000, single_batches)
     print("batch 256", wild_step, (distance, kept), by_batches)
     assert distance < min(0.09, 1.3 * by_batches[0])
+
+
+@pytest.mark.parametrize("batch", [16, *(pytest.param(n, marks=pytest.mark.slow) for n in (8, 32))])
+def test_steps_as_large_as_the_weights_train_as_well_as_single_batches(batch):
+    ours, by_batches = (train(faint, batch, 1e-2, 600, loss) for loss in (FrechetLoss, single_batches))
+    print("large steps", batch, ours, by_batches)
+    assert ours[0] < 1.3 * by_batches[0]
 
 
 @pytest.mark.slow

@@ -209,6 +209,19 @@ def test_a_steady_stream_with_heavy_tails_keeps_its_whole_average(n, d):
     assert loss.state_dict()["weight"] == pytest.approx((n - 1) * (1 - 0.99**200) / 0.01)
 
 
+def test_jitter_stops_the_average_until_single_batches_have_shrunk_the_generator():
+    target, batches = Moments.from_statistics(torch.zeros(16), torch.eye(16)), gaussian(0, 600, 16, 16)
+    loss, jitters = FrechetLoss(target), torch.eye(16) + gaussian(1, 400, 16, 16) / 12
+    for batch in batches[:400] @ jitters:
+        loss(batch)
+    resumed = FrechetLoss(target)
+    resumed.load_state_dict(loss.state_dict())
+    assert resumed.state_dict()["weight"] < -losses.HOLD + 400
+    for batch in 0.8 * batches[400:]:
+        assert resumed(batch) == loss(batch)
+    assert loss.state_dict()["weight"] > 0
+
+
 @pytest.mark.parametrize("kind", ["full", "repeated and dead", "one direction", "constant", "mixed units"])
 def test_a_large_batch_in_parts_gives_what_it_gives_whole(shipped, monkeypatch, kind):
     mixing = torch.eye(12) + 0.3 * gaussian(2, 12, 12, dtype=F32)
