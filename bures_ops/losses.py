@@ -27,7 +27,7 @@ PAUSE = 100
 HOLD, LEAST_STEPS = 2000, 10
 # Without jitter, single batches take as much variance off a generator as their distance. Once they have taken
 # SHRUNK of that, or COLLAPSED of the target's, an average is worth having, and HOLD passes as fast as PAUSE.
-SHRUNK, COLLAPSED = 0.9, 0.45
+SHRUNK, COLLAPSED = 0.9, 0.6
 # That is judged over about 50 steps, and a start that is far too wide must not outlast them.
 SMOOTHING, MOST_DOUBT = 0.02, 0.25
 # A batch that strays this many times further, squared, than both the average and the target is a mishap.
@@ -254,14 +254,17 @@ class FrechetLoss(Stored):
                 is_tame = _snapshot((strayed <= WILD * usual) | (self.decay * old.trace == 0))
                 is_stale = found.is_stale((own_mean - mean).square().sum(), chance) | ~is_tame
                 jitter, is_restless = found.jitter(old.doubt, n * chance, old.trace, old.target_trace)
+                # An average that is further from the target than that is lagging behind progress. Jitter is
+                # measured along the target's axes, so variance outside them does not count.
+                outside = trace - (gram.diagonal() / old.target_factor.square().sum(1)).sum()
+                is_held = is_restless & (jitter > value - outside) & is_tame & (share < 1 / LEAST_STEPS)
+                # A generator this wide needs no average, whose gentler gradient leaves Adam bolder later.
+                weight = torch.where(n * chance > WILD * old.target_trace, 0, weight)
                 pause = PAUSE * min(1, n / (2 * d))
-                weight = torch.where(is_stale, -pause, weight)
-                weight = torch.where(is_restless & is_tame & (share < 1 / LEAST_STEPS), -HOLD, weight)
+                weight = torch.where(is_held, -HOLD, torch.where(is_stale, -pause, weight))
                 left, unshrunk = _paused(old, pause, trace, spread)
-                weight, doubt = (
-                    torch.where(before < 0, left, weight),
-                    torch.where(before < 0, unshrunk, jitter),
-                )
+                weight = torch.where(before < 0, left, weight)
+                doubt = torch.where(before < 0, unshrunk, jitter)
                 is_finite = value.to(dtype).isfinite()
                 for held, new in zip(old.average, (weight, mean, trace, gram, doubt), strict=True):
                     held.copy_(torch.where(is_finite, new, held))

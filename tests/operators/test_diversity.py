@@ -104,6 +104,22 @@ def test_trains_as_well_as_single_batches_and_keeps_the_variance(name):
 
 
 @pytest.mark.slow
+def test_a_quick_start_is_not_taken_for_jitter():
+    """Unit rows cannot shrink freely, so a long pause would not end early."""
+
+    class Unit(nn.Module):
+        def forward(self, rows):
+            return nn.functional.normalize(rows)
+
+    def problem():
+        real = torch.randn(5000, 32) @ torch.randn(32, 32) / 32**0.5 + 1
+        return Unit()(real), nn.Sequential(nn.Linear(32, 32), Unit())
+
+    ours, by_batches = (train(problem, 16, 1e-2, 600, loss) for loss in (FrechetLoss, single_batches))
+    assert ours[0] < by_batches[0] / 2
+
+
+@pytest.mark.slow
 def test_the_average_keeps_the_variance_that_single_batches_lose(data_dir):
     def problem():
         features = nn.Sequential(nn.Linear(784, 128, bias=False), nn.ReLU()).requires_grad_(False)
