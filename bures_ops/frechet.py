@@ -72,8 +72,7 @@ def frechet_distance(
         return finished(_against_moments("y", y, x, backend), squared)
     if isinstance(y, Moments):
         return finished(_against_moments("x", x, y, backend), squared)
-    found: Tensor = call(batches.frechet_distance, _promoted(x, y), squared=squared, backend=backend)
-    return found
+    return call(batches.frechet_distance, _promoted(x, y), {"squared": squared, "backend": backend})
 
 
 def _promoted(x: Array, y: Array) -> tuple[Tensor, Tensor]:

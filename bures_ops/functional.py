@@ -1,7 +1,7 @@
 """Typed, documented fronts of the operators in `torch.ops.bures`."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, TypeVar, cast
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 from .ops import compat, geometry, roots
 from .ops import covariance as matrices
 from .ops import distance as batches
+from .ops.registration import FRONTS
 from .statistics.arrays import Array, Numbers, as_tensor
 
 # A function of matrices gives an array if it is given only arrays.
@@ -17,6 +18,8 @@ Matrices = TypeVar("Matrices", bound=Array)
 BackendName = Literal["auto", "torch", "cpp", "triton", "cupy"]
 Covariance = Literal["sum", "mean", "unbiased"]
 Expression = Literal["auto", "feature", "kernel"]
+# The types that each operator's options have when they need no conversion.
+_KINDS = {front: tuple(map(type, (front.__kwdefaults__ or {}).values())) for front in FRONTS}
 
 
 def distance(
@@ -54,9 +57,19 @@ def distance(
     Returns:
         Shape (...); float64 for float64 input, else float32.
     """
-    options = {"center": center, "normalize": normalize, "covariance": covariance, "eps": eps}
-    inputs = _tensors(("phi_real", "phi_fake"), (phi_real, phi_fake))
-    return call(batches.distance, inputs, **options, expression=expression, squared=squared, backend=backend)
+    return call(
+        batches.distance,
+        _tensors(("phi_real", "phi_fake"), (phi_real, phi_fake)),
+        {
+            "center": center,
+            "normalize": normalize,
+            "covariance": covariance,
+            "eps": eps,
+            "expression": expression,
+            "squared": squared,
+            "backend": backend,
+        },
+    )
 
 
 def covariance_distance(
@@ -181,13 +194,12 @@ def pairwise(
     )
 
 
-def call(front: Callable[..., Tensor], inputs: Sequence[Any], **options: Any) -> Tensor:
+def call(front: Callable[..., Tensor], inputs: Sequence[Any], options: dict[str, Any]) -> Tensor:
     """The operator that `front` implements.
 
     The dispatcher is as slow as a small problem, so it runs only to convert options and for whoever watches.
     """
-    kinds = map(type, (front.__kwdefaults__ or {}).values())
-    is_plain = list(map(type, options.values())) == list(kinds) and not getattr(inputs[0], "is_mps", False)
+    is_plain = tuple(map(type, options.values())) == _KINDS[front] and not getattr(inputs[0], "is_mps", False)
     if is_plain and not compat.is_intercepted(inputs):
         return front(*inputs, **options)
     inputs = [torch.tensor(t, dtype=torch.float64, device="cpu") if type(t) is float else t for t in inputs]
@@ -200,11 +212,12 @@ def _of_matrices(
 ) -> Matrices:
     """`more` holds the numbers that go with the matrices, if the operator takes any."""
     inputs = _tensors(names, given)
-    numbers = [_numbers("weights" if len(given) == 1 else "t", t, inputs[0]) for t in more]
-    found: Any = call(front, (*inputs, *numbers), **options)
+    numbers = [_numbers("weights" if len(given) == 1 else "t", more[0], inputs[0])] if more else ()
+    found: Any = call(front, (*inputs, *numbers), options)
     if inputs is not given and not any(isinstance(t, Tensor) for t in (*given, *more)):
         found = found.numpy()
-    return cast(Matrices, found)
+    result: Matrices = found
+    return result
 
 
 def _tensors(names: Sequence[str], given: Sequence[Any]) -> Sequence[Tensor]:

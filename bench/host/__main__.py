@@ -80,7 +80,7 @@ def table(rows: dict[str, Row]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.host", description=__doc__.partition(": ")[2])
-    parser.add_argument("--against", default="4c7135c", help="a commit, or '' for none (default: 4c7135c)")
+    parser.add_argument("--against", help="a commit to take turns with")
     parser.add_argument("--rounds", type=int, default=25, help=f"turns of {CALLS} calls each (default: 25)")
     parser.add_argument("--save", type=Path, metavar="FILE", help="also write the results there, as JSON")
     options = parser.parse_args()
@@ -94,7 +94,7 @@ def main() -> None:
             command = ["git", "archive", "--end-of-options", options.against]
             archive = subprocess.run(command, cwd=ROOT, capture_output=True)
             if archive.returncode:
-                parser.error(f"git cannot give {options.against!r}; --against '' times this checkout alone")
+                parser.error(f"git cannot give {options.against!r}")
             subprocess.run(["tar", "-x"], input=archive.stdout, cwd=folder, check=True)
             trees[options.against] = Path(folder)
         rows = measure(trees, driver.build(Path(folder)), options.rounds)

@@ -1,5 +1,6 @@
 """The distances among one stack of covariances. Each matrix is factored once, and each pair meets once."""
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -13,7 +14,7 @@ from ..linalg.shortcut import Shortcut
 
 # A kernel takes strips of rows, which overlap the diagonal. A strip's call is worth this many pairs.
 PAIRS_PER_CALL = 2000
-DISTANCE = Shortcut(COVARIANCES)
+_planned = functools.lru_cache(maxsize=256)(Shortcut(COVARIANCES).planned)
 
 
 class Table(Route):
@@ -69,7 +70,7 @@ def _strips(task: Task, a: Tensor) -> Iterator[tuple[slice, Tensors, Shortcut]]:
     height = min(math.isqrt(2 * PAIRS_PER_CALL // stacks), per_block(4 * stacks * p))
     for (rows,) in blocks([p - 1], height):
         sides = [a[..., rows, None, :, :].contiguous(), a[..., None, rows.start :, :, :].contiguous()]
-        yield rows, sides, DISTANCE.planned(task, specs_of(sides))
+        yield rows, sides, _planned(task, tuple(specs_of(sides)))
 
 
 def _pairs(sides: Factored, p: int) -> Iterator[tuple[Tensor, Tensor, Factored, Factored]]:

@@ -155,8 +155,9 @@ class InverseRoute(RootRoute):
         if_definite, if_singular = cuts(a.dtype, a.shape[-1], rtol)
         share = torch.full_like(definite, if_singular, dtype=F64).masked_fill_(definite, if_definite)
         units = _units(backend, a, factor, ~definite & (rtol is None), if_singular)
-        found = self.cut(backend, _in_units(a, units), factor, share)
-        (result,) = backend.amend((units != 1).any(-1), found[:1], whiten, found[0], units, found[1])
+        is_scaled = (units != 1).any(-1)
+        found = self.cut(backend, _in_units(backend, a, units, is_scaled), factor, share)
+        (result,) = backend.amend(is_scaled, found[:1], whiten, found[0], units, found[1])
         return [result.to(a.dtype, copy=True).contiguous(), units, *(t.contiguous() for t in found)]
 
     def backward(self, task: Task, upstream: Tensor, inputs: Tensors, state: Tensors) -> Tensors:
@@ -174,7 +175,8 @@ class InverseRoute(RootRoute):
             return [moved / outer(units)]
 
         backend, units, cut, g = task.backend, state[0], Cut(*state[1:4]), symmetric_part(upstream.double())
-        a, is_scaled = _in_units(inputs[0], units), (units != 1).any(-1)
+        is_scaled = (units != 1).any(-1)
+        a = _in_units(backend, inputs[0], units, is_scaled)
         g, for_logarithms = backend.amend(
             is_scaled, [g, units], through_root, g, cut.inverse, units, cut.rank
         )
@@ -199,8 +201,9 @@ def _units(backend: Backend, a: Tensor, factor: Factor, is_singular: Tensor, sha
     return backend.amend(is_mixed, [torch.ones_like(own)], checked, *factor, own)[0]
 
 
-def _in_units(a: Tensor, units: Tensor) -> Tensor:
-    return symmetric_part(a.double()).div_(outer(units))
+def _in_units(backend: Backend, a: Tensor, units: Tensor, is_scaled: Tensor) -> Tensor:
+    a = symmetric_part(a.double())
+    return backend.amend(is_scaled, [a], lambda a, units: [a / outer(units)], a, units)[0]
 
 
 class InverseRoot(InverseRoute):

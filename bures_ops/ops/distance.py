@@ -1,5 +1,6 @@
 """`torch.ops.bures.distance` and `torch.ops.bures.frechet_distance`."""
 
+import functools
 import math
 from typing import Any
 
@@ -26,6 +27,15 @@ def check_options(covariance: str, eps: float, expression: str, backend: str) ->
         raise ValueError(f"eps must be positive and finite, got {eps}")
 
 
+@functools.lru_cache(maxsize=64)
+def _options(
+    center: bool, normalize: bool, covariance: str, eps: float, expression: str, squared: bool, backend: str
+) -> rows.Options:
+    check_options(covariance, eps, expression, backend)
+    measures = not (normalize and squared)
+    return rows.Options(backend, True, center, eps if normalize else None, covariance, measures, False)
+
+
 @publish(
     "distance(Tensor phi_real, Tensor phi_fake, *, bool center=True, bool normalize=True, "
     'str covariance="sum", float eps=1e-6, str expression="auto", bool squared=True, '
@@ -43,11 +53,9 @@ def distance(
     squared: bool = True,
     backend: str = "auto",
 ) -> Tensor:
-    check_options(covariance, eps, expression, backend)
+    options = _options(center, normalize, covariance, eps, expression, squared, backend)
     least_rows = 2 if covariance == "unbiased" else 1
     x, y = checks.batch("phi_real", phi_real, least_rows), checks.batch("phi_fake", phi_fake, least_rows)
-    measures = not (normalize and squared)
-    options = rows.Options(backend, True, center, eps if normalize else None, covariance, measures, False)
     return finished(
         compute(_choose, checks.pair("phi_real and phi_fake", x, y), options, expression), squared
     )

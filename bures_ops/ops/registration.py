@@ -7,6 +7,7 @@ so they can be differentiated in their turn. `publish` puts a function of operat
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +20,8 @@ from ..selection.table import select
 from . import checks, compat
 
 LIBRARY = torch.library.Library("bures", "DEF")
+FRONTS: list[Callable[..., Any]] = []  # the functions behind the public operators
+_DESCRIBE, _DTYPE = attrgetter("shape", "dtype", "device"), attrgetter("dtype")
 SCHEMA_TYPES = {str: "str", bool: "bool", float: "float", float | None: "float?"}
 
 Derivatives = Sequence[Tensor | None]
@@ -46,6 +49,7 @@ def publish(schema: str) -> Callable[[compat.Function], compat.Function]:
             found = front(*(t.cpu() if isinstance(t, Tensor) else t for t in inputs), **options)
             return found.to(inputs[0].device)
 
+        FRONTS.append(front)
         name = LIBRARY.define(schema)
         LIBRARY.impl(name, anywhere, "CompositeImplicitAutograd")
         compat.register_before_transforms(LIBRARY, name, anywhere)
@@ -152,7 +156,7 @@ class Operator(ABC):
         return found if isinstance(found, tuple | list) else (found,)
 
     def _run(self, inputs: Tensors, options: Any) -> Tensors:
-        kernel = known_kernel(self, tuple([(t.shape, t.dtype, t.device) for t in inputs]), options)
+        kernel = known_kernel(self, tuple(map(_DESCRIBE, inputs)), options)
         outputs = [*kernel(checks.dense(self.name, self.inputs, inputs))]
         for index in range(self.results):
             outputs[index] = compat.unaliased(outputs[index])
@@ -207,14 +211,14 @@ def _functions(operator: Operator) -> tuple[Callable[..., Any], Callable[..., An
         saved = (*inputs, *(outputs if operator.keeps_results else outputs[operator.results :]))
         ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)
-        ctx.options, ctx.dtypes = options, [t.dtype for t in saved]
+        ctx.options, ctx.dtypes = options, [*map(_DTYPE, saved)]
         return saved
 
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         gradients: Derivatives = ()
         if cotangents[0] is not None or any(t is not None for t in cotangents[1 : operator.results]):
             saved = ctx.saved_tensors
-            if [t.dtype for t in saved] != ctx.dtypes:  # a saved-tensor hook may hand back another
+            if [*map(_DTYPE, saved)] != ctx.dtypes:  # a saved-tensor hook may hand back another
                 saved = [t.to(dtype) for t, dtype in zip(saved, ctx.dtypes, strict=True)]
             told = Saved(saved[:count], saved[count:], ctx.options, ctx.needs_input_grad[1:])
             gradients = operator.vjp(told, cotangents[: operator.results])

@@ -172,7 +172,7 @@ def task_for(
     call = Call(backend.name, device, inputs, options)
     chosen = [solver for solver in SOLVERS[operator] if solver.applies(call)]
     kernel = next((solver.name for solver in chosen if solver.run is None), None)
-    return Task(backend, options, kernel, [solver.run for solver in chosen if callable(solver.run)])
+    return Task(backend, options, kernel, tuple(solver.run for solver in chosen if callable(solver.run)))
 
 
 def route_for(operator: str, call: Call) -> Route:
