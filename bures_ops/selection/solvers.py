@@ -25,10 +25,10 @@ from ..tolerances import F32, F64
 MOST_ROWS_IN_LANES = 256
 # Broadcast pairs whose copies hold up to this many elements are quicker as copies, which a kernel can take.
 COPIED_ELEMENTS = 2**16
-# By backend and dtype, the size from which an eigensolver beats the iteration on a CPU.
-ROOT_FROM = {("cpp", F32): 64, ("cpp", F64): 56, ("torch", F32): 8, ("torch", F64): 8}
-INVERSE_ROOT_FROM = {("cpp", F32): 24, ("cpp", F64): 24, ("torch", F32): 8, ("torch", F64): 8}
-DISTANCE_FROM = {("torch", F32): 32, ("torch", F64): 32}
+# By backend, the size from which an eigensolver beats the iteration on a CPU. Both work in float64.
+ROOT_FROM = {"cpp": 56, "torch": 8}
+INVERSE_ROOT_FROM = {"cpp": 24, "torch": 8}
+DISTANCE_FROM = {"torch": 32}
 # From this many features on, fewer rows than features are quicker against the triangle of a kept factor.
 TRIANGLE_FROM = 512
 # On a card, more problems than this hide one another's latency.
@@ -67,9 +67,8 @@ class Call(NamedTuple):
 class Solver(NamedTuple):
     name: str
     applies: Callable[[Call], bool]
-    run: Any = (
-        None  # a function, or a route with a state of its own; None for a backend's kernel of this name
-    )
+    # A function, or a route with a state of its own. None stands for the backend's kernel of this name.
+    run: Any = None
 
 
 def _always(call: Call) -> bool:
@@ -101,8 +100,8 @@ def _rows_fit_natively(call: Call) -> bool:
     )
 
 
-def _on_a_cpu_from(sizes: dict[tuple[str, torch.dtype], int]) -> Callable[[Call], bool]:
-    return lambda c: c.device.type == "cpu" and c.d >= sizes.get((c.backend, c.inputs[0].dtype), 2**62)
+def _on_a_cpu_from(sizes: dict[str, int]) -> Callable[[Call], bool]:
+    return lambda c: c.device.type == "cpu" and c.backend in sizes and c.d >= sizes[c.backend]
 
 
 # The first two keep no state, since they work it out again more quickly than they could fetch it.

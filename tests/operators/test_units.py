@@ -165,9 +165,7 @@ def test_the_gradient_for_a_sound_matrix_moves_each_variable_rightly(matrix_back
 @pytest.mark.parametrize("side", [-1, 0], ids=["below", "above"])
 @pytest.mark.parametrize("decades", [0, 2, 8])
 def test_roots_on_both_sides_of_each_crossover(shipped, dtype, operator, side, decades):
-    d = {"sqrtm": solvers.ROOT_FROM, "inv_sqrtm": solvers.INVERSE_ROOT_FROM}[operator][
-        shipped.name, dtype
-    ] + side
+    d = {"sqrtm": solvers.ROOT_FROM, "inv_sqrtm": solvers.INVERSE_ROOT_FROM}[operator][shipped.name] + side
     assert_roots(shipped, Units(0, 0.5, decades, "geometric", 0).covariance(d, dtype))
     a = torch.eye(d, dtype=dtype)
     a[0, 0] = 1e8
