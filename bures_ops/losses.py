@@ -267,7 +267,8 @@ class FrechetLoss(Stored):
                 doubt = torch.where(before < 0, unshrunk, jitter)
                 is_finite = value.to(dtype).isfinite()
                 for held, new in zip(old.average, (weight, mean, trace, gram, doubt), strict=True):
-                    held.copy_(torch.where(is_finite, new, held))
+                    # Through a view, because torch 2.11 compiles away a write to a float64 scalar.
+                    held[None].copy_(torch.where(is_finite, new, held))
             steering = (steering + torch.dot(features.flatten(), found.pull.flatten())) * is_tame
         return (value + (steering - steering.detach())).to(dtype)
 
