@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from .backends.formulas import squared_distance
 from .distributed import global_batch, has_ranks
 from .functional import BackendName, Covariance, Expression, distance
 from .ops import checks, compat
@@ -239,7 +240,7 @@ class FrechetLoss(Stored):
             rows, past, old.target_factor, dtype == torch.float64, self.backend
         )
         mean, trace = old.mean.lerp(own_mean.detach(), share), lag * old.trace + growth.detach()
-        spread = (old.target_trace + trace - 2 * cross.detach()).clamp_min(0)
+        spread = squared_distance(old.target_trace + trace, cross.detach()).clamp_min(0)
         value = (mean - old.target_mean).square().sum() + spread
 
         # By chance alone a batch's mean adds its trace / n, which would reward a smaller variance. The

@@ -47,6 +47,10 @@ class Factor(NamedTuple):
         return (self.pivots >= 0).sum(-1)
 
     @property
+    def is_singular(self) -> Tensor:
+        return self.pivots[..., -1] < 0
+
+    @property
     def is_pivot(self) -> Tensor:
         """For each column."""
         marks = self.pivots.new_zeros((*self.pivots.shape[:-1], self.pivots.shape[-1] + 1), dtype=torch.bool)

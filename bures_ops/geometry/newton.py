@@ -16,7 +16,7 @@ from torch import Tensor
 from ..backends.formulas import reciprocal_or_zero
 from ..linalg.blocks import blockwise
 from ..linalg.route import Tensors
-from ..linalg.symmetric import diagonal, eigenpairs, graded_symmetric_part, identity, outer
+from ..linalg.symmetric import diagonal, eigenpairs, graded_symmetric_part, identity, outer, outer_sum
 from ..tolerances import NEWTON_GOAL, NEWTON_RIDGE, NEWTON_STRIDE, STIFF
 from .turns import Slope
 
@@ -34,9 +34,7 @@ def step_for(force: Tensor, x: Tensor, shares: Tensor, slope: Slope) -> Tensor:
     """The symmetric E for which u = E X solves u = force + J u, up to a rotation."""
 
     def solve(source: Tensor, shares: Tensor, left: Tensor, s: Tensor) -> Tensors:
-        weights = (
-            2 * outer(s) * reciprocal_or_zero(s[..., :, None] + s[..., None, :]) * shares[..., None, None]
-        )
+        weights = 2 * outer(s) * reciprocal_or_zero(outer_sum(s)) * shares[..., None, None]
         (n, k), table = shares.shape, source.new_zeros(len(source), d * d, d * d)
         for member in range(k):
             pairs = outer(left[:, member]).flatten(-2)
@@ -61,7 +59,7 @@ def pull_back(e: Tensor, x: Tensor, left: Tensor, right: Tensor, s: Tensor) -> T
     """The gradients for a member's factor and for its share. E can be huge, so nothing may cancel."""
     turned, y = left @ e, left @ x
     core = turned @ left.mT
-    shares = s[..., :, None] * reciprocal_or_zero(s[..., :, None] + s[..., None, :])
+    shares = s[..., :, None] * reciprocal_or_zero(outer_sum(s))
     outside = (turned @ x - core @ y) * ((s > 0).sum(-1) < x.shape[-1])[..., None, None]
     return 2 * right.mT @ ((core * shares) @ y + outside), (diagonal(core) * s).sum(-1)
 

@@ -26,7 +26,7 @@ from ..linalg.route import Route, Spec, Task, Tensors
 from ..linalg.symmetric import deviations, diagonal, identity, outer, product, symmetric_part
 from ..tolerances import FAINTEST, Cutoff, measuring
 from . import definite, leftover
-from .turns import are_singular, measured
+from .turns import measured
 
 
 class Transport(Route):
@@ -142,11 +142,9 @@ def by_factors(task: Task, route: Transport, a: Tensor, b: Tensor) -> Tensors:
             half = product(backend, x.r.mT, _aligned(backend, x, y, False)).mul_(x.size[..., None, None])
             return route.outputs((half + half.mT).to(a.dtype), is_definite=False)
         t, is_definite, ridges = route.outputs(_map(backend, x, y), is_definite=False)
-        least, largest = (
-            torch.where(x.r.any(-2), diagonal(x.values), torch.nan).mul(tolerances.LIKE_UNITS),
-            diagonal(x.values),
-        )
-        is_mixed = (x.pivots[..., -1] < 0) & (least < largest.amax(-1, keepdim=True)).any(-1)
+        variances = diagonal(x.values)
+        is_small = x.r.any(-2) & (variances * tolerances.LIKE_UNITS < variances.amax(-1, keepdim=True))
+        is_mixed = x.factor.is_singular & is_small.any(-1)
         t, ridges = backend.amend(
             is_mixed, (t, ridges), functools.partial(_checked, backend), t, ridges, x.values, y.values
         )
@@ -173,7 +171,7 @@ def _aligned(backend: Backend, x: Factored, y: Factored, is_map: bool) -> Tensor
     def at_once(*sides: Tensor) -> Tensors:
         return backend.meet(Factor(*sides[1:3]), Factor(*sides[5:7]), measuring(dtype), True)[:1]
 
-    dtype, both = x.values.dtype, are_singular(x.factor, y.factor)
+    dtype, both = x.values.dtype, x.factor.is_singular & y.factor.is_singular
     if backend.can_look(both):
         (p,) = backend.amend(~both, backend.amend(both, [x.r], by_measuring, *x, *y), at_once, *x, *y)
     else:

@@ -19,7 +19,7 @@ from ..backends.reference import Backend
 from ..linalg.factor import span
 from ..linalg.roots import root_of
 from ..linalg.route import Tensors
-from ..linalg.symmetric import among_last, eigenpairs, product, symmetric_part
+from ..linalg.symmetric import among_last, eigenpairs, outer_sum, product, symmetric_part
 from ..tolerances import F64, FAINTEST, Cutoff, measuring
 
 
@@ -62,7 +62,7 @@ class Slope(NamedTuple):
 
         left, right, values = self
         turned = product(backend, g, right.mT)
-        core, sums = product(backend, left, turned), values[..., :, None] + values[..., None, :]
+        core, sums = product(backend, left, turned), outer_sum(values)
         found = product(backend, left.mT, (core - core.mT).div_(sums.masked_fill_(sums == 0, 1)))
         is_partial = (values == 0).any(-1) | (g.shape[-2] > g.shape[-1])
         (found,) = backend.amend(is_partial, [found], outside, found, turned, core, left, values)
@@ -96,12 +96,8 @@ def measured(backend: Backend, x: Factor, y: Factor, dtype: torch.dtype) -> tupl
         return p - product(backend, p, dropped.mT, dropped), *slope.within(kept)
 
     p, slope = linearised(backend, x.r, y.r, x.rank.minimum(y.rank))
-    p, *fields = backend.amend(are_singular(x, y), (p, *slope), without_noise, p, *x, *y, *slope)
+    p, *fields = backend.amend(x.is_singular & y.is_singular, (p, *slope), without_noise, p, *x, *y, *slope)
     return p, Slope(*fields)
-
-
-def are_singular(x: Factor, y: Factor) -> Tensor:
-    return (x.pivots[..., -1] < 0) & (y.pivots[..., -1] < 0)
 
 
 def _noise(backend: Backend, x: Factor, y: Factor, slope: Slope, dtype: torch.dtype) -> Tensor:

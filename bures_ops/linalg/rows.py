@@ -141,15 +141,18 @@ class RowsRoute(PairRoute):
     def spread_slopes(self, task: Task, upstream: Tensor, x: Any, y: Any, *kept: Tensor) -> list[Tensor]:
         """`slopes`, without those of the means."""
 
+    def most_rank(self, task: Task, x: Any, y: Any) -> Tensor:
+        return self.rank(task, x).minimum(self.rank(task, y))
+
     def operands(self, task: Task, x: Any, y: Any) -> Tensors:
         """The X and Y of M = X Y^T, and the most rank that M can have."""
-        return x.r, y.r, self.rank(task, x).minimum(self.rank(task, y))
+        return x.r, y.r, self.most_rank(task, x, y)
 
     def cross(self, task: Task, x: Any, y: Any, dtype: torch.dtype) -> Tensor:
         return task.backend.matmul(x.r, y.r.mT, dtype)
 
     def turn(self, task: Task, x: Any, y: Any, aim: Aim) -> tuple[Polar, Tensor] | tuple[Polar]:
-        m, rank = self.cross(task, x, y, F64), self.rank(task, x).minimum(self.rank(task, y))
+        m, rank = self.cross(task, x, y, F64), self.most_rank(task, x, y)
         return task.backend.turn(m, rank, aim, task.options.keeps), m
 
     def problem(self, inputs: Sequence[Spec], options: Options) -> Problem:
@@ -206,7 +209,7 @@ class Kernel(RowsRoute):
 
     def operands(self, task: Task, x: Any, y: Any) -> Tensors:
         rows = map(task.backend.unit_rows, _batches(x, y, task.options))
-        return *rows, self.rank(task, x).minimum(self.rank(task, y))
+        return *rows, self.most_rank(task, x, y)
 
     def cross(self, task: Task, x: Any, y: Any, dtype: torch.dtype) -> Tensor:
         """The training loss needs no more digits than its input has."""

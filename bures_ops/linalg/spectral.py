@@ -18,7 +18,7 @@ from .factor import factor_matrix, span
 from .roots import INVERSE_ROOT as ITERATED
 from .roots import Cut, InverseRoute, Options, RootRoute, root_of
 from .route import Spec, Task, Tensors
-from .symmetric import among_last, eigenpairs, outer, product, symmetric_part
+from .symmetric import among_last, eigenpairs, outer, outer_sum, product, symmetric_part
 
 
 class Root(RootRoute):
@@ -87,8 +87,8 @@ class InverseRoot(InverseRoute):
     ) -> Tensor:
         """The table in `roots`."""
         vectors, spectrum, dropped = state
-        total, both = spectrum[..., :, None] + spectrum[..., None, :], outer(spectrum)
-        across = total**3 / (1 - (dropped[..., :, None] + dropped[..., None, :]) * total * total)
+        total, both = outer_sum(spectrum), outer(spectrum)
+        across = total**3 / (1 - outer_sum(dropped) * total * total)
         slopes = torch.where(outer(spectrum != 0), -both * _reciprocal_sums(spectrum) * both, across)
         return _weighted(backend, g, vectors, slopes)
 
@@ -108,7 +108,7 @@ def _decomposed(result: Tensor, rank: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _reciprocal_sums(spectrum: Tensor) -> Tensor:
-    return (spectrum[..., :, None] + spectrum[..., None, :]).reciprocal_().nan_to_num_(torch.nan, 0)
+    return outer_sum(spectrum).reciprocal_().nan_to_num_(torch.nan, 0)
 
 
 def _weighted(backend: Backend, g: Tensor, vectors: Tensor, slopes: Tensor) -> Tensor:

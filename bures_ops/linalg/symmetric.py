@@ -24,6 +24,10 @@ def outer(x: Tensor) -> Tensor:
     return x[..., :, None] * x[..., None, :]
 
 
+def outer_sum(x: Tensor) -> Tensor:
+    return x[..., :, None] + x[..., None, :]
+
+
 def identity(like: Tensor) -> Tensor:
     return torch.eye(like.shape[-1], dtype=like.dtype, device=like.device)
 

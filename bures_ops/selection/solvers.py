@@ -79,10 +79,14 @@ def _on_cpp(call: Call) -> bool:
     return call.backend == "cpp"
 
 
+def _is_tiny_on_cpp(call: Call) -> bool:
+    return _on_cpp(call) and call.d <= LARGEST_IN_LANES
+
+
 def _fits_lanes(call: Call, more_dimensions: int = 0) -> bool:
     """Factoring a tiny matrix again for each pair is quicker than fetching its factor. No other is."""
     dimensions = len(call.inputs[0].shape) - 2 + more_dimensions if call.broadcasts or more_dimensions else 0
-    return _on_cpp(call) and call.d <= LARGEST_IN_LANES and dimensions <= MOST_DIMENSIONS
+    return _is_tiny_on_cpp(call) and dimensions <= MOST_DIMENSIONS
 
 
 def _fits_threads(call: Call) -> bool:
@@ -141,14 +145,14 @@ SOLVERS: dict[str, Sequence[Solver]] = {
     ),
     # Also geodesic. A kernel factors a matrix again for each of its pairs.
     "transport_map": (
-        Solver("lanes", lambda c: _on_cpp(c) and c.d <= LARGEST_IN_LANES),
+        Solver("lanes", _is_tiny_on_cpp),
         Solver("native", lambda c: _on_cpp(c) and (not c.broadcasts or c.is_cheap_to_copy)),
         Solver("polar factor", _always, transport.by_factors),
     ),
     # These are kinds of step. Each goes on from where the one before it stalled.
     "barycenter": (
         Solver("newton", lambda c: c.d <= newton.LARGEST, mean.by_newton),
-        Solver("lanes", lambda c: _on_cpp(c) and c.d <= LARGEST_IN_LANES),
+        Solver("lanes", _is_tiny_on_cpp),
         Solver("rational steps", _on_cpp, mean.by_quick_steps),
         Solver("iterated steps", _always, mean.by_exact_steps),
     ),

@@ -40,9 +40,8 @@ class Sampler:
         tracking = [norm for norm in norms if norm.track_running_stats]
         # A layer that normalises by batch statistics needs whole batches of the size it trained on.
         self.batch_size = BATCH_SIZE if tracking == norms else self.config.batch_size
-        if (
-            tracking
-        ):  # not by torch's update_bn, which would also switch on dropout and spectral norm's updates
+        # Not by torch's update_bn, which would also switch on dropout and spectral norm's updates.
+        if tracking:
             for norm in tracking:
                 norm.reset_running_stats()
                 norm.train().momentum = None
