@@ -67,14 +67,8 @@ class BuildKernels(build_ext):
 
 
 setup(
-    packages=[
-        *find_packages(include=["bures_ops*", "gan*"]),
-        "bures_ops.kernels",
-        *(f"bures_ops.kernels.{name}" for name in find_packages("kernels")),
-        "bures_ops.cuda",
-    ],
-    package_dir={"bures_ops.kernels": "kernels", "bures_ops.cuda": "csrc/cuda"},
-    package_data={"bures_ops": ["py.typed"], "bures_ops.cuda": ["*.cu", "*.cuh"]},
+    packages=find_packages(include=["bures_ops*", "gan*"]),
+    package_data={"bures_ops": ["py.typed", "cuda/*.cu", "cuda/*.cuh"]},
     ext_modules=[kernels(name, flags) for name, flags in INSTRUCTION_SETS.items()],
     cmdclass={"build_ext": BuildKernels},
     options={"bdist_wheel": {"py_limited_api": "cp310"}},

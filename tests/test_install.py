@@ -54,8 +54,8 @@ def test_a_wheel_computes_without_scipy(tmp_path, compiler):
         "bures_ops",
         "gan",
     ]
-    for shipped, source in (("bures_ops/kernels", "kernels"), ("bures_ops/cuda", "csrc/cuda")):
-        assert files_under(site / shipped) == files_under(tmp_path / "source" / source)
+    for folder in ("bures_ops/kernels", "bures_ops/cuda"):
+        assert files_under(site / folder) == files_under(tmp_path / "source" / folder)
 
     # -S and an explicit path keep an editable install of the checkout from filling any gap in the wheel.
     path = os.pathsep.join(

@@ -1,4 +1,4 @@
-"""The kernels of csrc/cuda: which build a problem gets, and its source text."""
+"""The kernels of `cuda/`: which build a problem gets, and its source text."""
 
 import functools
 from pathlib import Path

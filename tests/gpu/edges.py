@@ -180,7 +180,7 @@ def idle(d, dtype):
 X_ONLY, Y_ONLY = (True, False), (False, True)
 FLIPS = ((False, False), (False, True), (True, False))
 
-# The cases that reach a kernel of csrc/cuda.
+# The cases that reach a kernel of bures_ops/cuda.
 SMALL_POLAR = [
     polar(*shape, dtype) for dtype in (F32, F64) for shape in ((1, 1), (16, 15), (3, 17), (32, 32))
 ]

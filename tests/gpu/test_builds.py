@@ -109,7 +109,9 @@ def test_builds_go_to_the_users_cache_and_never_to_inductors(tmp_path, monkeypat
 
 
 def check_cuda_builds(builds):
-    assert {build["kernel"] for build in builds} == {path.stem for path in (ROOT / "csrc/cuda").glob("*.cu")}
+    assert {build["kernel"] for build in builds} == {
+        path.stem for path in (ROOT / "bures_ops/cuda").glob("*.cu")
+    }
     for build in builds:
         assert (build["spilled"], build["warnings"]) == (0, 0), build
         assert build["shared"] <= 48 * 1024, build

@@ -1,4 +1,4 @@
-// Rows `start` to `stop` of a float64 pivoted Cholesky factor of any size. kernels/panels.py holds the method
+// Rows `start` to `stop` of a float64 pivoted Cholesky factor of any size. kernels/factor/panels.py holds the method
 // and the meaning of the arguments.
 //
 // Tiling: one block of THREADS threads per matrix. A thread owns every THREADS-th column, and reads the
