@@ -125,10 +125,17 @@ class CppBackend(Backend):
         self.native.meet(*_call(a.r), _factor(a), _factor(b), packed(aim), *outputs)
         return found
 
-    def inverse_root(self, g: Tensor, least: float) -> Tensor:
-        """G^(-1/2) for a float64 G, or NaN unless its eigenvalues are at least this share of the largest."""
-        out = torch.empty_like(g)
-        self.native.inverse_root(*_call(g), _tensor(g), least, _tensor(out))
+    def reduce(self, g: Tensor, least: float) -> tuple[Tensor, float]:
+        """A float64 G in band form, and Tr G^(1/2): NaN if an eigenvalue is below this share of the largest."""
+        reduced = g.new_empty(len(g) + 5, len(g))
+        return reduced, self.native.reduce(torch.get_num_threads(), _tensor(g), least, reduced.data_ptr())
+
+    def inverse_root(self, reduced: Tensor, rows: Tensor | None = None) -> Tensor:
+        """G^(-1/2), or float64 rows times it, for a reduced G whose trace was not NaN."""
+        d = reduced.shape[1]
+        out = reduced.new_empty(d if rows is None else len(rows), d)
+        given = _tensor(reduced[:0] if rows is None else rows)
+        self.native.inverse_root(torch.get_num_threads(), reduced.data_ptr(), given, _tensor(out))
         return out
 
     def accumulator(self, count: ctypes.c_double, *sums: Tensor) -> Callable[[Tensor], bool]:

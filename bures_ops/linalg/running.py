@@ -5,19 +5,22 @@ this basis, a moving average takes a batch as a low-rank update, and only the ro
 """
 
 import functools
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import tolerances
-from ..backends.formulas import reciprocal_or_zero
+from ..backends.formulas import inner, reciprocal_or_zero
 from ..backends.operands import Factor
 from ..tolerances import F64, FAINTEST, Cutoff, measuring
 from .route import Task
 from .symmetric import diagonal, product
 
 PROBES = 8
+# With fewer rows than this short of G's size, the whole root is the quicker way to them.
+ROWS_SHORT_BY = 256
 
 
 def root_trace(task: Task, rows: Tensor, past: Tensor, r: Tensor, dtype: torch.dtype) -> list[Tensor]:
@@ -32,25 +35,36 @@ def root_trace(task: Task, rows: Tensor, past: Tensor, r: Tensor, dtype: torch.d
 
 
 def by_inverse_root(task: Task, g: Tensor, w: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor] | None:
-    """From one inverse root of G with its diagonal raised, unless a few probes find fault with that."""
+    """From F = G^(-1/2) for G with its diagonal raised, unless a few probes find fault with that.
+
+    A few rows meet F in the reduced basis, and F itself is formed only if the value needs it.
+    """
     backend: Any = task.backend
-    variances, lift, (along, anywhere) = (
-        diagonal(g).clone(),
-        tolerances.RUNNING_LIFT[dtype],
-        tolerances.RUNNING_MISFIT[dtype],
-    )
+    variances, lift = diagonal(g).clone(), tolerances.RUNNING_LIFT[dtype]
     diagonal(g).mul_(1 + lift)
-    f = backend.inverse_root(g, tolerances.RUNNING_LEAST)
+    reduced, lifted_trace = backend.reduce(g, tolerances.RUNNING_LEAST)
     diagonal(g).copy_(variances)
-    turned = product(backend, w, f)
+    if math.isnan(lifted_trace):
+        return None
+    if on_rows := len(w) <= len(g) - ROWS_SHORT_BY:
+        # Tr G F is the lifted trace less lift Tr diag(G) F. That is small enough to sample unless G is singular.
+        sampled = _noise(len(g)) * variances.sqrt()
+        turned, sample = backend.inverse_root(reduced, torch.cat([w, sampled])).split([len(w), PROBES])
+        surplus = lift * inner(sample, sampled) / PROBES
+        on_rows = surplus <= tolerances.VALUE_ERROR[dtype] * lifted_trace / 2
+    if on_rows:
+        value, times_f = lifted_trace - surplus, functools.partial(backend.inverse_root, reduced)
+    else:
+        f = backend.inverse_root(reduced)
+        value, turned = torch.dot(g.flatten(), f.flatten()), product(backend, w, f)
+        times_f = functools.partial(backend.matmul, b=f, dtype=F64)
     used = product(backend, _noise(len(w)), turned)
     probes = torch.cat([used, _noise(len(g))])
-    thin = product(backend, probes, f)
+    thin = times_f(probes)
     spread = product(backend, thin, g).addcmul_(thin, variances, value=lift)
-    on_used, on_any = (product(backend, spread, f) - probes).view(2, -1).norm(dim=1).tolist()
-    if not (on_used <= along * used.norm() and on_any <= anywhere * PROBES**0.5):
-        return None
-    return torch.dot(g.flatten(), f.flatten()), turned
+    on_used, on_any = (times_f(spread) - probes).view(2, -1).norm(dim=1).tolist()
+    along, anywhere = tolerances.RUNNING_MISFIT[dtype]
+    return (value, turned) if on_used <= along * used.norm() and on_any <= anywhere * PROBES**0.5 else None
 
 
 @functools.lru_cache(maxsize=8)

@@ -9,7 +9,7 @@ class DirectRoots {
  public:
   static constexpr int kInputs = 1;
 
-  static Index state_size(const Job& job) { return 4 + std::max(Tridiagonal::doubles(job.d), 2 * job.d * job.d); }
+  static Index state_size(const Job& job) { return 4 + std::max(Reduced::doubles(job.d), 2 * job.d * job.d); }
   static double work(const Job& job) { return 10.0 * job.d * job.d * (job.d + 30) + 1e5; }
   // A small matrix is worked on one thread throughout.
   static double phases(const Job& job) { return job.d < 160 ? job.d : 4; }
@@ -32,7 +32,7 @@ class DirectRoots {
     input.pack(team_, f);
     if (!(input.skew <= job_.rule.skew * input.norm && input.norm <= d_ + 1 && input.norm > 0)) return false;
     scale_ = input.scale, rank_ = d_;
-    tridiagonalize(team_, f, tridiagonal());
+    reduce(team_, f, reduced());
     const bool is_resolved = survey(has_like_units(input) ? job_.root.least_even : job_.root.least_share);
     // The largest variance is 1, so an eigenvalue bounds those of the correlations from below.
     if (is_resolved &&
@@ -55,14 +55,14 @@ class DirectRoots {
   // Below this size float32 reflections are no quicker.
   static constexpr int kSmallestNarrow = 48;
 
-  Tridiagonal tridiagonal() const { return Tridiagonal::in(memory_ + 4, rank_); }
-  Source basis() const { return {{memory_ + 4 + Tridiagonal::doubles(rank_), true, false, d_, rank_}}; }  // B^T
+  Reduced reduced() const { return Reduced::in(memory_ + 4, rank_); }
+  Source basis() const { return {{memory_ + 4 + Reduced::doubles(rank_), true, false, d_, rank_}}; }  // B^T
   const Rule& rule() const { return rule_down_to(depth_, job_.is_double ? kDouble : kSingle); }
   double least() const { return top_ * rung(depth_); }
 
   bool survey(double least_share) {
     const int deepest = rung_of_share(least_share);
-    Census census(tridiagonal());
+    Census census(reduced());
     top_ = census.top, depth_ = census.depth(0, deepest);
     return depth_ <= deepest && top_ > 0;
   }
@@ -80,7 +80,7 @@ class DirectRoots {
 
   template <class T>
   void finish_definite(Matrix<T> f) {
-    original_power(team_, tridiagonal(), top_, rule(), inverse_, f);
+    original_power(team_, reduced(), top_, rule(), inverse_, f);
     finish(f);
   }
 
@@ -106,7 +106,7 @@ class DirectRoots {
     const Matrix<T> h = scratch_.matrix<T>(rank_, rank_);
     pack(team_, b.flipped(), rank_, d_, padded);
     product(team_, plain(core), rows, turned, {-1, 1, turned.data});
-    original_power(team_, tridiagonal(), top_, rule(), true, h);
+    original_power(team_, reduced(), top_, rule(), true, h);
     Matrix<T> from = turned, to = scratch_.matrix<T>(rank_, d_);
     for (int power = 0; power < (inverse_ ? 3 : 1); power++, std::swap(from, to)) {
       team_.barrier();
@@ -128,10 +128,10 @@ class DirectRoots {
     scale_ = input.scale, rank_ = found.rank;
     const Matrix<double> columns = transposed_copy(team_, scratch_, Source{factor.rows(rank_)});
     const Matrix<double> f = scratch_.matrix<double>(rank_, rank_), b = scratch_.matrix<double>(d_, rank_);
-    tridiagonalize_gram(team_, columns, d_, f, tridiagonal());
+    reduce_gram(team_, columns, d_, f, reduced());
     if (!survey(job_.root.least_singular)) return false;
     if (inverse_ && !job_.root.inverts(least(), top_, std::sqrt(found.misfit))) return false;
-    original_power(team_, tridiagonal(), top_, rule(), true, f);
+    original_power(team_, reduced(), top_, rule(), true, f);
     product(team_, plain(columns), f.block(0, 0, rank_, f.columns), b);
     team_.barrier();
     unpack(team_, b, basis());
@@ -155,9 +155,9 @@ class DirectRoots {
   template <class T>
   Matrix<T> slope(Matrix<T> g) {
     const Matrix<T> z = scratch_.matrix<T>(rank_, rank_);
-    change_basis(team_, tridiagonal(), g, Basis::kTridiagonal);
-    Resolvents(team_, tridiagonal(), top_, rule(), inverse_).derivative(team_, g, z);
-    change_basis(team_, tridiagonal(), z, Basis::kOriginal);
+    change_basis(team_, reduced(), g, Basis::kReduced);
+    power_derivative(team_, {reduced(), top_, rule(), inverse_}, g, z);
+    change_basis(team_, reduced(), z, Basis::kOriginal);
     return z;
   }
 

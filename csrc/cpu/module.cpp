@@ -165,29 +165,54 @@ PyObject* py_meet(PyObject*, PyObject* args) {
   });
 }
 
+// G in reduced form, as a Spectrum and then G's scale. Gives Tr G^(1/2), or NaN if an eigenvalue is below that share.
+PyObject* py_reduce(PyObject*, PyObject* args) {
+  Call call{0, 1};
+  Tensor g;
+  double least, *out, trace = std::nan("");
+  if (!PyArg_ParseTuple(args, "iO&dO&", &call.threads, to_tensor, &g, &least, to_address, &out)) return nullptr;
+  const Index d = g.rows;
+  call.expect(Tensor{out, true, false, d, d});
+  const bool finished = call.finishes(4 * elements(g) * (d + kPass), d < 320 ? d : 4, [&](const Team& team, Index) {
+    Scratch scratch(team);
+    MatrixInput input(g);
+    const Matrix<double> a = scratch.matrix<double>(d, d);
+    const Spectrum spectrum = Spectrum::in(out, d);
+    input.pack(team, a);
+    if (!(input.norm > 0 && input.norm <= d + 1)) return;
+    reduce(team, a, spectrum.t);
+    if (!team.leads()) return;
+    Census census(spectrum.t);
+    const int deepest = rung_of_share(least), depth = census.depth(0, deepest);
+    spectrum.top = census.top, spectrum.depth = depth, out[Spectrum::doubles(d)] = input.scale;
+    if (depth <= deepest) trace = trace_of_root(spectrum.t, census.top, rule_down_to(depth, kDouble)) * std::sqrt(input.scale);
+  });
+  return finished ? PyFloat_FromDouble(trace) : nullptr;
+}
+
+// Rows times G^(-1/2), for a G that py_reduce has taken. Without rows, G^(-1/2) itself.
 PyObject* py_inverse_root(PyObject*, PyObject* args) {
-  Call call;
-  Tensor g, out;
-  double least;
-  if (!PyArg_ParseTuple(args, "iLO&dO&", &call.threads, &call.entries, to_tensor, &g, &least, to_tensor, &out))
+  Call call{0, 1};
+  double* reduced;
+  Tensor rows, out;
+  if (!PyArg_ParseTuple(args, "iO&O&O&", &call.threads, to_address, &reduced, to_tensor, &rows, to_tensor, &out))
     return nullptr;
   call.expect(out);
-  const Index d = g.rows;
-  return call.run(10 * elements(g) * (d + kPass) + 1e5, d < 160 ? d : 4, [&](const Team& team, Index i) {
+  const Index d = out.columns;
+  const Spectrum g = Spectrum::in(reduced, d);
+  const Terms terms{g.t, g.top, rule_down_to(g.depth, kDouble), true};
+  const double gain = 1 / std::sqrt(reduced[Spectrum::doubles(d)]);
+  return call.run(6 * elements(out) * (d + kPass) + 1e5, d < 160 ? d : 4, [&](const Team& team, Index) {
     Scratch scratch(team);
-    MatrixInput input(g.entry(i));
+    if (rows.rows) {
+      const Matrix<double> columns = transposed_copy(team, scratch, Source{rows});
+      multiply_by_power(team, terms, columns);
+      return unpack(team, transposed_copy(team, scratch, source_of(columns)), out, gain);
+    }
     const Matrix<double> f = scratch.matrix<double>(d, d);
-    const Tridiagonal t = Tridiagonal::in(scratch.array<double>(Tridiagonal::doubles(d)), d);
-    input.pack(team, f);
-    if (!(input.norm > 0 && input.norm <= d + 1)) return fill(team, out.entry(i), std::nan(""));
-    tridiagonalize(team, f, t);
-    Census census(t);
-    const int deepest = rung_of_share(least), depth = census.depth(0, deepest);
-    if (depth > deepest) return fill(team, out.entry(i), std::nan(""));
-    original_power(team, t, census.top, rule_down_to(depth, kDouble), true, f);
-    write_with_twins(team, source_of(f), out.entry(i), [gain = 0.5 / std::sqrt(input.scale)](Index, Index, Wide entry, Wide twin) {
-      return (entry + twin) * gain;
-    });
+    original_power(team, g.t, g.top, terms.rule, true, f);
+    write_with_twins(team, source_of(f), out,
+                     [=](Index, Index, Wide entry, Wide twin) { return (entry + twin) * (gain / 2); });
   });
 }
 
@@ -262,6 +287,14 @@ PyObject* py_instruction_sets(PyObject*, PyObject*) {
   return PyTuple_New(0);
 }
 
+PyObject* py_is_threaded(PyObject*, PyObject*) {
+#if defined(_OPENMP)
+  return PyBool_FromLong(1);
+#else
+  return PyBool_FromLong(0);
+#endif
+}
+
 PyMethodDef methods[] = {
     {"matmul", py_matmul, METH_VARARGS, nullptr},
     {"prepare", py_prepare, METH_VARARGS, nullptr},
@@ -274,6 +307,7 @@ PyMethodDef methods[] = {
     {"sylvester", py_sylvester, METH_VARARGS, nullptr},
     {"turn", py_turn, METH_VARARGS, nullptr},
     {"meet", py_meet, METH_VARARGS, nullptr},
+    {"reduce", py_reduce, METH_VARARGS, nullptr},
     {"inverse_root", py_inverse_root, METH_VARARGS, nullptr},
     {"accumulate", py_accumulate, METH_VARARGS, nullptr},
     {"rows", py_direct<DirectRows>, METH_VARARGS, nullptr},
@@ -285,6 +319,7 @@ PyMethodDef methods[] = {
     {"tiny_roots", py_tiny<Tiny::kRoots>, METH_VARARGS, nullptr},
     {"kernel_gradient", py_kernel_gradient, METH_VARARGS, nullptr},
     {"feature_gradient", py_feature_gradient, METH_VARARGS, nullptr},
+    {"is_threaded", py_is_threaded, METH_NOARGS, nullptr},
     {"instruction_sets", py_instruction_sets, METH_NOARGS, nullptr},
     {},
 };

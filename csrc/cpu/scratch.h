@@ -1,9 +1,5 @@
 // Working memory: padded matrices from a per-thread stack.
 #pragma once
-#include <cstdlib>
-#include <memory>
-#include <vector>
-
 #include "team.h"
 
 #if defined(__linux__)
@@ -46,6 +42,11 @@ class Scratch {
   ~Scratch() {
     team_.barrier();
     stack_.used = mark_;
+    for (Block& block : large_)
+      if (kKeptBytes && block.bytes > kKeptBytes) {
+        const std::lock_guard lock(team_.common->spare_lock);
+        team_.common->spare.push_back(std::move(block));
+      }
   }
 
   template <class T>
@@ -71,10 +72,6 @@ class Scratch {
 #else
   static constexpr size_t kKeptBytes = 4 << 20;  // kept between calls: small calls would otherwise fault pages in
 #endif
-  struct Free {
-    void operator()(char* memory) const { std::free(memory); }
-  };
-  using Block = std::unique_ptr<char, Free>;
   struct Stack {
     Block block;
     size_t used = 0;
@@ -87,17 +84,29 @@ class Scratch {
 
   static Block allocate(size_t bytes) {
     void* memory = nullptr;
-    return Block(posix_memalign(&memory, kLine, bytes) == 0 ? static_cast<char*>(memory) : nullptr);
+    if (posix_memalign(&memory, kLine, bytes) != 0) return {};
+    return {decltype(Block::memory)(static_cast<char*>(memory)), bytes};
+  }
+
+  // Fresh pages cost as much as a pass of arithmetic, so a call uses its large blocks again. If none fits it frees
+  // them all, which leaves its peak as it would be without them.
+  Block large_block(size_t bytes) {
+    const std::lock_guard lock(team_.common->spare_lock);
+    std::vector<Block>& spare = team_.common->spare;
+    const auto fitting = std::find_if(spare.begin(), spare.end(), [&](const Block& block) {
+      return block.memory && block.bytes >= bytes && block.bytes <= bytes + bytes / 8;
+    });
+    if (fitting != spare.end()) return std::move(*fitting);
+    if (bytes > kKeptBytes) spare.clear();
+    Block block = allocate(bytes);
+    if (block.memory) prefer_huge_pages(block.memory.get(), bytes);
+    return block;
   }
 
   void* take(size_t bytes) {
-    if (stack_.used + bytes > kKeptBytes) {
-      void* memory = large_.emplace_back(allocate(bytes)).get();
-      if (memory) prefer_huge_pages(memory, bytes);
-      return memory;
-    }
-    if (!stack_.block && !(stack_.block = allocate(kKeptBytes))) return nullptr;
-    return stack_.block.get() + std::exchange(stack_.used, stack_.used + bytes);
+    if (stack_.used + bytes > kKeptBytes) return large_.emplace_back(large_block(bytes)).memory.get();
+    if (!stack_.block.memory && !(stack_.block = allocate(kKeptBytes)).memory) return nullptr;
+    return stack_.block.memory.get() + std::exchange(stack_.used, stack_.used + bytes);
   }
 
   const Team team_;

@@ -3,8 +3,12 @@
 #pragma once
 #include <atomic>
 #include <chrono>
+#include <cstdlib>
+#include <memory>
+#include <mutex>
 #include <new>
 #include <thread>
+#include <vector>
 
 #include "simd.h"
 
@@ -57,11 +61,21 @@ class Interruption {
   std::atomic<bool> happened_{false};
 };
 
+struct Free {
+  void operator()(char* memory) const { std::free(memory); }
+};
+struct Block {
+  std::unique_ptr<char, Free> memory;
+  size_t bytes = 0;
+};
+
 struct Team {
   struct Common {
     Interruption& interruption;
     void* slot = nullptr;
     std::atomic<bool> out_of_memory{false};
+    std::mutex spare_lock{};
+    std::vector<Block> spare{};  // large blocks that this call is done with; see scratch.h
     alignas(64) std::atomic<Index> arrivals{0};
   };
   int rank, size;

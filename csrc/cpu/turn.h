@@ -3,7 +3,7 @@
 // singular values are closer together and whose polar factor is still M's, and the next round begins from that.
 #pragma once
 #include "cholesky.h"
-#include "quadrature.h"
+#include "powers.h"
 
 namespace bures {
 
@@ -39,25 +39,25 @@ struct Cross {
   double* spectrum = nullptr;
 };
 
-// A definite matrix in tridiagonal form, with the range of its eigenvalues. A depth of 0 says that there is none.
+// A definite matrix in reduced form, with the range of its eigenvalues. A depth of 0 says that there is none.
 struct Spectrum {
   double &top, &depth;
-  Tridiagonal t;
+  Reduced t;
 
   static constexpr Index kHead = 2;
-  static constexpr Index doubles(Index k) { return kHead + Tridiagonal::doubles(k); }
-  static Spectrum in(double* memory, Index k) { return {memory[0], memory[1], Tridiagonal::in(memory + kHead, k)}; }
+  static constexpr Index doubles(Index k) { return kHead + Reduced::doubles(k); }
+  static Spectrum in(double* memory, Index k) { return {memory[0], memory[1], Reduced::in(memory + kHead, k)}; }
 };
 
 // Pivoted factors grade M, which usually keeps even its least eigenvalues to many digits. The determinant is their
 // product, and shows how many. NaN where it is not known.
-inline double determinant_error(const Tridiagonal& t, const Cross& cross) {
+inline double determinant_error(const Reduced& t, const Cross& cross) {
   return std::isnan(cross.log_determinant) ? cross.log_determinant
                                            : std::abs(log_determinant(t) - 2 * cross.log_determinant) + 1e-12;
 }
 
 // Tr T^(1/2), or NaN if it may be less accurate than the aim asks.
-inline double trusted_trace(const Tridiagonal& t, Census& census, const Cross& cross, const Aim& aim) {
+inline double trusted_trace(const Reduced& t, Census& census, const Cross& cross, const Aim& aim) {
   const Index null = cross.k - cross.rank;
   // Roots magnify the noise near zero, up to `most`. Errors take either sign, but what is unresolved is left out.
   auto within = [&](int depth, double most) {
@@ -79,10 +79,10 @@ inline double trusted_trace(const Tridiagonal& t, Census& census, const Cross& c
 }
 
 // `g` is room for X^T X.
-inline void tridiagonalize_gram(const Team& team, Matrix<double> x, Index p, Matrix<double> g, const Tridiagonal& t) {
+inline void reduce_gram(const Team& team, Matrix<double> x, Index p, Matrix<double> g, const Reduced& t) {
   product(team, transposed(x), x.block(0, 0, p, x.columns), g, {}, Shape::kUpper);
   team.barrier();
-  tridiagonalize(team, g, t);
+  reduce(team, g, t);
 }
 
 // `x` or its transpose into the top left of `out`, as the flag of `out` says.
@@ -102,7 +102,7 @@ inline double turn_in_rounds(const Team& team, const Cross& cross, const Aim& ai
   const Matrix<double> g = scratch.matrix<double>(k, k);
   const Spectrum spectrum =
       Spectrum::in(cross.spectrum ? cross.spectrum : scratch.array<double>(Spectrum::doubles(k)), k);
-  const Tridiagonal& t = spectrum.t;
+  const Reduced& t = spectrum.t;
   Matrix<double> x = cross.m, places[2] = {};
   double nuclear = std::nan(""), reached = 1;
   auto multiply_by_g = [&](Blend<double> blend) {
@@ -118,7 +118,7 @@ inline double turn_in_rounds(const Team& team, const Cross& cross, const Aim& ai
     return sum;
   };
   for (int round = 0;; round++) {
-    tridiagonalize_gram(team, x, cross.p, g, t);
+    reduce_gram(team, x, cross.p, g, t);
     Census census(t);
     if (!(census.top > 1e-120) || !(census.top < 1e120)) {
       const double zero_or_nan = census.top < 1 ? 0 : std::nan("");

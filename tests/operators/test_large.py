@@ -1,0 +1,72 @@
+"""The C++ kernels at sizes where they reduce a matrix to a band."""
+
+import pytest
+import torch
+
+from bench import bounds, oracle
+from bures_ops import FrechetLoss, Moments
+
+from ..subject import gradients
+from . import cases
+from .cases import F32, F64, gaussian
+from .test_frechet_loss import weighted_distance
+
+# Past kBandedFrom of csrc/cpu/reduced.h, and no multiple of any block.
+D = 643
+
+
+@pytest.mark.parametrize(
+    ("dtype", "spectrum", "count"), [(F32, "geometric", 2), (F64, "one large", 1), (F64, "one small", 3)]
+)
+def test_roots_and_their_gradients(cpp, threads, solvers_run, dtype, spectrum, count):
+    a = cases.Matrix(0, D, D, 1e3, spectrum, 1).exact().to(dtype)
+    upstream, bound = gaussian(0, D, D).tril(), 1e-4 if dtype == F32 else 1e-9
+    upstream = upstream + upstream.mT
+    threads(count)
+    root, z = (t.double() for t in gradients(cpp.sqrtm, a, upstream=upstream))
+    whitening = cpp.inv_sqrtm(a).double()
+    threads(1)
+    assert set(solvers_run) == {"native"}
+    for found, power in ((root, 0.5), (whitening, -0.5)):
+        allowed = bounds.root(dtype, 1e3, D, inverse=power < 0, singular=False)
+        assert oracle.relative_error(found, oracle.root(a, power)) <= allowed
+    assert oracle.relative_error(root @ z + z @ root, upstream) <= bound
+
+
+@pytest.mark.parametrize(
+    ("dtype", "spectrum", "count"), [(F64, "geometric", 2), (F32, "one large", 3), (F64, "one small", 1)]
+)
+def test_a_distance_and_both_its_maps(cpp, threads, solvers_run, dtype, spectrum, count):
+    a, b = (cases.Matrix(seed, D + 4, D + 4, 1e3, spectrum, 1 + seed).exact().to(dtype) for seed in (0, 1))
+    threads(count)
+    value, *slopes = gradients(cpp.covariance_distance, a, b)
+    alone = cpp.covariance_distance(a, b)
+    threads(1)
+    assert set(solvers_run) == {"native"}
+    expected, bound = oracle.covariance_distance(a, b), cases.VALUE_BOUND[dtype] * (a + b).trace()
+    assert abs(value - expected) <= bound and abs(alone - expected) <= bound
+    for source, target, slope in zip((a, b), (b, a), slopes, strict=True):
+        transport = torch.eye(D + 4) - slope.double()
+        moved = transport @ source.double() @ transport
+        assert oracle.relative_error(moved, target.double()) <= cases.GRADIENT_BOUND[dtype]
+
+
+def test_a_matrix_that_is_a_band_already(cpp):
+    a = torch.linspace(1, 4, D, dtype=F64).diag() + torch.full((D - 1,), 0.25, dtype=F64).diag(1)
+    a = a + a.triu(1).mT
+    assert oracle.relative_error(cpp.sqrtm(a), oracle.root(a)) <= 1e-12
+
+
+@pytest.mark.parametrize(("dtype", "d", "count"), [(F32, 300, 1), (F32, D, 2), (F64, D, 3)])
+def test_a_frechet_loss_whose_batch_has_few_rows(cpp, threads, solvers_run, dtype, d, count):
+    units = torch.linspace(1, 3, d, dtype=dtype)
+    real, first, batch = (gaussian(n, n, d, dtype=dtype) * units for n in (2 * d, 2 * d + 1, 11))
+    loss = FrechetLoss(Moments().update(real), decay=0.9, backend=cpp.name)
+    threads(count)
+    loss(first)
+    found = gradients(loss, batch)
+    threads(1)
+    assert set(solvers_run) == {"inverse root"}
+    expected = gradients(lambda y: weighted_distance(real, 0.9, first, y), batch)
+    tolerance = 1e-5 if dtype == F32 else 1e-8
+    torch.testing.assert_close(found, (expected[0].to(dtype), expected[1]), rtol=tolerance, atol=tolerance)
