@@ -2,6 +2,7 @@
 
 import platform
 import sys
+import sysconfig
 import tempfile
 from pathlib import Path
 
@@ -28,24 +29,36 @@ FLAGS = [
     "-fvisibility=hidden",
 ]
 BUILD_ERRORS = (CCompilerError, ExecError, PlatformError, OSError)
+# One build serves every Python from 3.10 on, except the free-threaded ones, which have no limited API.
+LIMITED_API = not sysconfig.get_config_var("Py_GIL_DISABLED")
+# On Linux torch's OpenMP runtime is GCC's. A second one, such as Clang's, would fight it for the cores.
+GCC_OPENMP = """#include <omp.h>
+#if defined(__clang__) || !defined(__GNUC__)
+#error only GCC links to the OpenMP runtime of torch, so the kernels will run on one thread
+#endif
+"""
 
 
 def kernels(name: str, flags: list[str]) -> Extension:
+    api: list[tuple[str, str | None]] = [("Py_LIMITED_API", "0x030A0000")] if LIMITED_API else []
     return Extension(
         f"bures_ops._cpu_{name}",
         ["csrc/cpu/module.cpp"],
         depends=sorted(path.as_posix() for path in Path("csrc/cpu").glob("*.h")),
-        define_macros=[("Py_LIMITED_API", "0x030A0000"), ("BURES_MODULE_INIT", f"PyInit__cpu_{name}")],
+        define_macros=[*api, ("BURES_MODULE_INIT", f"PyInit__cpu_{name}")],
         extra_compile_args=FLAGS + flags,
-        py_limited_api=True,
+        py_limited_api=LIMITED_API,
         optional=True,
     )
 
 
 class BuildKernels(build_ext):
     def build_extensions(self) -> None:
+        if self.compiler.compiler_type == "msvc":
+            self.warn("the C++ kernels need GCC or Clang, not MSVC; the torch backend works without them")
+            return
         # On macOS a second OpenMP runtime beside torch's own aborts the process.
-        threads = ["-fopenmp"] if sys.platform == "linux" and self.compiles_openmp() else []
+        threads = ["-fopenmp"] if sys.platform == "linux" and self.has_gcc_openmp() else []
         self.parallel = None  # the builds share one object file
         for extension in self.extensions:
             extension.extra_compile_args += threads
@@ -55,10 +68,10 @@ class BuildKernels(build_ext):
             except BUILD_ERRORS as error:
                 self.warn(f"{extension.name} was not built ({error}); the torch backend works without it")
 
-    def compiles_openmp(self) -> bool:
+    def has_gcc_openmp(self) -> bool:
         with tempfile.TemporaryDirectory() as folder:
             probe = Path(folder, "probe.cpp")
-            probe.write_text("#include <omp.h>\n")
+            probe.write_text(GCC_OPENMP)
             try:
                 self.compiler.compile([str(probe)], output_dir=folder, extra_postargs=["-fopenmp"])
             except BUILD_ERRORS:
@@ -71,5 +84,5 @@ setup(
     package_data={"bures_ops": ["py.typed", "cuda/*.cu", "cuda/*.cuh"]},
     ext_modules=[kernels(name, flags) for name, flags in INSTRUCTION_SETS.items()],
     cmdclass={"build_ext": BuildKernels},
-    options={"bdist_wheel": {"py_limited_api": "cp310"}},
+    options={"bdist_wheel": {"py_limited_api": "cp310"}} if LIMITED_API else {},
 )

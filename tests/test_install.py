@@ -9,7 +9,6 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[1]
 
 PROGRAM = """
@@ -38,10 +37,43 @@ def run(*arguments, cwd, **environment):
     return result
 
 
+def copy_source(folder):
+    ignored = shutil.ignore_patterns(".*", "*.so", "*.egg-info", "build", "dist", "runs", "__pycache__")
+    return shutil.copytree(ROOT, folder / "source", symlinks=True, ignore=ignored)
+
+
+@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="this is not a clone")
+def test_the_tracked_tree_holds_no_symbolic_link():
+    """Git for Windows checks one out as a text file."""
+    entries = subprocess.check_output(["git", "ls-files", "--stage"], cwd=ROOT, text=True).splitlines()
+    assert entries
+    assert [entry for entry in entries if entry.startswith("120000")] == []
+
+
+def test_msvc_builds_nothing_and_names_the_compilers_that_can(tmp_path):
+    source = copy_source(tmp_path)
+    result = run("setup.py", "build_ext", "--inplace", "--compiler=msvc", cwd=source)
+    assert "need GCC or Clang" in result.stdout + result.stderr
+    assert list(source.rglob("_cpu_*")) == []
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux builds have threads")
+@pytest.mark.parametrize("clang", [False, True], ids=["GCC", "Clang"])
+def test_only_gcc_builds_with_openmp(tmp_path, clang):
+    """The compiler answers the probe as GCC or as Clang would, and only notes the other commands."""
+    command, log = tmp_path / "c++", tmp_path / "log"
+    probe = f'exec g++ {"-D__clang__" * clang} "$@"'
+    command.write_text(f'#!/bin/sh\ncase "$*" in *probe.cpp*) {probe};; esac\necho "$@" >> {log}\n')
+    command.chmod(0o755)
+    run("setup.py", "build_ext", cwd=copy_source(tmp_path), CC=str(command), CXX=str(command))
+    builds = [line.split() for line in log.read_text().splitlines() if "csrc/cpu/module" in line]
+    assert {"-fopenmp" in flags for flags in builds} == {not clang}
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("compiler", [True, False], ids=["with a compiler", "without"])
 def test_a_wheel_computes_without_scipy(tmp_path, compiler):
-    ignored = shutil.ignore_patterns(".*", "*.so", "*.egg-info", "build", "dist", "runs", "__pycache__")
-    shutil.copytree(ROOT, tmp_path / "source", symlinks=True, ignore=ignored)
+    copy_source(tmp_path)
     command = tmp_path / "c++"
     if compiler:  # the last -O wins, and the optimiser is most of a build's time
         command.write_text('#!/bin/sh\nexec c++ "$@" -O0\n')

@@ -42,7 +42,7 @@ class CppBackend(Backend):
         except ImportError as error:
             self.problem = (
                 f"the C++ kernels are missing from {Path(__file__).parents[1]} ({error}). Install "
-                "with a C++17 compiler at hand, and with `pip install -e .` to run from inside the checkout"
+                "with GCC or Clang at hand, and with `pip install -e .` to run from inside the checkout"
             )
             warnings.warn(f"bures_ops is slow on the CPU: {self.problem}", RuntimeWarning, stacklevel=2)
             return
