@@ -27,7 +27,7 @@ def collective_device(group: "dist.ProcessGroup | None") -> torch.device:
 def gather_shapes(
     numbers: Sequence[int], device: torch.device, group: "dist.ProcessGroup | None"
 ) -> list[list[int]]:
-    """Every rank's `numbers`, in rank order."""
+    """Every rank's `numbers`, in rank order. Reading them waits for `device`."""
     mine = torch.tensor(numbers, dtype=torch.int64, device=device)
     everyone = [torch.empty_like(mine) for _ in range(dist.get_world_size(group))]
     dist.all_gather(everyone, mine, group=group)
@@ -40,7 +40,10 @@ def global_batch(name: str, shard: Tensor, group: "dist.ProcessGroup | None") ->
     """All ranks' rows in rank order, differentiable for this rank's. Shards may be uneven or empty."""
     shard = checks.computable(name, shard)
     sizes = [*shard.shape, *[0] * MOST_DIMENSIONS][:MOST_DIMENSIONS]
-    records = gather_shapes([shard.element_size(), shard.dim(), *sizes], shard.device, group)
+    # By the CPU if the group can, so that no step waits for the GPU. Otherwise the shard names the card.
+    device = collective_device(group)
+    device = device if device.type == "cpu" else shard.device
+    records = gather_shapes([shard.element_size(), shard.dim(), *sizes], device, group)
     shapes = [tuple(record[2 : 2 + record[1]]) for record in records]
     if any(not 2 <= record[1] <= MOST_DIMENSIONS for record in records):
         raise ValueError(f"{name} must have 2 to {MOST_DIMENSIONS} dimensions on every rank, got {shapes}")

@@ -2,6 +2,7 @@
 
 import datetime
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_mo
 from torch.nn.parallel import DistributedDataParallel
 
 from bures_ops import BuresLoss, FrechetLoss, Moments, frechet_distance
-from bures_ops.distributed import collective_device
+from bures_ops.distributed import collective_device, global_batch
 from bures_ops.metrics import FrechetDistance
 
 from .cases import UNBIASED, gaussian
@@ -86,6 +87,18 @@ def message_of(call):
     return "no error"
 
 
+def gathered_off_the_cpu(rank):
+    """Meta tensors stand in for a card's: reading one, which on a card is a wait, raises."""
+    gather = dist.all_gather
+
+    def on_the_cpu_alone(everyone, mine, group):
+        if mine.is_cpu:
+            gather(everyone, mine, group=group)
+
+    with mock.patch.object(dist, "all_gather", on_the_cpu_alone):
+        return tuple(global_batch("x", torch.empty(3 + rank, 5, device="meta"), None).shape)
+
+
 def one_rank(rank, folder):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo" if os.uname().sysname == "Linux" else "lo0"
     torch.set_num_threads(1)
@@ -116,6 +129,7 @@ def one_rank(rank, folder):
         seen["own", split] = model.seen.count, model.seen.state_dict(), torch.cat([real, *shards])
         seen["metric", split] = scored(real, z)
     seen["devices"] = [collective_device(dist.new_group(backend=name)).type for name in ("gloo", "cuda:gloo")]
+    seen["off the cpu"] = gathered_off_the_cpu(rank)
     own_group = [dist.new_group([member]) for member in range(2)][rank]
     seen["own group"] = step(
         Generator(), BuresLoss(distributed=True, process_group=own_group), REAL, FAKE[rank:]
@@ -197,6 +211,10 @@ def test_a_sharded_checkpoint_restores_the_statistics_and_the_average(ranks):
 
 def test_a_group_is_reached_from_a_device_that_it_has(ranks):
     assert [seen["devices"] for seen in ranks] == [["cpu", "cuda"]] * 2
+
+
+def test_gathering_a_batch_reads_nothing_from_its_device(ranks):
+    assert [seen["off the cpu"] for seen in ranks] == [(7, 5)] * 2
 
 
 def test_without_a_process_group_a_process_is_the_only_rank():
