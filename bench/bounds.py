@@ -5,8 +5,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .oracle import at_unit_variances
+
 # The docs state none for a streamed covariance but "rounding".
 COVARIANCE = 1e-10
+PROJECTOR = 2e-2
+# In a singular float32 matrix at unit variances, eigenvalues up to this count as zero.
+FLOAT32_NOISE = 4e-6
 
 
 class Verdict(NamedTuple):
@@ -41,6 +46,19 @@ class Standard(NamedTuple):
             gap, expected = gap + gap.mT, expected + expected.mT
         error = float(gap.norm() / expected.norm())
         return Verdict(float(errors.max()), error, accurate and error <= self.gradient_bound)
+
+
+class Whitening(Standard):
+    """For an inverse root W of `value`, in any units: it is symmetric, and W A W is a projector."""
+
+    def judge(self, value: Tensor, gradient: Tensor | None) -> Verdict:
+        w, a = value.to(self.value), self.value
+        if not w.isfinite().all():
+            return Verdict(torch.nan, None, False)
+        expected = torch.linalg.eigvalsh(at_unit_variances(a)[0]) > FLOAT32_NOISE
+        gaps = torch.linalg.eigvalsh(w @ a @ w) - expected.double()
+        error = float(max(gaps.abs().max(), (w - w.mT).norm() / w.norm()))
+        return Verdict(error, None, error <= float(self.value_bound))
 
 
 def gradient(dtype: torch.dtype, separated: bool = False) -> float:

@@ -1,5 +1,6 @@
-"""The benchmarks' inputs: real discriminator features where BURES_TEST_DATA has them, else look-alikes."""
+"""The benchmarks' inputs: real data where BURES_TEST_DATA has it, else look-alikes."""
 
+import gzip
 import os
 from pathlib import Path
 from typing import NamedTuple
@@ -23,13 +24,13 @@ PAPER_SHAPES = (Case(256, 128), Case(64, 200), Case(64, 2048), Case(256, 4096), 
 TINY_PROBLEMS = Case(32, 16, problems=2048)
 
 
-def _features_folder() -> Path | None:
+def _data_folder() -> Path | None:
     folder = os.environ.get("BURES_TEST_DATA")
-    return Path(folder, "features") if folder else None
+    return Path(folder) if folder else None
 
 
 def source() -> str:
-    return "synthetic features" if _features_folder() is None else "real discriminator features"
+    return "synthetic features" if _data_folder() is None else "real discriminator features"
 
 
 def features(case: Case, device: torch.device | str = "cpu") -> tuple[Tensor, Tensor]:
@@ -55,9 +56,9 @@ def features(case: Case, device: torch.device | str = "cpu") -> tuple[Tensor, Te
 
 
 def _stored_pair(name: str, generator: torch.Generator) -> Tensor:
-    folder = _features_folder()
+    folder = _data_folder()
     if folder is not None:
-        with np.load(folder / f"{name}.npz") as archive:
+        with np.load(folder / f"features/{name}.npz") as archive:
             return torch.from_numpy(np.stack([archive["real"], archive["fake"]])).float()
     # A random network on a few latent dimensions has the same quickly falling spectrum.
     latent, width = (2, 128) if name == "grid" else (32, 4096)
@@ -91,6 +92,40 @@ def covariances(
     axes = torch.linalg.qr(torch.randn(count, d, rank or d, generator=generator, dtype=torch.float64)).Q
     a = axes * _spectrum(rank or d, condition) @ axes.mT
     return (a + a.mT) / 2
+
+
+def relu_covariance(d: int, seed: int = 0) -> Tensor:
+    """Of 3 d / 4 rows of a sparse layer, in which some units seldom fire and some never."""
+    generator = torch.Generator().manual_seed(seed)
+    latent, layer = (torch.randn(n, 64, generator=generator, dtype=torch.float64) for n in (3 * d // 4, d))
+    return (latent @ layer.mT / 8 - 3 * torch.rand(d, generator=generator)).relu().mT.cov()
+
+
+def bfloat16_covariance(d: int, seed: int = 0) -> Tensor:
+    """Of rank d / 2 until it was rounded, as under autocast, which leaves it indefinite."""
+    return covariances(d, condition=1e2, seed=seed, rank=d // 2)[0].bfloat16().double()
+
+
+def sensor_covariance(d: int, seed: int = 0) -> Tensor:
+    """Of the last d of 366 MEG and EEG channels, whose units are far apart. Projections took 4 ranks."""
+    if (folder := _data_folder()) is None:
+        units = torch.tensor([1e-12, 1e-12, 1e-13, 1e-6], dtype=torch.float64)[torch.arange(d) % 4]
+        return covariances(d, condition=1e3, seed=seed, rank=d - 4)[0] * units * units[:, None]
+    with np.load(folder / "mixed_units.npz") as archive:
+        return torch.from_numpy(archive["sensors_singular"][-d:, -d:]).double()
+
+
+def digit_covariance(d: int, digit: int = 0) -> Tensor:
+    """Of the first d of 784 pixels, over one class of MNIST's test images."""
+    if (folder := _data_folder()) is None:
+        return relu_covariance(d, digit)
+
+    def read(name: str, header: int) -> Tensor:
+        packed = (folder / f"MNIST/raw/t10k-{name}-ubyte.gz").read_bytes()
+        return torch.tensor(np.frombuffer(gzip.decompress(packed), np.uint8, offset=header))
+
+    images = read("images-idx3", 16).view(-1, 784)[read("labels-idx1", 8) == digit]
+    return (images[:, :d].double() / 255).mT.cov()
 
 
 def _spectrum(size: int, condition: float) -> Tensor:

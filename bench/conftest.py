@@ -3,7 +3,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 
-from . import machine, mkl, referee, tables
+from . import machine, mkl, tables
 
 RESULTS = pytest.StashKey[list]()
 MACHINE = pytest.StashKey[dict]()
@@ -51,9 +51,8 @@ def announce(pytestconfig, capsys):
 
     def show(result):
         pytestconfig.stash[RESULTS].append(result)
-        outcome = "failed" if referee.fault(result) else f"{tables.figure(tables.speed_up(result))}x"
         with capsys.disabled():
-            print(f"\n{result['name']}: {outcome} ", end="", flush=True)
+            print(f"\n{result['name']}: {tables.outcome(result)} ", end="", flush=True)
 
     return show
 

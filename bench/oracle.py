@@ -45,6 +45,12 @@ def root(a: Tensor, power: float = 0.5, rank: int | None = None) -> Tensor:
     return vectors * torch.where(kept, values**power, 0)[..., None, :] @ vectors.mT
 
 
+def at_unit_variances(a: Tensor) -> tuple[Tensor, Tensor]:
+    """The correlation matrix, and the inverse deviations. A variable with no variance has zeros in both."""
+    scales = a.diagonal(dim1=-2, dim2=-1).rsqrt().nan_to_num(posinf=0)
+    return a * scales[..., None] * scales[..., None, :], scales
+
+
 def covariance_distance(a: Tensor, b: Tensor) -> Tensor:
     traces = (a.double() + b.double()).diagonal(dim1=-2, dim2=-1).sum(-1)
     return traces - 2 * torch.linalg.svdvals(root(a) @ root(b)).sum(-1)

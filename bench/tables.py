@@ -6,17 +6,11 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from .cases import PAPER_SHAPES
-from .contests import OTHER_GROUP, OURS, PAPER_GROUP, STACKS_2, STACKS_3
+from .contests import KINDS, OURS, PAPER_GROUP
 from .referee import PAPER, YARDSTICKS, Result, best_rival, fault
 
 Row = dict[str, Any]
 Table = tuple[Sequence[str], Sequence[Sequence[str]]]
-SUMMARIES = {
-    "The paper's five shapes": (PAPER_GROUP,),
-    "All other contests": (OTHER_GROUP, STACKS_2, STACKS_3),
-    "Of those, stacks of 2x2": (STACKS_2,),
-    "Of those, stacks of 3x3": (STACKS_3,),
-}
 
 
 def markdown(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
@@ -70,8 +64,7 @@ def contests(results: Sequence[Result], with_gradient_error: bool = True) -> Tab
     for result in results:
         ours, rival = result["routes"][OURS], best_rival(result)
         theirs = [rival, _milliseconds(result["routes"][rival])] if rival else ["none", ""]
-        ratio = "failed" if fault(result) else f"{figure(speed_up(result))}x"
-        lines.append([result["name"], _milliseconds(ours), *theirs, ratio, *errors(ours)])
+        lines.append([result["name"], _milliseconds(ours), *theirs, outcome(result), *errors(ours)])
     header = ["Problem", "Our ms", "Best rival", "Its ms", "Speed-up", "Error", "Gradient error"]
     return (header, lines) if with_gradient_error else (header[:-1], [line[:-1] for line in lines])
 
@@ -90,17 +83,36 @@ def routes(result: Result) -> Table:
     return ["Route", "ms", "Rounds", "Error", "Gradient error", ""], lines
 
 
-def summary(results: Sequence[Result]) -> Table:
-    ratios = {result["name"]: speed_up(result) for result in results if not fault(result)}
+def kinds(results: Sequence[Result]) -> Table:
+    """A contest that failed is its kind's worst, and is left out of the mean."""
     lines = []
-    for title, groups in SUMMARIES.items():
-        each = [ratios[r["name"]] for r in results if r["group"] in groups and r["name"] in ratios]
-        if each:
-            lines.append([title, str(len(each)), *_mean_and_worst(each)])
-    if ratios:
-        worst = min(ratios, key=ratios.__getitem__)
-        lines.append([f"The worst: {worst}", "", "", f"{figure(ratios[worst])}x"])
-    return ["Against the best rival", "Contests", "Geometric mean", "Worst"], lines
+    for kind, title in KINDS.items():
+        if members := [result for result in results if result["group"] == kind]:
+            lines.append([title, *_overall(members)])
+    return ["Job", "Contests", "Mean", "Worst", "The worst contest"], lines
+
+
+def fallback(results: Sequence[Result]) -> Table:
+    header, lines = kinds(results)
+    return header, [["All", *_overall(results)], *lines] if results else []
+
+
+def _overall(results: Sequence[Result]) -> list[str]:
+    ratios = [speed_up(result) for result in results if not fault(result)]
+    worst = min(results, key=lambda result: 0 if fault(result) else speed_up(result))
+    mean = _mean_and_worst(ratios)[0] if ratios else ""
+    return [str(len(results)), mean, outcome(worst), worst["name"]]
+
+
+def outcome(result: Result) -> str:
+    return "failed" if fault(result) else f"{figure(speed_up(result))}x"
+
+
+def runs(results: Sequence[Result]) -> str:
+    counts = sorted({len(result["runs"]) for result in results})
+    span = f"{counts[0]} to {counts[-1]}" if len(counts) > 1 else str(counts[0])
+    source = "from one run" if counts == [1] else f"the median of {span} runs"
+    return f"A contest's speed-up is {source}, and a job's mean is geometric."
 
 
 def yardsticks(results: Sequence[Result]) -> Table:
@@ -133,12 +145,12 @@ def losses(results: Sequence[Result]) -> str:
     if not lost:
         return f"We lose none of the {len(results)} contests."
     opening = f"We lose {len(lost)} of the {len(results)} contests, the worst first:\n"
-    return "\n".join([opening, *(f"- {result['name']}" for result in lost)])
+    return "\n".join([opening, *(f"- {result['name']}: {outcome(result)}" for result in lost)])
 
 
 def terminal(results: Sequence[Result]) -> str:
     """At most 100 columns."""
-    parts = contests(results, with_gradient_error=False), yardsticks(results), summary(results)
+    parts = contests(results, with_gradient_error=False), yardsticks(results), kinds(results)
     return "\n\n".join(plain(header, lines) for header, lines in parts if lines)
 
 

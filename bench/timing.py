@@ -16,7 +16,7 @@ TURN_SECONDS = 0.02
 RACE_SECONDS = 3.0
 LEAST_ROUNDS, MOST_ROUNDS = 3, 21
 # Before a race, a call is made up to this many times, until it has had this long.
-FIRST_CALLS, FIRST_SECONDS = 5, 0.5
+FIRST_CALLS, FIRST_SECONDS = 5, 0.25
 
 
 def forward_backward(
@@ -72,10 +72,10 @@ class Race:
             self.calls[name]()
         self.samples[name].append(seconds(self.calls[name], self.repeats[name], self.device))
 
-    def run(self, budget: float = RACE_SECONDS, most: int = MOST_ROUNDS) -> None:
+    def run(self, budget: float = RACE_SECONDS, most: int = MOST_ROUNDS, least: int = LEAST_ROUNDS) -> None:
         end = time.perf_counter() + budget
         for done in range(most):
-            if done >= LEAST_ROUNDS and time.perf_counter() > end:
+            if done >= least and time.perf_counter() > end:
                 return
             for name in self.calls:
                 self.turn(name)

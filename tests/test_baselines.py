@@ -16,6 +16,7 @@ from bench.contests import CONTESTS, OURS, Contest
 from bench.problems.geometry import Barycenter, Geodesic, Pairwise, TransportMap
 from bench.problems.matrices import CovarianceDistance, Fid, Root
 from bench.problems.rows import Distance, Frechet
+from bench.problems.singular import DataDistance, DataRoot
 from bench.problems.statistics import AgainstMoments, BetweenMoments, FewSamples, FidCall, LossStep, Update
 
 from .operators.cases import gaussian
@@ -50,6 +51,8 @@ EASY = [
     Fid(4),
     CovarianceDistance(8, 4, rank=3, dtype=torch.float64, backward=False),
     Root(8, 4, rank=3, inverse=True, backward=False),
+    Fid(4, backward=True),
+    Pairwise(3, 4, count=4, backward=False),
 ]
 
 
@@ -77,7 +80,6 @@ def test_each_route_is_right_on_an_easy_problem(problem):
     [
         (Distance(Case(40, 5), 4), {"paper": familiar.paper}),
         (Fid(4), {}),
-        (FidCall(6, 4), {}),
         (FewSamples(Case(5, 8)), {}),
         (LossStep(Case(6, 5), 4), {}),
         (CovarianceDistance(6, 4, count=3, pairs=True, backward=False), {}),
@@ -89,6 +91,30 @@ def test_each_familiar_route_is_right_on_an_easy_problem(problem, more):
     assert routes
     for name, route in routes.items():
         assert problem.standard(inputs).judge(*problem.call(route, inputs)()).value_error < 1e-5, name
+
+
+@pytest.mark.parametrize(
+    ("problem", "barred"),
+    [
+        (DataRoot(16, source="ReLU"), []),
+        (DataRoot(16, source="bfloat16"), []),
+        (DataRoot(16, source="sensors", inverse=True), ["eigh f64", "eigh live f64"]),
+        (DataDistance(16, source="MNIST"), []),
+        (Pairwise(3, 4, count=4, one_flat=True, backward=False), []),
+    ],
+    ids=lambda each: getattr(each, "name", ""),
+)
+def test_float64_rivals_are_right_on_singular_input_unless_they_ignore_its_units(problem, barred):
+    routes = referee.run(Contest(problem), budget=0)["routes"]
+    wrong = [name for name, route in routes.items() if "f32" not in name and not route["value_error"] < 1e-4]
+    assert wrong == barred
+
+
+def test_whitening_must_be_symmetric_and_keep_the_rank():
+    a = torch.tensor([4.0, 1e-12, 0]).double().diag()
+    standard, w = bounds.Whitening(a, None, bounds.PROJECTOR, 0), a.rsqrt().nan_to_num(posinf=0)
+    answers = w, w * torch.tensor([1, 0, 0]), 1.02 * w, w.roll(1, 0), w * torch.nan
+    assert [standard.judge(answer, None).accurate for answer in answers] == [True, *[False] * 4]
 
 
 @pytest.mark.parametrize(("inverse", "count"), [(False, 9), (True, 9), (False, 2)])
@@ -147,6 +173,12 @@ def test_contests_have_distinct_names_and_are_found_by_words():
         (64, 200, 1),
         (64, 2048, 1),
     ]
+
+
+def test_tiny_stacks_count_in_no_other_kind():
+    for contest in CONTESTS:
+        shape = getattr(contest.problem, "case", None) or contest.problem.shape
+        assert (shape.features <= 3 and shape.problems > 1) == (contest.group == "tiny"), contest.name
 
 
 def python(*arguments):

@@ -1,4 +1,3 @@
-import json
 import re
 from pathlib import Path
 
@@ -7,6 +6,7 @@ import pytest
 from bench import tables
 from bench.contests import CONTESTS
 from bench.report import page as report
+from bench.report import store
 
 ROOT = Path(__file__).parents[1]
 PAGES = [
@@ -33,15 +33,20 @@ def test_examples_run_and_print_what_they_say(page, tmp_path, monkeypatch, capsy
     assert capsys.readouterr().out.splitlines() == promised
 
 
-def test_the_performance_page_shows_the_stored_results():
-    page = report.PAGE.read_text(encoding="utf-8")
-    assert report.filled(page, json.loads(report.RESULTS.read_text())) == page
+@pytest.mark.parametrize("path", report.PAGES, ids=lambda path: path.name)
+def test_the_pages_show_the_stored_results(path):
+    page = path.read_text(encoding="utf-8")
+    assert report.filled(page) == page
+
+
+def test_every_contest_has_a_row():
+    page = (ROOT / "docs/contests.md").read_text(encoding="utf-8")
     assert [contest.name for contest in CONTESTS if f"| {contest.name} " not in page] == []
 
 
 def test_the_table_of_all_contests_fits_a_terminal():
-    record = json.loads(report.RESULTS.read_text())
-    text = f"{tables.machine(record['machine'])}\n{tables.terminal(record['contests'])}"
+    record = store.load("auto")
+    text = f"{tables.machine(record['machine'])}\n{tables.terminal(store.results(record))}"
     assert max(map(len, text.splitlines())) <= 100
 
 

@@ -16,6 +16,17 @@ def eigh_factor(a: Tensor, rank: int) -> Tensor:
     return vectors[..., -rank:] * values[..., None, -rank:].sqrt()
 
 
+def cut_factor(a: Tensor, rtol: float) -> Tensor:
+    """The same for an unknown rank. One matrix sheds its variables with no variance first."""
+    if a.dim() > 2:
+        values, vectors = torch.linalg.eigh(a)
+        return vectors * values.where(values > rtol * values[..., -1:], 0).sqrt()[..., None, :]
+    live = a.diagonal() > 0
+    values, vectors = torch.linalg.eigh(a[live][:, live])
+    kept = values > rtol * values[-1]
+    return a.new_zeros(len(a), int(kept.sum())).index_put_((live,), vectors[:, kept] * values[kept].sqrt())
+
+
 def eigvalsh(a: Tensor, b: Tensor, factorise: Factoriser = torch.linalg.cholesky) -> Tensor:
     factor = factorise(a)
     return _distance(a, b, factor, nuclear.by_eigh(factor.mT @ b.detach() @ factor, b.requires_grad))
@@ -24,6 +35,25 @@ def eigvalsh(a: Tensor, b: Tensor, factorise: Factoriser = torch.linalg.cholesky
 def svdvals(a: Tensor, b: Tensor, factorise: Factoriser = torch.linalg.cholesky) -> Tensor:
     factor = factorise(a)
     return _distance(a, b, factor, nuclear.by_svd(factor.mT @ factorise(b.detach()), b.requires_grad))
+
+
+def polar(a: Tensor, b: Tensor) -> Tensor:
+    """The map from B to A is La U Lb^-1, for the polar factor U of La^T Lb."""
+    first, second = torch.linalg.cholesky(a), torch.linalg.cholesky(b.detach())
+    norm, turn = nuclear.by_polar(first.mT @ second)
+    transport = torch.linalg.solve_triangular(second, first @ turn, upper=False, left=False)
+    value = nuclear.trace(a) + nuclear.trace(b.detach()) - 2 * norm
+    return nuclear.with_gradient(b, value, _identity_less(transport))
+
+
+def table(a: Tensor, factorise: Factoriser, by_svd: bool) -> Tensor:
+    """The values of all pairs of one stack, each taken once."""
+    factors, traces = factorise(a), nuclear.trace(a)
+    i, j = torch.triu_indices(len(a), len(a), 1, device=a.device)
+    m = factors[i].mT @ factors[j]
+    root = nuclear.by_svd(m, False) if by_svd else nuclear.by_eigh(m @ m.mT, False)
+    half = a.new_zeros(len(a), len(a)).index_put_((i, j), traces[i] + traces[j] - 2 * root.value)
+    return half + half.mT
 
 
 def _distance(a: Tensor, b: Tensor, factor: Tensor, root: nuclear.RootTrace) -> Tensor:

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+HAS_POLAR = hasattr(torch.linalg, "polar")
+
 
 class RootTrace(NamedTuple):
     """Tr G^(1/2) and, if a gradient is wanted, an H with H H^T = G^(-1/2)."""
@@ -27,6 +29,15 @@ def by_svd(m: Tensor, gradient: bool) -> RootTrace:
         return _from_roots(torch.linalg.svdvals(m), None)
     vectors, roots, _ = torch.linalg.svd(m, full_matrices=False)
     return _from_roots(roots, vectors)
+
+
+def by_polar(m: Tensor) -> tuple[Tensor, Tensor]:
+    """The nuclear norm of M and its gradient, which is the polar factor."""
+    if m.shape[-2] < m.shape[-1]:
+        value, factor = by_polar(m.mT)
+        return value, factor.mT
+    factor, root = torch.linalg.polar(m)
+    return trace(root), factor
 
 
 def _from_roots(roots: Tensor, vectors: Tensor | None) -> RootTrace:

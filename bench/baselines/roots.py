@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..oracle import at_unit_variances
+
 
 class _EighRoot(torch.autograd.Function):
     @staticmethod
@@ -28,6 +30,24 @@ class _EighRoot(torch.autograd.Function):
 def eigh(a: Tensor, inverse: bool = False, rtol: float = 0) -> Tensor:
     """With a hand-written backward, which for the inverse root needs full rank."""
     root: Tensor = _EighRoot.apply(a, inverse, rtol)
+    return root
+
+
+def on_live(a: Tensor, inverse: bool = False, rtol: float = 0) -> Tensor:
+    """`eigh` of one matrix, without its variables that have no variance."""
+    live = a.diagonal().nonzero()
+    return torch.zeros_like(a).index_put_((live, live.mT), eigh(a[live, live.mT], inverse, rtol))
+
+
+def whitening(a: Tensor, cut: float, by_svd: bool) -> Tensor:
+    """An inverse root in any units: K whitens at unit variances, and the root of K K^T is symmetric."""
+    correlations, scales = at_unit_variances(a)
+    values, vectors = torch.linalg.eigh(correlations)
+    k = scales[:, None] * vectors[:, values > cut] * values[values > cut].rsqrt()
+    if not by_svd:
+        return eigh(k @ k.mT)
+    axes, lengths, _ = torch.linalg.svd(k, full_matrices=False)
+    root: Tensor = axes * lengths @ axes.mT
     return root
 
 

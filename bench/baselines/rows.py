@@ -38,6 +38,12 @@ def by_gram(x: Tensor, y: Tensor, gradient: bool, *, solver: torch.dtype) -> Nor
     return value, polar.to(x.dtype) @ x
 
 
+def by_polar(x: Tensor, y: Tensor, gradient: bool) -> Norm:
+    x = reduced(x)
+    value, polar = nuclear.by_polar(y @ x.mT)
+    return value, polar @ x if gradient else None
+
+
 def by_cholesky(x: Tensor, y: Tensor, gradient: bool, *, solver: torch.dtype) -> Norm:
     """From the two d x d covariances, of which the first must be definite."""
     return by_factor(torch.linalg.cholesky((x.mT @ x).to(solver)), y, gradient)

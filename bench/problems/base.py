@@ -9,6 +9,7 @@ from typing import ClassVar, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from ..baselines.nuclear import HAS_POLAR
 from ..bounds import Standard
 from ..timing import forward_backward
 
@@ -70,6 +71,11 @@ class Problem(abc.ABC):
     def _named(self, function: str, shape: object, data: str) -> str:
         words = (function, str(shape), SHORT[self.dtype], "" if self.backward else "value", data)
         return " ".join(filter(None, words))
+
+    @property
+    def _with_polar(self) -> bool:
+        """For a value alone, `svdvals` does a part of its work."""
+        return HAS_POLAR and self.backward
 
     def _dtypes(self) -> dict[str, torch.dtype]:
         """What a rival may compute in: the input's dtype, or float64."""

@@ -12,7 +12,8 @@ from torch import Tensor
 
 import bures_ops
 
-from .. import bounds
+from .. import bounds, cases
+from ..baselines import covariances
 from ..baselines.nuclear import trace
 from ..bounds import Standard
 from .base import BackendName, Route
@@ -151,23 +152,42 @@ class Barycenter(OnGaussians):
         return Standard(value, gradient, bound, bounds.gradient(self.dtype), symmetric=True)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Pairwise(OnGaussians):
     function = "pairwise"
+    one_flat: bool = False  # the middle matrix lacks a rank
+
+    @property
+    def spectrum(self) -> str:
+        return "one flat" if self.one_flat else super().spectrum
 
     def inputs(self) -> tuple[Tensor, ...]:
-        return (self._matrices(0),)
+        stack = self._matrices(0)
+        if self.one_flat:
+            stack[self.count // 2] = cases.covariances(self.d, 1, self.condition, 1, self.d - 1)[0]
+        return (stack,)
+
+    def _factors(self, a: Tensor) -> Tensor:
+        rtol = 100 * torch.finfo(self.dtype).eps
+        return covariances.cut_factor(a, rtol) if self.one_flat else torch.linalg.cholesky(a)
+
+    def rivals(self) -> dict[str, Route]:
+        table = partial(covariances.table, factorise=self._factors)
+        by_hand: Functions = {"eigh": partial(table, by_svd=False), "svdvals": partial(table, by_svd=True)}
+        return super().rivals() | self._in_each_dtype({} if self.backward else by_hand)
 
     def libraries(self, on_arrays: bool) -> Functions:
         from ..baselines import geometry
 
+        if self.one_flat:  # pyRiemann refuses it, and POT takes the root of a negative rounding error
+            return {}
         functions: Functions = {"pyRiemann": geometry.pyriemann_pairwise}
         # POT takes a root, whose slope on the diagonal is infinite.
         return functions if self.backward else functions | {"POT": geometry.pot_pairwise}
 
     def standard(self, inputs: tuple[Tensor, ...]) -> Standard:
         def exact(a: Tensor) -> Tensor:
-            lower = torch.linalg.cholesky(a)
+            lower = self._factors(a)
             nuclear = torch.stack([torch.linalg.svdvals(row.mT @ lower).sum(-1) for row in lower])
             return trace(a)[:, None] + trace(a) - 2 * nuclear
 
@@ -185,9 +205,9 @@ def facing(r: Tensor, other: Tensor) -> Tensor:
     return turned
 
 
-def iterates(covariances: Tensor) -> list[Tensor]:
+def iterates(stack: Tensor) -> list[Tensor]:
     """The plain iteration for the barycentre, from the mean until float64's rounding."""
-    factors, r = (torch.linalg.cholesky(t).mT for t in (covariances, covariances.mean(0)))
+    factors, r = (torch.linalg.cholesky(t).mT for t in (stack, stack.mean(0)))
     path: list[Tensor] = []
     while len(path) < 2 or (path[-1] - path[-2]).norm() > 5e-14 * path[-1].norm():
         r = facing(r, factors).mean(0)

@@ -70,6 +70,8 @@ class CovarianceDistance(OnMatrices):
                 "eigh": partial(covariances.eigvalsh, factorise=factorise),
                 "svdvals": partial(covariances.svdvals, factorise=factorise),
             }
+        elif self._with_polar:
+            functions["polar"] = covariances.polar
         if self.d == 2:
             functions["closed form"] = covariances.closed_form
         return self._in_each_dtype(functions)
@@ -82,11 +84,14 @@ class CovarianceDistance(OnMatrices):
     def standard(self, inputs: tuple[Tensor, ...]) -> Standard:
         return self._standard(inputs, self.condition)
 
-    def _standard(self, inputs: tuple[Tensor, ...], condition: float) -> Standard:
-        factorise = torch.linalg.cholesky if self.rank is None else partial(oracle.root, rank=self.rank)
+    def _factor(self, a: Tensor) -> Tensor:
+        """The oracle's L with L L^T = A."""
+        return torch.linalg.cholesky(a) if self.rank is None else oracle.root(a, rank=self.rank)
 
+    def _standard(self, inputs: tuple[Tensor, ...], condition: float) -> Standard:
         def exact(a: Tensor, b: Tensor) -> Tensor:
-            return trace(a) + trace(b) - 2 * torch.linalg.svdvals(factorise(a).mT @ factorise(b)).sum(-1)
+            cross = self._factor(a).mT @ self._factor(b)
+            return trace(a) + trace(b) - 2 * torch.linalg.svdvals(cross).sum(-1)
 
         a, b = (matrix.double() for matrix in inputs)
         value, gradient = self.call(exact, (a, b))()
@@ -114,6 +119,8 @@ class Fid(CovarianceDistance):
     def familiar(self) -> dict[str, Route]:
         from ..baselines import libraries
 
+        if self.backward:
+            return {}
         return {
             "POT": libraries.pot,
             "torchmetrics": libraries.torchmetrics_fid,

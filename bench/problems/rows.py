@@ -50,6 +50,8 @@ class OnRows(Problem):
         for name, route in routes.items():
             for label, (products, solver) in self._precisions().items():
                 found[f"{name} {label}"] = partial(rows.hand_written, partial(route, solver=solver)), products
+        for label, dtype in self._dtypes().items() if self._with_polar else ():
+            found[f"polar {label}"] = partial(rows.hand_written, rows.by_polar), dtype
         return found
 
     def _standard(self, inputs: tuple[Tensor, ...], *, normalize: bool, frechet: bool) -> Standard:

@@ -45,6 +45,8 @@ class AgainstMoments(Frechet):
                 add(f"eigh {label}", partial(rows.by_gram, solver=solver), torch.clone, products, products)
         for label, dtype in self._dtypes().items():
             found[f"svdvals {label}"] = Kept(partial(statistics.autograd, statistics.svdvals, dtype))
+            if self._with_polar:
+                add(f"polar {label}", rows.by_polar, torch.clone, dtype, dtype)
             if self.case.rows <= self.case.features:
                 add(f"eigh YCY {label}", rows.by_covariance, lambda r: r.mT @ r, dtype, dtype)
         return found
@@ -113,11 +115,6 @@ class FidCall(CovarianceDistance):
             return a.new_tensor(bures_ops.fid(first[0], first, first[0], second, backend=backend))
 
         return score
-
-    def familiar(self) -> dict[str, Route]:
-        from ..baselines import libraries
-
-        return {"SciPy": libraries.scipy_fid}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -25,6 +25,7 @@ ROUTES: dict[str, Callable[..., torch.Tensor]] = {
 }
 
 
+@functools.cache
 def peak_extra_bytes(route: str, case: cases.Case) -> int:
     """Counts the gradient and native scratch space, but not the inputs."""
     # A low threshold makes the allocator return each freed block, so that none is reused unseen.

@@ -1,50 +1,40 @@
-"""The generated parts of docs/performance.md."""
+"""The generated parts of the README, docs/performance.md and docs/contests.md."""
 
 import re
-from pathlib import Path
-from typing import Any
+from collections.abc import Sequence
 
 from .. import tables
-from ..contests import OURS, PAPER_GROUP
-from ..referee import YARDSTICKS, best_rival
+from ..contests import KINDS, OURS, PAPER_GROUP
+from ..referee import YARDSTICKS, Result, best_rival
+from . import store
+from .store import ROOT
 
-ROOT = Path(__file__).parents[2]
-RESULTS, PAGE, PLOT = (
-    ROOT / "bench/results/cpu.json",
-    ROOT / "docs/performance.md",
-    ROOT / "docs/images/speed.png",
-)
-# The page's tables of contests, by how their names start.
-SECTIONS = {
-    "distance": ("distance", "BuresLoss", "ops.distance"),
-    "frechet": ("frechet_distance", "Moments", "FrechetLoss", "fid"),
-    "covariances": ("covariance_distance",),
-    "roots": ("sqrtm", "inv_sqrtm"),
-    "geometry": ("transport_map", "geodesic", "barycenter", "pairwise"),
-}
+PAGES = [ROOT / "README.md", ROOT / "docs/performance.md", ROOT / "docs/contests.md"]
+PLOT = ROOT / "docs/images/speed.png"
 
 
-def remake(record: dict[str, Any]) -> None:
-    PAGE.write_text(filled(PAGE.read_text(encoding="utf-8"), record), encoding="utf-8")
-    _plot(record)
+def remake() -> None:
+    for path in PAGES:
+        path.write_text(filled(path.read_text(encoding="utf-8")), encoding="utf-8")
+    if shapes := [r for r in store.results(store.load("auto")) if r["group"] == PAPER_GROUP]:
+        _plot(shapes)
 
 
-def filled(page: str, record: dict[str, Any]) -> str:
-    """`page` with the text between each `<!-- name -->` and `<!-- end -->` remade."""
-    results = record["contests"]
+def filled(page: str) -> str:
+    """`page` with the text between each `<!-- name -->` and `<!-- end -->` remade from the stored results."""
+    record = store.load("auto")
+    results, fallback = store.results(record), store.results(store.load("torch"))
     parts = {
         "machine": tables.machine(record["machine"]),
-        "summary": tables.markdown(*tables.summary(results)),
+        "kinds": f"{tables.markdown(*tables.kinds(results))}\n\n{tables.runs(results)}",
+        "fallback": tables.markdown(*tables.fallback(fallback)),
         "yardsticks": tables.markdown(*tables.yardsticks(results)),
         "losses": tables.losses(results),
+        "contests": _sections(results, fallback),
         "familiar": tables.markdown(*tables.familiar(results)),
         "memory": tables.memory(record["memory"]),
         "growth": tables.growth(record["growth"]),
     }
-    for section, starts in SECTIONS.items():
-        parts[section] = tables.markdown(
-            *tables.contests([r for r in results if r["name"].startswith(starts)])
-        )
     return re.sub(
         r"<!-- (\w+) -->\n.*?<!-- end -->",
         lambda found: f"<!-- {found[1]} -->\n{parts[found[1]]}\n<!-- end -->",
@@ -53,12 +43,21 @@ def filled(page: str, record: dict[str, Any]) -> str:
     )
 
 
-def _plot(record: dict[str, Any]) -> None:
+def _sections(results: Sequence[Result], fallback: Sequence[Result]) -> str:
+    on_torch = {result["name"]: tables.outcome(result) for result in fallback}
+    sections = []
+    for kind, title in KINDS.items():
+        header, lines = tables.contests([result for result in results if result["group"] == kind])
+        wider = [[*line, on_torch.get(line[0], "")] for line in lines]
+        sections.append(f"## {title}\n\n{tables.markdown([*header, 'On `torch`'], wider)}")
+    return "\n\n".join(sections)
+
+
+def _plot(shapes: Sequence[Result]) -> None:
     from matplotlib.figure import Figure
 
-    shapes = [result for result in record["contests"] if result["group"] == PAPER_GROUP]
     figure = Figure(figsize=(12, 3.6), layout="constrained")
-    panels = figure.subplots(1, len(shapes), sharey=True)
+    panels = figure.subplots(1, len(shapes), sharey=True, squeeze=False)[0]
     for panel, result in zip(panels, shapes, strict=True):
         panel.axhline(1e-5, color="grey", linestyle=":", label="float32 bound")
         shown = {OURS: OURS, "best rival": best_rival(result), **{name: name for name in YARDSTICKS}}
