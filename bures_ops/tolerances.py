@@ -140,6 +140,7 @@ class Aim(NamedTuple):
     residual_below: float = NEAR
     residual_error: float = 10 * ITERATED_ERROR
     rotated_span: float = 1e-20
+    root_bound_span: float = ROOT_BOUND_SPAN
 
 
 LOSS = {

@@ -55,20 +55,20 @@ class Meeting {
 
   // The map from this side to the other, into d x d numbers.
   void transport(const Team& team, int side, const Aim& aim, double* out) const {
-    const Source map{{out, true, false, d_, d_}}, rb{factors_[1].rows(d_)};
     Scratch scratch(team);
     if (has_turn()) return solve(team, factors_[side], source_of(aligned(team, scratch, side)), d_, out);
     const Spectrum g = spectrum();
-    const Matrix<double> f = scratch.matrix<double>(d_, d_);
-    const Source power = source_of(f.block(0, 0, d_, d_));
+    const Matrix<double> f = scratch.matrix<double>(d_, d_), map = scratch.matrix<double>(d_, d_);
     original_power(team, g.t, g.top, rule_down_to(g.depth, accuracy(aim)), side == 0, f);
     if (side == 0) {
-      const Source half = source_of(multiply<double>(team, scratch, power, rb).block(0, 0, d_, d_));
-      return unpack(team, symmetric_product<double>(team, scratch, rb.flipped(), half), map);
+      const Matrix<double> u = scratch.matrix<double>(d_, d_);
+      pack_triangle(team, factors_[1], u);
+      Triangle(u, Half::kUpper).sandwich(team, f, map);
+      mirror(team, map, Half::kLower);
+    } else {
+      Substitution(team, scratch, factors_[1]).sandwich(team, f, map);
     }
-    solve(team, factors_[1], power, d_, out);
-    pack(team, map.flipped(), d_, d_, f);
-    solve(team, factors_[1], power, d_, out);
+    reorder(team, map, places_of(team, scratch, factors_[1]), d_, {out, d_, d_, d_});
   }
 
  private:

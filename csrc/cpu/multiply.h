@@ -74,8 +74,7 @@ Matrix<T> multiply(const Team& team, Scratch& scratch, const Source& a, const So
 template <class T>
 Matrix<T> symmetric_product(const Team& team, Scratch& scratch, const Source& a, const Source& b) {
   const Matrix<T> c = multiply<T>(team, scratch, a, b, Shape::kUpper);
-  for (Index top = team.rank * kPad<T>; top < c.rows; top += team.size * kPad<T>) mirror_strip(c, top);
-  team.barrier();
+  mirror(team, c, Half::kUpper);
   return c;
 }
 

@@ -132,6 +132,20 @@ void transpose(const Team& team, Matrix<T> from, Matrix<T> to) {
   team.barrier();
 }
 
+enum class Half { kUpper, kLower };
+
+// Completes a symmetric matrix from one half of it and its diagonal blocks of kPad.
+template <class T>
+void mirror(const Team& team, Matrix<T> m, Half known) {
+  constexpr Index lanes = kLanes<T>, band = 32;
+  for (Index top = 0; top < m.rows; top += band)
+    for (Index j = top; j < m.columns && team.snake(top / band) == team.rank; j += lanes)
+      for (Index i = top; i < std::min(top + band, j / kPad<T> * kPad<T>); i += lanes)
+        known == Half::kUpper ? transpose_block(m[i] + j, m.stride, m[j] + i, m.stride)
+                              : transpose_block(m[j] + i, m.stride, m[i] + j, m.stride);
+  team.barrier();
+}
+
 inline Matrix<double> transposed_copy(const Team& team, Scratch& scratch, const Source& from) {
   const Matrix<double> to = scratch.matrix<double>(from.width(), from.height());
   pack(team, from.flipped(), from.width(), from.height(), to);

@@ -142,8 +142,7 @@ class Solves {
   // F = the power.
   void write(const Team& team, Matrix<T> f) const {
     sum_strips(team, f, true, [&](Index i, Index j) { return indices_from(j) == double(i) ? broadcast(1) : Wide{}; });
-    mirror_strips(team, f);
-    team.barrier();
+    mirror(team, f, Half::kLower);
   }
 
   // Z = the power's derivative along a symmetric G, which is minus the sum of w (T + s)^-1 G (T + s)^-1.
@@ -178,13 +177,6 @@ class Solves {
       with_constant<kStrip / kLanes<T>>(std::min(kStrip, columns - left) / kLanes<T>,
                                         [&](auto vectors) { body(left, vectors); });
     team.barrier();
-  }
-
-  static void mirror_strips(const Team& team, Matrix<T> z) {
-    for (Index top = team.rank * kStrip; top + kStrip < z.rows; top += team.size * kStrip) {
-      const Index below = z.rows - top - kStrip;
-      transpose(team.alone(), z.block(top + kStrip, top, below, kStrip), z.block(top, top + kStrip, kStrip, below));
-    }
   }
 
   // The power times the matrix of these entries. If `is_lower`, each strip is zero and unwanted above its diagonal.
@@ -236,7 +228,7 @@ class Solves {
               });
       });
     }
-    mirror_strips(team, z);
+    mirror(team, z, Half::kLower);
   }
 
   // Calls emit(i, j, x) with the rows from `last` on of (T + s)^-1 times a strip that is zero before row `first`.

@@ -1,6 +1,7 @@
 // The one matrix product, on padded scratch matrices: C = alpha A B + beta D.
 // A register tile is kTileRows x 3 vectors. A is broadcast, so it may have any strides; B's rows are loaded whole.
 #pragma once
+#include <array>
 #include <cmath>
 
 #include "scratch.h"
@@ -10,7 +11,7 @@ namespace bures {
 template <class T>
 struct Left {
   const T* data;
-  Index row_stride, depth_stride;
+  Index row_stride, depth_stride, tile_stride = kTileRows * row_stride;
   Left at(Index row, Index depth) const {
     return {data + row * row_stride + depth * depth_stride, row_stride, depth_stride};
   }
@@ -37,16 +38,27 @@ enum class Shape {
   kSymmetric,  // those, then mirrored
 };
 
+template <Index Count, int Locality, class T>
+BURES_INLINE void prefetch_span(const T* first) {
+  for (Index j = 0; j < Count; j += 64 / sizeof(T)) __builtin_prefetch(first + j, 0, Locality);
+  if (Count * sizeof(T) % 64) __builtin_prefetch(first + Count - 1, 0, Locality);
+}
+
 constexpr int kTileVectors = 3;
 // A block of A this deep and this high stays in L2 while panels of B pass through L1.
-constexpr Index kBlockDepth = 256, kBlockRows = 256;
+constexpr Index kBlockDepth = 256, kBlockRows = kVectorBytes == 64 ? 256 : 128;
+// Operands with more bytes than this come from beyond L2, in pieces too short for the hardware prefetcher.
+constexpr Index kNearBytes = 384 << 10;
 
-template <class T, int Vectors>
-void tiles(Index rows, Index depth, Left<T> a, const T* b, Index b_stride, T* c, Index c_stride, Blend<T> blend) {
-  for (Index top = 0; top < rows; top += kTileRows) {
+// fetch(top) is called before each tile, to ask for memory that will be wanted soon.
+template <class T, int Vectors, class Fetch>
+BURES_INLINE void tiles(Index rows, Index depth, Left<T> a, const T* b, Index b_stride, T* c, Index c_stride,
+                        Blend<T> blend, Fetch fetch) {
+  for (Index top = 0; top < rows; top += kTileRows, a.data += a.tile_stride) {
+    fetch(top);
     Vec<T> sums[kTileRows][Vectors] = {};
-    const T* column = a.data + top * a.row_stride;
-    const T* row = b;
+    const T *column = a.data, *row = b;
+#pragma GCC unroll 2
     for (Index k = 0; k < depth; k++, column += a.depth_stride, row += b_stride) {
       Vec<T> right[Vectors];
 #pragma GCC unroll 3
@@ -69,6 +81,21 @@ void tiles(Index rows, Index depth, Left<T> a, const T* b, Index b_stride, T* c,
   }
 }
 
+// If `Far`, each tile fetches its part of C and a share of B's next panel.
+template <class T, int Vectors, bool Far>
+void panel_product(Index rows, Index depth, Left<T> a, const T* b, Index b_stride, T* c, Index c_stride, Blend<T> blend) {
+  constexpr Index width = Vectors * kLanes<T>;
+  const Index share = Far && rows ? std::min<Index>(ceil_div(depth * kTileRows, rows), 16) : 0;
+  tiles<T, Vectors>(rows, depth, a, b, b_stride, c, c_stride, blend, [=](Index top) __attribute__((always_inline)) {
+    for (int i = 0; Far && i < kTileRows; i++) prefetch_span<width, 3>(c + (top + i) * c_stride);
+    for (Index k = top / kTileRows * share, end = std::min(k + share, depth); k < end; k++)
+      prefetch_span<width, 2>(b + k * b_stride + width);
+  });
+}
+
+// Four vectors go as two and two: a tile of one is bound by its loads.
+inline Index vectors_in_panel(Index remaining) { return remaining == 4 ? 2 : std::min<Index>(kTileVectors, remaining); }
+
 // Copies the strip of rows at `top`, right of its diagonal block, to the columns below that block.
 template <class T>
 void mirror_strip(Matrix<T> c, Index top) {
@@ -86,35 +113,59 @@ inline Range share_of_triangle(const Team& team, Index size, Index unit) {
                         : Range{edge(team.rank), team.rank + 1 < team.size ? edge(team.rank + 1) : size};
 }
 
-// The depth is b.rows. Members take strips of C's rows. There is no barrier: C is whole after the caller's next one.
+// The rows of a transposed A, a tile after another, so that a tile reads whole cache lines in order.
 template <class T>
-void product(const Team& team, Left<T> a, Matrix<T> b, Matrix<T> c, Blend<T> blend = {}, Shape shape = Shape::kFull) {
-  constexpr Index lanes = kLanes<T>, strip = kPad<T>, panel = kTileVectors * lanes;
-  const bool full = shape == Shape::kFull;
-  const Range rows = full ? team.share(c.rows, strip) : share_of_triangle(team, c.rows, strip);
+Left<T> interleaved(Left<T> a, Index rows, Index depth, T* room) {
+  for (Index k = 0; k < depth; k++)
+    for (Index top = 0; top < rows; top += kTileRows)
+      std::memcpy(room + top * depth + k * kTileRows, a.at(top, k).data, kTileRows * sizeof(T));
+  return {room, 1, kTileRows, kTileRows * depth};
+}
+
+// Some rows of C, on one thread. With `room`, blocks of A are interleaved there first.
+template <class T, bool Far>
+void product_rows(const Team& team, Range rows, Left<T> a, Matrix<T> b, Matrix<T> c, Blend<T> blend, bool full, T* room) {
+  constexpr Index lanes = kLanes<T>, strip = kPad<T>;
   const Index step = b.rows <= kBlockDepth ? b.rows : ceil_div(b.rows, ceil_div(b.rows, kBlockDepth));
   const bool is_long = double(b.rows) * c.rows * c.columns > kWorkPerPoll;
-  for (Index k = 0; k < b.rows; k += step, blend = {blend.alpha, 1, c.data}) {
-    const Index depth = std::min(step, b.rows - k);
-    auto run = [&](Index i, Index height, Index j, Index width) {
-      const auto kernel = width == panel ? tiles<T, 3> : width == lanes ? tiles<T, 1> : tiles<T, 2>;
-      const T* d = blend.d ? blend.d + i * c.stride + j : nullptr;
-      kernel(height, depth, a.at(i, k), b[k] + j, b.stride, c[i] + j, c.stride, {blend.alpha, blend.beta, d});
-    };
+  for (Index k = 0; k < b.rows; k += step, blend = {blend.alpha, 1, c.data})
     for (Index first = rows.begin; first < rows.end; first += kBlockRows) {
-      const Index last = std::min(first + kBlockRows, rows.end);
+      const Index depth = std::min(step, b.rows - k), last = std::min(first + kBlockRows, rows.end);
       if (is_long && team.interrupted()) return;
+      const Left<T> block = Far && room ? interleaved(a.at(first, k), last - first, depth, room) : a.at(first, k);
+      auto run = [&](Index i, Index height, Index j, Index width) {
+        static constexpr std::array kernels{panel_product<T, 1, Far>, panel_product<T, 2, Far>, panel_product<T, 3, Far>};
+        const T* d = blend.d ? blend.d + i * c.stride + j : nullptr;
+        Left<T> part = block;
+        part.data += (i - first) / kTileRows * block.tile_stride;
+        kernels[width / lanes - 1](height, depth, part, b[k] + j, b.stride, c[i] + j, c.stride,
+                                   {blend.alpha, blend.beta, d});
+      };
       for (Index j = full ? 0 : first, width; j < c.columns; j += width) {
-        // Four vectors go as two and two: a tile of one is bound by its loads.
-        width = c.columns - j == 4 * lanes ? 2 * lanes : std::min(panel, c.columns - j);
+        width = vectors_in_panel((c.columns - j) / lanes) * lanes;
         const Index whole = full ? last : std::min(last, (j / strip + 1) * strip);
         run(first, whole - first, j, width);
         for (Index i = whole; i < std::min(last, j + width); i += strip) run(i, strip, i, j + width - i);
       }
     }
+}
+
+// The depth is b.rows. Members take strips of C's rows. There is no barrier: C is whole after the caller's next one.
+template <class T>
+void product(const Team& team, Left<T> a, Matrix<T> b, Matrix<T> c, Blend<T> blend = {}, Shape shape = Shape::kFull) {
+  const bool full = shape == Shape::kFull;
+  const Range rows = full ? team.share(c.rows, kPad<T>) : share_of_triangle(team, c.rows, kPad<T>);
+  if (c.rows < 32 || (c.rows + b.rows) * c.columns * Index{sizeof(T)} <= kNearBytes) {
+    product_rows<T, false>(team, rows, a, b, c, blend, full, nullptr);
+  } else {
+    team.guarded([&] {
+      Scratch own(team.alone());
+      T* room = a.row_stride == 1 && c.columns > 256 ? own.array<T>(kBlockRows * kBlockDepth) : nullptr;
+      product_rows<T, true>(team, rows, a, b, c, blend, full, room);
+    });
   }
   if (shape == Shape::kSymmetric)
-    for (Index top = rows.begin; top < rows.end; top += strip) mirror_strip(c, top);
+    for (Index top = rows.begin; top < rows.end; top += kPad<T>) mirror_strip(c, top);
 }
 
 // With rows of one vector, a whole matrix fits the registers and the general product is mostly overhead.

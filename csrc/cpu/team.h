@@ -83,6 +83,8 @@ struct Team {
 
   bool leads() const { return rank == 0; }
   Range share(Index count, Index unit = 1) const { return part_of(count, rank, size, unit); }
+  // Who takes this piece, where pieces get smaller: they are dealt to and fro.
+  int snake(Index piece) const { return std::min<int>(piece % (2 * size), 2 * size - 1 - piece % (2 * size)); }
   Team alone() const { return {0, 1, common}; }
 
   // OpenMP's barrier makes a system call each time, and on a busy machine spins through the time slice that

@@ -2,8 +2,10 @@
 // M^T M holds singular values down to about 1e-8 of the largest. For more, a round ends with a rough P, whose
 // singular values are closer together and whose polar factor is still M's, and the next round begins from that.
 #pragma once
-#include "cholesky.h"
+#include <functional>
+
 #include "powers.h"
+#include "triangles.h"
 
 namespace bures {
 
@@ -11,13 +13,13 @@ namespace bures {
 struct Aim {
   double value_error, root_error, near, floor, last_span, rough_span, is_double;
   double noise, graded_error, graded_span, small, least_pivot, cancellation, far;
-  double residual_below, residual_error, rotated_span;
+  double residual_below, residual_error, rotated_span, root_bound_span;
 
   // The error that is allowed in a distance which is this share of its traces.
-  double allowed(double share) const {
+  double allowed(double share, bool bounds_root = true) const {
     if (near == 0) return value_error;
     share = std::max(share, near / 2);
-    return std::min({value_error, 2 * root_error * std::sqrt(share), small * share});
+    return std::min({value_error, bounds_root ? 2 * root_error * std::sqrt(share) : 1, small * share});
   }
 
   // The gradient of a small distance is a small difference, whose terms need more digits than float32's.
@@ -37,6 +39,8 @@ struct Cross {
   double log_determinant = std::nan("");
   // If one round resolves every singular value, M^T M is left here as a Spectrum and P is not made.
   double* spectrum = nullptr;
+  // Where given, M^T M comes from the first, and the second fills `m` only if P is needed after all.
+  std::function<void(const Team&, Matrix<double>)> gram = nullptr, form = nullptr;
 };
 
 // A definite matrix in reduced form, with the range of its eigenvalues. A depth of 0 says that there is none.
@@ -69,7 +73,9 @@ inline double trusted_trace(const Reduced& t, Census& census, const Cross& cross
     }
     const Index unresolved = std::max<Index>(census.below(depth) - null, 0);
     const double doubt = std::sqrt(squares) + unresolved * std::max(0.05 * std::sqrt(rung(depth)), 1e-8);
-    return cross.weight * doubt * std::sqrt(census.top) <= aim.allowed(1 - cross.weight * trace) ? trace : std::nan("");
+    const bool bounds_root = null > 0 || depth <= rung_of_share(aim.root_bound_span);
+    const double allowed = aim.allowed(1 - cross.weight * trace, bounds_root);
+    return cross.weight * doubt * std::sqrt(census.top) <= allowed ? trace : std::nan("");
   };
   const double trace = within(census.safe_depth(census.depth(null, kRoundingRung - 1)), 1);
   if (!std::isnan(trace) || std::isnan(cross.log_determinant)) return trace;
@@ -118,7 +124,8 @@ inline double turn_in_rounds(const Team& team, const Cross& cross, const Aim& ai
     return sum;
   };
   for (int round = 0;; round++) {
-    reduce_gram(team, x, cross.p, g, t);
+    const bool is_unformed = round == 0 && cross.gram;
+    is_unformed ? (cross.gram(team, g), reduce(team, g, t)) : reduce_gram(team, x, cross.p, g, t);
     Census census(t);
     if (!(census.top > 1e-120) || !(census.top < 1e120)) {
       const double zero_or_nan = census.top < 1 ? 0 : std::nan("");
@@ -137,6 +144,7 @@ inline double turn_in_rounds(const Team& team, const Cross& cross, const Aim& ai
       if (team.leads()) spectrum.top = census.top, spectrum.depth = needed;
       return nuclear;
     }
+    if (is_unformed) cross.form(team, cross.m);
     const double floor = !std::isnan(nuclear) ? aim.floor : std::min(aim.floor, aim.value_error / k);
     const bool is_last = needed <= span || reached * std::sqrt(rung(span)) <= floor || round == 15;
     // The last round goes no deeper than the floor, and than what it can resolve. More would only magnify rounding.
@@ -175,23 +183,35 @@ inline double turn(const Team& team, const Cross& cross, const Aim& aim, const T
                        [&](const Team& workers) { return turn_in_rounds(workers, cross, aim, out); });
 }
 
-// Column j of the first rows of R becomes row places[j] of `to`.
-inline void pack_columns(const Team& team, Factor factor, Index rank, const Index* places, Matrix<double> to) {
-  const Index d = factor.d;
-  const Range mine = team.share(d, kWide);
-  for (Index band = 0; band < to.columns; band += 32)
-    for (Index j = mine.begin; j < mine.end; j += kWide)
-      for (Index top = band; top < std::min(band + 32, to.columns); top += kWide) {
-        const Index count = std::min(kWide, d - j);
-        Wide block[kWide];
-#pragma GCC unroll 8
-        for (Index i = 0; i < kWide; i++)
-          block[i] = top + i < rank ? load_wide(factor.r + (top + i) * d + j, count) : Wide{};
-        transpose_registers<double>(block);
-#pragma GCC unroll 8
-        for (Index i = 0; i < kWide; i++)
-          if (i < count) store(to[places[j + i]] + top, block[i]);
-      }
+// M = Ra Rb^T. With the columns in its pivots' order Ra is triangular, which halves the product.
+inline void multiply_factors(const Team& team, Factor a, Factor b, Index p, Index k, Matrix<double> m) {
+  Scratch scratch(team);
+  const int32_t* places = places_of(team, scratch, a);
+  const Matrix<double> left = scratch.matrix<double>(a.d, p), right = scratch.matrix<double>(a.d, k);
+  pack_columns(team, a, p, places, left), pack_columns(team, b, k, places, right);
+  team.barrier();
+  const Index height = round_up(std::clamp<Index>(p / 8, 1, 96 * team.size), team.size * kPad<double>);
+  for (Index top = 0; top < p; top += height)
+    product(team, transposed(left).at(top, top), right.block(top, 0, a.d - top, right.columns),
+            m.block(top, 0, std::min(height, m.rows - top), right.columns));
+}
+
+// M^T M as Rb A Rb^T, for factors of full rank. That takes two thirds of the operations, but more passes over memory.
+constexpr Index kSandwichedFrom = 256;
+inline void sandwich_factors(const Team& team, Factor a, Factor b, Matrix<double> g) {
+  const Index d = a.d;
+  Scratch scratch(team);
+  const Matrix<double> triangle = scratch.matrix<double>(d, d), filling = scratch.matrix<double>(d, d);
+  const int32_t *in_a = places_of(team, scratch, a), *in_b = places_of(team, scratch, b);
+  int32_t* order = scratch.array<int32_t>(d);
+  for (Index j = 0; team.leads() && j < d; j++) order[in_b[j]] = in_a[j];
+  pack_triangle(team, a, triangle);
+  Triangle(triangle, Half::kUpper).gram(team, g);
+  mirror(team, g, Half::kUpper);
+  reorder(team, g, order, d, filling);
+  pack_columns(team, b, d, in_b, triangle);
+  team.barrier();
+  Triangle(triangle, Half::kLower).sandwich(team, filling, g);
 }
 
 // `turn` of M = Ra Rb^T, for factors with norms of about 1. P is d x d.
@@ -201,25 +221,12 @@ inline double meet(const Team& team, Factor a, Factor b, double weight, const Ai
   const Index d = a.d, p = std::max<Index>(a.rank(), 1), k = std::max<Index>(b.rank(), 1);
   Scratch scratch(team);
   Cross cross{scratch.matrix<double>(p, k), p, k, k, weight};
-  {
-    // With the columns in its pivots' order Ra is triangular, which halves the product.
-    Scratch operands(team);
-    Index* places = operands.array<Index>(d);
-    if (team.leads()) {
-      std::fill_n(places, d, -1);
-      Index next = 0;
-      for (Index i = 0, rank = a.rank(); i < rank; i++)
-        if (places[a.pivots[i]] < 0) places[a.pivots[i]] = next++;
-      for (Index j = 0; j < d; j++)
-        if (places[j] < 0) places[j] = next++;
-    }
-    const Matrix<double> left = operands.matrix<double>(d, p), right = operands.matrix<double>(d, k);
-    pack_columns(team, a, p, places, left), pack_columns(team, b, k, places, right);
-    team.barrier();
-    const Index height = round_up(std::max<Index>(p / 8, 1), team.size * kPad<double>);
-    for (Index top = 0; top < p; top += height)
-      product(team, transposed(left).at(top, top), right.block(top, 0, d - top, right.columns),
-              cross.m.block(top, 0, std::min(height, cross.m.rows - top), right.columns));
+  auto form = [&](const Team& workers, Matrix<double> m) { multiply_factors(workers, a, b, p, k, m); };
+  if (k == d && d >= kSandwichedFrom && (spectrum || !out.data)) {
+    cross.gram = [&](const Team& workers, Matrix<double> g) { sandwich_factors(workers, a, b, g); };
+    cross.form = std::ref(form);
+  } else {
+    form(team, cross.m);
   }
   if (b.rank() == d) {
     double fraction = 1;
