@@ -9,11 +9,12 @@ enum class Basis { kOriginal, kReduced };
 // The reflectors from `top` on, in some of their columns, which count from `top` too.
 template <class T>
 void load_reflectors(const Reduced& t, Index top, Range columns, Matrix<T> v) {
-  for (Index i = top; i < top + v.rows; i++)
-    for (Index j = top + columns.begin; j < top + columns.end; j += kWide) {
-      const bool is_stored = i + t.width < t.k && j >= i / kPad<double> * kPad<double> && j < t.k;
-      store_wide(v[i - top] + j - top, is_stored ? load_wide(t.reflectors[i] + j, std::min(kWide, t.k - j)) : Wide{});
-    }
+  for (Index i = top; i < top + v.rows; i++) {
+    const Index first = std::max(top + columns.begin, i / kPad<double> * kPad<double>);
+    const Index count = i + t.width < t.k ? std::min(top + columns.end, t.k) - first : 0;
+    std::fill(v[i - top] + columns.begin, v[i - top] + columns.end, T{0});
+    if (count > 0) std::copy_n(t.reflectors[i] + first, count, v[i - top] + first - top);
+  }
 }
 
 // X becomes Q X, or Q^T X on the way `to` the reduced basis. Members take columns.

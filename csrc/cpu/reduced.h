@@ -55,14 +55,19 @@ struct Reflection {
 // Z X. The first row's reflection acts first, unless `is_reversed`.
 template <class T>
 void chain_reflections(Matrix<T> overlaps, Matrix<T> from, Matrix<T> to, Range columns, bool is_reversed) {
-  for (Index done = 0, b = from.rows; done < b; done++) {
-    const Index i = is_reversed ? b - 1 - done : done, known = is_reversed ? i + 1 : 0;
-    for (Index j = columns.begin; j < columns.end; j += kLanes<T>) {
-      Vec<T> sum = load(from[i] + j);
-      for (Index other = known; other < known + done; other++) sum -= overlaps[i][other] * load(to[other] + j);
-      store(to[i] + j, sum);
-    }
-  }
+  constexpr Index lanes = kLanes<T>;
+  // Eight vectors at a time, since each sum is one chain.
+  for (Index j = columns.begin; j < columns.end; j += 8 * lanes)
+    with_constant<8>(ceil_div(columns.end - j, lanes), [&](auto vectors) {
+      for (Index done = 0, b = from.rows; done < b; done++) {
+        const Index i = is_reversed ? b - 1 - done : done, known = is_reversed ? i + 1 : 0;
+        Vec<T> sums[vectors];
+        for (int v = 0; v < vectors; v++) sums[v] = load(from[i] + j + v * lanes);
+        for (Index other = known; other < known + done; other++)
+          for (int v = 0; v < vectors; v++) sums[v] -= overlaps[i][other] * load(to[other] + j + v * lanes);
+        for (int v = 0; v < vectors; v++) store(to[i] + j + v * lanes, sums[v]);
+      }
+    });
 }
 
 }  // namespace bures
