@@ -37,10 +37,11 @@ using HalfVec = VectorOf<float, kLanes<double>>::type;
 constexpr Index kWide = kLanes<double>;
 
 #if defined(__SANITIZE_ADDRESS__)
-#define BURES_INLINE inline  // instrumenting every inlined copy takes minutes
+#define BURES_LAMBDA  // instrumenting every inlined copy takes minutes
 #else
-#define BURES_INLINE inline __attribute__((always_inline))
+#define BURES_LAMBDA __attribute__((always_inline))
 #endif
+#define BURES_INLINE inline BURES_LAMBDA
 
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
