@@ -126,7 +126,7 @@ class CppBackend(Backend):
         return found
 
     def reduce(self, g: Tensor, least: float) -> tuple[Tensor, float]:
-        """A float64 G in band form, and Tr G^(1/2): NaN if an eigenvalue is below this share of the largest."""
+        """A float64 G in reduced form, and Tr G^(1/2), or NaN if G's eigenvalues span more than `least`."""
         reduced = g.new_empty(len(g) + 5, len(g))
         return reduced, self.native.reduce(torch.get_num_threads(), _tensor(g), least, reduced.data_ptr())
 

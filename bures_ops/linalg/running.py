@@ -47,7 +47,7 @@ def by_inverse_root(task: Task, g: Tensor, w: Tensor, dtype: torch.dtype) -> tup
     if math.isnan(lifted_trace):
         return None
     if on_rows := len(w) <= len(g) - ROWS_SHORT_BY:
-        # Tr G F is the lifted trace less lift Tr diag(G) F. That is small enough to sample unless G is singular.
+        # Tr G F is the lifted trace less lift Tr diag(G) F, which is small enough to sample for a sound G.
         sampled = _noise(len(g)) * variances.sqrt()
         turned, sample = backend.inverse_root(reduced, torch.cat([w, sampled])).split([len(w), PROBES])
         surplus = lift * inner(sample, sampled) / PROBES

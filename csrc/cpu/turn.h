@@ -39,8 +39,9 @@ struct Cross {
   double log_determinant = std::nan("");
   // If one round resolves every singular value, M^T M is left here as a Spectrum and P is not made.
   double* spectrum = nullptr;
-  // Where given, M^T M comes from the first, and the second fills `m` only if P is needed after all.
-  std::function<void(const Team&, Matrix<double>)> gram = nullptr, form = nullptr;
+  // Where given, M^T M comes from the first, and M from the second only if P is needed after all.
+  std::function<void(const Team&, Matrix<double>)> gram = nullptr;
+  std::function<Matrix<double>(const Team&, Scratch&)> form = nullptr;
 };
 
 // A definite matrix in reduced form, with the range of its eigenvalues. A depth of 0 says that there is none.
@@ -109,7 +110,7 @@ inline double turn_in_rounds(const Team& team, const Cross& cross, const Aim& ai
   const Spectrum spectrum =
       Spectrum::in(cross.spectrum ? cross.spectrum : scratch.array<double>(Spectrum::doubles(k)), k);
   const Reduced& t = spectrum.t;
-  Matrix<double> x = cross.m, places[2] = {};
+  Matrix<double> m = cross.m, x = m, places[2] = {};
   double nuclear = std::nan(""), reached = 1;
   auto multiply_by_g = [&](Blend<double> blend) {
     std::swap(places[0], places[1]);
@@ -120,7 +121,7 @@ inline double turn_in_rounds(const Team& team, const Cross& cross, const Aim& ai
   };
   auto overlap = [&] {
     double sum = 0;
-    for (Index i = 0; i < cross.p; i++) sum += dot(x[i], cross.m[i], k);
+    for (Index i = 0; i < cross.p; i++) sum += dot(x[i], m[i], k);
     return sum;
   };
   for (int round = 0;; round++) {
@@ -144,7 +145,7 @@ inline double turn_in_rounds(const Team& team, const Cross& cross, const Aim& ai
       if (team.leads()) spectrum.top = census.top, spectrum.depth = needed;
       return nuclear;
     }
-    if (is_unformed) cross.form(team, cross.m);
+    if (is_unformed) x = m = cross.form(team, scratch);
     const double floor = !std::isnan(nuclear) ? aim.floor : std::min(aim.floor, aim.value_error / k);
     const bool is_last = needed <= span || reached * std::sqrt(rung(span)) <= floor || round == 15;
     // The last round goes no deeper than the floor, and than what it can resolve. More would only magnify rounding.
@@ -184,7 +185,8 @@ inline double turn(const Team& team, const Cross& cross, const Aim& aim, const T
 }
 
 // M = Ra Rb^T. With the columns in its pivots' order Ra is triangular, which halves the product.
-inline void multiply_factors(const Team& team, Factor a, Factor b, Index p, Index k, Matrix<double> m) {
+inline Matrix<double> multiply_factors(const Team& team, Scratch& lasting, Factor a, Factor b, Index p, Index k) {
+  const Matrix<double> m = lasting.matrix<double>(p, k);
   Scratch scratch(team);
   const int32_t* places = places_of(team, scratch, a);
   const Matrix<double> left = scratch.matrix<double>(a.d, p), right = scratch.matrix<double>(a.d, k);
@@ -194,6 +196,7 @@ inline void multiply_factors(const Team& team, Factor a, Factor b, Index p, Inde
   for (Index top = 0; top < p; top += height)
     product(team, transposed(left).at(top, top), right.block(top, 0, a.d - top, right.columns),
             m.block(top, 0, std::min(height, m.rows - top), right.columns));
+  return m;
 }
 
 // M^T M as Rb A Rb^T, for factors of full rank. That takes two thirds of the operations, but more passes over memory.
@@ -220,13 +223,13 @@ inline double meet(const Team& team, Factor a, Factor b, double weight, const Ai
   if ((out.is_transposed = a.rank() < b.rank())) std::swap(a, b);
   const Index d = a.d, p = std::max<Index>(a.rank(), 1), k = std::max<Index>(b.rank(), 1);
   Scratch scratch(team);
-  Cross cross{scratch.matrix<double>(p, k), p, k, k, weight};
-  auto form = [&](const Team& workers, Matrix<double> m) { multiply_factors(workers, a, b, p, k, m); };
+  Cross cross{{}, p, k, k, weight};
+  auto form = [&](const Team& workers, Scratch& room) { return multiply_factors(workers, room, a, b, p, k); };
   if (k == d && d >= kSandwichedFrom && (spectrum || !out.data)) {
     cross.gram = [&](const Team& workers, Matrix<double> g) { sandwich_factors(workers, a, b, g); };
     cross.form = std::ref(form);
   } else {
-    form(team, cross.m);
+    cross.m = form(team, scratch);
   }
   if (b.rank() == d) {
     double fraction = 1;

@@ -44,7 +44,7 @@ def test_a_distance_and_both_its_maps(cpp, threads, solvers_run, dtype, spectrum
     threads(1)
     assert set(solvers_run) == {"native"}
     expected, bound = oracle.covariance_distance(a, b), cases.VALUE_BOUND[dtype] * (a + b).trace()
-    assert abs(value - expected) <= bound and abs(alone - expected) <= bound
+    assert max(abs(value - expected), abs(alone - expected)) <= bound
     for source, target, slope in zip((a, b), (b, a), slopes, strict=True):
         transport = torch.eye(D + 4) - slope.double()
         moved = transport @ source.double() @ transport
