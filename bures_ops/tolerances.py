@@ -103,7 +103,7 @@ KERNEL_FLOOR = 1e-14
 KERNEL_DERIVATIVE_FLOOR = 1e-10
 # By the dtype iterated in: how far rounding can move one resolved singular value's square from 1.
 POLAR_ROUNDING = {F32: 5e-7, F64: 1e-13}
-# What rounding may add to an eigenvalue, as a share of the largest: in the reduction to tridiagonal form, and
+# What rounding may add to an eigenvalue, as a share of the largest: in the reduction to a band, and
 # in a whole eigensolver, which goes on to rotate that form.
 REDUCTION_NOISE = 4e-16
 EIGENSOLVER_NOISE = 8 * torch.finfo(F64).eps

@@ -19,31 +19,26 @@ void load_reflectors(const Reduced& t, Index top, Range columns, Matrix<T> v) {
     }
 }
 
-// X becomes Q X, or Q^T X on the way `to` the reduced basis. Members take columns.
-inline void reflect_columns(const Team& team, const Reduced& t, Matrix<double> whole, Basis to) {
+// X becomes Q X, or Q^T X on the way `to` the reduced basis, on one thread.
+inline void reflect_columns(const Team& alone, const Reduced& t, Matrix<double> whole, Basis to) {
   [[maybe_unused]] const FlushSubnormals flush;
-  const Range mine = team.share(whole.columns, kPad<double>);
-  const Index size = whole.rows, most = mine.size() > 32 ? 32 : 8, blocks = ceil_div(t.k - t.width, most);
+  const Index size = whole.rows, most = whole.columns > 32 ? 32 : 8, blocks = ceil_div(t.k - t.width, most);
   const bool back = to == Basis::kOriginal;
-  team.guarded([&] {
-    const Team alone = team.alone();
-    Scratch own(alone);
-    const Matrix<double> rows = own.matrix<double>(most, size), columns = own.matrix<double>(size + most, most);
-    const Matrix<double> along = own.matrix<double>(most, mine.size());
-    for (Index turn = 0; turn < blocks && mine.size() && !team.interrupted(); turn++) {
-      const Index top = (back ? blocks - 1 - turn : turn) * most, m = size - top, b = std::min(most, m);
-      const Matrix<double> v = rows.block(0, top, b, m), x = whole.block(top, mine.begin, m, mine.size());
-      const Matrix<double> flipped = columns.block(0, 0, m, b), small = columns.block(size, 0, b, b);
-      const Matrix<double> y = along.block(0, 0, b, mine.size());
-      load_reflectors(t, top, {top, size}, rows.block(0, 0, b, size));
-      transpose(alone, v, flipped);
-      product(alone, plain(v), flipped, small);
-      product(alone, plain(v), x, y);
-      chain_reflections(small, y, y, {0, y.columns}, back);
-      product(alone, plain(flipped), y, x, {-1, 1, x.data});
-    }
-  });
-  team.barrier();
+  Scratch scratch(alone);
+  const Matrix<double> rows = scratch.matrix<double>(most, size), columns = scratch.matrix<double>(size + most, most);
+  const Matrix<double> along = scratch.matrix<double>(most, whole.columns);
+  for (Index turn = 0; turn < blocks && !alone.interrupted(); turn++) {
+    const Index top = (back ? blocks - 1 - turn : turn) * most, m = size - top, b = std::min(most, m);
+    const Matrix<double> v = rows.block(0, top, b, m), x = whole.block(top, 0, m, whole.columns);
+    const Matrix<double> flipped = columns.block(0, 0, m, b), small = columns.block(size, 0, b, b);
+    const Matrix<double> y = along.block(0, 0, b, whole.columns);
+    load_reflectors(t, top, {top, size}, rows.block(0, 0, b, size));
+    transpose(alone, v, flipped);
+    product(alone, plain(v), flipped, small, {}, Shape::kSymmetric);
+    product(alone, plain(v), x, y);
+    chain_reflections(small, y, y, {0, y.columns}, back);
+    product(alone, plain(flipped), y, x, {-1, 1, x.data});
+  }
 }
 
 // A whole symmetric F becomes Q F Q^T, or Q^T F Q on the way `to` the reduced basis.

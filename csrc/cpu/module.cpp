@@ -203,12 +203,8 @@ PyObject* py_inverse_root(PyObject*, PyObject* args) {
   const Terms terms{g.t, g.top, rule_down_to(g.depth, kDouble), true};
   const double gain = 1 / std::sqrt(reduced[Spectrum::doubles(d)]);
   return call.run(6 * elements(out) * (d + kPass) + 1e5, d < 160 ? d : 4, [&](const Team& team, Index) {
+    if (rows.rows) return rows_times_power(team, terms, rows, out, gain);
     Scratch scratch(team);
-    if (rows.rows) {
-      const Matrix<double> columns = transposed_copy(team, scratch, Source{rows});
-      multiply_by_power(team, terms, columns);
-      return unpack(team, transposed_copy(team, scratch, source_of(columns)), out, gain);
-    }
     const Matrix<double> f = scratch.matrix<double>(d, d);
     original_power(team, g.t, g.top, terms.rule, true, f);
     write_with_twins(team, source_of(f), out,

@@ -282,11 +282,24 @@ inline void reduced_power(const Team& team, const Terms& terms, Matrix<double> f
   terms.t.width == 1 ? TridiagonalPower(team, terms).write(team, f) : Solves<double, kBand>(team, terms).write(team, f);
 }
 
-// X becomes the power in the original basis times X. For few columns that is less work than the whole power.
-inline void multiply_by_power(const Team& team, const Terms& terms, Matrix<double> x) {
-  reflect_columns(team, terms.t, x, Basis::kReduced);
-  terms.t.with_width([&](auto width) { Solves<double, width>(team, terms).multiply(team, x); });
-  reflect_columns(team, terms.t, x, Basis::kOriginal);
+// Some rows times the power in the original basis. For few rows that is less work than the whole power.
+inline void rows_times_power(const Team& team, const Terms& terms, const Tensor& rows, const Tensor& out, double gain) {
+  terms.t.with_width([&](auto width) {
+    const Solves<double, width> solves(team, terms);
+    const Range mine = team.share(rows.rows, kPad<double>);
+    if (!mine.size()) return;
+    team.guarded([&] {
+      const Team alone = team.alone();
+      Scratch scratch(alone);
+      const Matrix<double> x = scratch.matrix<double>(rows.columns, mine.size());
+      pack(Source{rows}.flipped(), {0, rows.columns}, mine, x);
+      reflect_columns(alone, terms.t, x, Basis::kReduced);
+      solves.multiply(alone, x);
+      reflect_columns(alone, terms.t, x, Basis::kOriginal);
+      const Tensor part{static_cast<double*>(out.data) + mine.begin * out.columns, true, false, mine.size(), out.columns};
+      unpack(alone, transposed_copy(alone, scratch, source_of(x)), part, gain);
+    });
+  });
 }
 
 // F = T^(-1/2) or T^(1/2) in the original basis, for the eigenvalues that `rule` covers.

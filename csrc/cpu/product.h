@@ -81,11 +81,12 @@ BURES_INLINE void tiles(Index rows, Index depth, Left<T> a, const T* b, Index b_
   }
 }
 
-// If `Far`, each tile fetches its part of C and a share of B's next panel.
+// If `Far`, each tile fetches its part of C and a share of B's next panel. Past the last may lie another core's memory.
 template <class T, int Vectors, bool Far>
-void panel_product(Index rows, Index depth, Left<T> a, const T* b, Index b_stride, T* c, Index c_stride, Blend<T> blend) {
+void panel_product(Index rows, Index depth, Left<T> a, const T* b, Index b_stride, T* c, Index c_stride, Blend<T> blend,
+                   bool is_last) {
   constexpr Index width = Vectors * kLanes<T>;
-  const Index share = Far && rows ? std::min<Index>(ceil_div(depth * kTileRows, rows), 16) : 0;
+  const Index share = Far && !is_last ? std::min<Index>(ceil_div(depth * kTileRows, rows), 16) : 0;
   tiles<T, Vectors>(rows, depth, a, b, b_stride, c, c_stride, blend, [=](Index top) __attribute__((always_inline)) {
     for (int i = 0; Far && i < kTileRows; i++) prefetch_span<width, 3>(c + (top + i) * c_stride);
     for (Index k = top / kTileRows * share, end = std::min(k + share, depth); k < end; k++)
@@ -139,7 +140,7 @@ void product_rows(const Team& team, Range rows, Left<T> a, Matrix<T> b, Matrix<T
         Left<T> part = block;
         part.data += (i - first) / kTileRows * block.tile_stride;
         kernels[width / lanes - 1](height, depth, part, b[k] + j, b.stride, c[i] + j, c.stride,
-                                   {blend.alpha, blend.beta, d});
+                                   {blend.alpha, blend.beta, d}, j + width == c.columns);
       };
       for (Index j = full ? 0 : first, width; j < c.columns; j += width) {
         width = vectors_in_panel((c.columns - j) / lanes) * lanes;

@@ -65,7 +65,7 @@ inline void reorder(const Team& team, Matrix<double> from, const int32_t* order,
 class Triangle {
  public:
   Triangle(Matrix<double> x, Half filled)
-      : x_(x), is_upper_(filled == Half::kUpper), height_(std::clamp<Index>(x.rows / 8 / 24 * 24, 24, 96)) {}
+      : x_(x), is_upper_(filled == Half::kUpper), height_(std::clamp<Index>(x.rows / 16 / 24 * 24, 24, 96)) {}
 
   // X^T F X for a symmetric F, in the blocks on and above the diagonal for a lower X, and on and below it for an upper.
   void sandwich(const Team& team, Matrix<double> f, Matrix<double> out) const {
