@@ -54,7 +54,8 @@ class Strips {
       if (!owns(left)) continue;
       if (left < split) cross_columns(first, {left, split}, has_next);
       if (split == std::min(start + kWidth, size)) continue;
-      if (from < first && split == first) mirror(team_.alone(), square(split), Half::kLower);
+      // Until now, these columns may have been updated below the diagonal only.
+      if (split == first) mirror(team_.alone(), square(split), Half::kLower);
       cross_columns(split, {split, std::min(start + kWidth, size)}, has_next);
     }
     team_.barrier();
