@@ -10,6 +10,7 @@ from ..subject import gradients
 from . import cases
 from .cases import F32, F64, gaussian
 from .test_frechet_loss import weighted_distance
+from .test_units import Units, assert_both_gradients
 
 # Past kBandedFrom of csrc/cpu/reduced.h, and no multiple of any block.
 D = 643
@@ -70,3 +71,22 @@ def test_a_frechet_loss_whose_batch_has_few_rows(cpp, threads, solvers_run, dtyp
     expected = gradients(lambda y: weighted_distance(real, 0.9, first, y), batch)
     tolerance = 1e-5 if dtype == F32 else 1e-8
     torch.testing.assert_close(found, (expected[0].to(dtype), expected[1]), rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.parametrize(
+    ("d", "dtype", "hardness", "decades"),
+    [(261, F32, 1, 8), (261, F64, 0.5, 1), (D, F64, 1, 0), (D, F32, 0.7, 3)],
+)
+def test_every_variable_counts_whatever_its_unit(cpp, d, dtype, hardness, decades):
+    x, y = (Units(seed, hardness, decades, "geometric", 0).rows(d + 40, d, dtype) for seed in (0, 5))
+    assert_both_gradients(cpp, x, y)
+
+
+def test_a_value_whose_product_spans_twenty_decades(cpp, solvers_run):
+    """Both sides are small in the same directions, as the features of one network are."""
+    mixing = cases.Matrix(0, D, D, 1e10, "geometric", 1).exact(0.5)
+    x, y = (gaussian(seed, 2 * D, D) @ mixing for seed in (1, 2))
+    traces = x.square().sum() + y.square().sum()
+    expected = traces - 2 * torch.linalg.svdvals(torch.linalg.qr(x).R @ torch.linalg.qr(y).R.mT).sum()
+    assert abs(cpp.covariance_distance(x.mT @ x, y.mT @ y) - expected) <= 1e-10 * traces
+    assert solvers_run == ["native"]
