@@ -1,8 +1,8 @@
 """The primitives in plain torch, for any device. The other backends override those they speed up.
 
 Tensors share their leading dimensions and are contiguous, or the `.mT` of a contiguous tensor where a
-docstring allows it. Results are new contiguous tensors. No primitive writes an argument, waits for the
-device, or lets a NaN cross from one batch entry to another.
+docstring allows it. Results are new contiguous tensors. No primitive writes an argument, or lets a NaN
+cross from one batch entry to another. None waits for the device unless it `can_look`.
 """
 
 import functools
@@ -13,12 +13,16 @@ import torch
 from torch import Tensor
 
 from ..tolerances import F64, POLAR_ROUNDING, Aim, Cutoff
+from . import singular_values
 from .cholesky import pivoted_cholesky, pivoted_solve
 from .formulas import centred, frobenius, inner, reciprocal_or_zero, safe_norm, squared_distance
 from .interruptible import interruptible
+from .library_plans import Covariances, Maps, Roots
+from .library_rows import FeatureRows, KernelRows
 from .operands import Batch, Factor, Polar, Preparation, Schedule
 from .plans import Plan, Problem
 from .schedule import polar_rounds
+from .subsets import only_where
 
 Kernel = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
@@ -32,6 +36,10 @@ def is_capturing(device: torch.device) -> bool:
 
 class Backend:
     name = "torch"
+    # Whether one problem gets all of torch's threads.
+    is_threaded = True
+    # Up to this size `turn` iterates, which a card does on chip. Above it, it tries the library first.
+    most_iterated = 64
 
     def decline(self, device: torch.device) -> str | None:
         """Why this backend cannot take tensors on `device`, or None if it can."""
@@ -47,7 +55,15 @@ class Backend:
 
     def plan(self, kernel: str, problem: Problem) -> Plan | None:
         """The named kernel for a whole operator, unless it cannot index such a problem."""
-        return None
+        if kernel != "library":
+            return None
+        if problem.kind == "maps":
+            return Maps(problem, self.can_look)
+        if problem.shapes[0][:-2] != problem.shapes[-1][:-2]:
+            return None
+        if problem.rows is not None:
+            return (FeatureRows if problem.rows.features else KernelRows)(problem, self.can_look)
+        return (Roots if problem.kind == "roots" else Covariances)(problem, self.can_look)
 
     def repeated(self, kernel: Kernel) -> Kernel:
         """`kernel`, or a quicker equal, for many calls on contiguous tensors of like shapes and dtypes."""
@@ -75,13 +91,7 @@ class Backend:
         if not self.can_look(needed):
             amended = compute(*(torch.where(spread(t), t, t.new_zeros(())) for t in inputs))
             return [torch.where(spread(old), new, old) for new, old in zip(amended, results, strict=True)]
-        count = int(needed.count_nonzero() if needed.dim() else needed)
-        if count == 0:
-            return results
-        if count == needed.numel():
-            return compute(*inputs)
-        amended = compute(*(t[needed] for t in inputs))
-        return [old.index_put((needed,), new) for new, old in zip(amended, results, strict=True)]
+        return only_where(needed, results, compute, *inputs)
 
     def matmul(self, a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
         """A B as `dtype`, to at least that precision. Either may be an `.mT`, and of either float dtype."""
@@ -166,12 +176,35 @@ class Backend:
 
     def turn(self, m: Tensor, rank: Tensor, aim: Aim, keeps: bool) -> Polar:
         """The polar factor of a float64 M with a norm of at most 1, by this backend's quickest means."""
-        p = self.resolved_polar(m, rank, aim.floor)
-        return Polar(p, inner(p, m), is_iterated=True)
+        return self._turn(m, rank, aim, keeps)
 
     def meet(self, a: Factor, b: Factor, aim: Aim, keeps: bool) -> Polar:
         """`turn` of Ra Rb^T."""
-        return self.turn(self.matmul(a.r, b.r.mT, F64), a.rank.minimum(b.rank), aim, keeps)
+        d, ranks = a.r.shape[-1], (a.rank, b.rank)
+        if not self._takes_library(a.r):
+            return self._turn(self.matmul(a.r, b.r.mT, F64), torch.minimum(*ranks), aim, keeps)
+        height, width = (max(int(rank.max()), 1) for rank in ranks)
+        m = self.matmul(a.r[..., :height, :].contiguous(), b.r[..., :width, :].contiguous().mT, F64)
+        pivots = _pivot_values(a) * _pivot_values(b) if height == width == d and not keeps else None
+        found = self._turn(m, torch.minimum(*ranks), aim, keeps, pivots)
+        if not found.p.numel() or height == width == d:
+            return found
+        return found._replace(p=torch.nn.functional.pad(found.p, (0, d - width, 0, d - height)))
+
+    def _takes_library(self, m: Tensor) -> bool:
+        return min(m.shape[-2:]) > self.most_iterated and self.can_look(m)
+
+    def _turn(self, m: Tensor, rank: Tensor, aim: Aim, keeps: bool, pivots: Tensor | None = None) -> Polar:
+        def iterated(m: Tensor, rank: Tensor) -> list[Tensor]:
+            p = self.resolved_polar(m, rank, aim.floor)
+            return [p if keeps or not has_library else p[..., :0, :0], inner(p, m)]
+
+        if not (has_library := self._takes_library(m)):
+            p, overlap = iterated(m, rank)
+            return Polar(p, overlap, is_iterated=True)
+        *found, is_resolved = singular_values.polar(m, rank, aim, keeps, pivots)
+        p, overlap = only_where(~is_resolved, found, iterated, m, rank.expand(m.shape[:-2]))
+        return Polar(p, overlap, is_iterated=False)
 
     def sylvester(self, s: Tensor, g: Tensor, schedule: Schedule) -> Tensor:
         """Z with S Z + Z S = G, for positive definite S, symmetric G and a cubic schedule.
@@ -244,6 +277,11 @@ class Backend:
             transport = self.solve(factor, self.matmul(turn, partner.r, p.dtype))
             gradients.append(self.feature_gradient(own, other, transport, upstream))
         return gradients
+
+
+def _pivot_values(factor: Factor) -> Tensor:
+    places = factor.pivots.long().clamp(0, factor.r.shape[-1] - 1)
+    return factor.r.gather(-1, places[..., None])[..., 0]
 
 
 def _prepare(values: Tensor, how: Preparation) -> Batch:

@@ -14,7 +14,7 @@ from torch import Tensor
 from ..backends.formulas import squared_distance
 from ..backends.operands import Polar
 from ..backends.reference import Backend
-from ..tolerances import DRIFT, FAINTEST, ITERATED_ERROR, NEAR, ROOT_ERROR, VALUE_ERROR
+from ..tolerances import DRIFT, FAINTEST, ITERATED_ERROR, VALUE_ERROR, near_share
 from .route import Tensors
 
 
@@ -36,7 +36,7 @@ class Terms(NamedTuple):
 
     def is_near(self, dtype: torch.dtype, longest_sum: int) -> Tensor:
         """Whether the short form has too few digits for input of `dtype`."""
-        return self.short_form < max(NEAR, (DRIFT * longest_sum / (4 * ROOT_ERROR[dtype])) ** 2) * self.traces
+        return self.short_form < near_share(dtype, longest_sum) * self.traces
 
 
 class Operands(NamedTuple):

@@ -60,7 +60,7 @@ def _choice(
 ) -> tuple[Fused, Any, tuple[int, ...] | None]:
     """The operator, its options, and any leading dimensions to which the inputs are first expanded."""
     backend = select(options.backend, device)
-    call = Call(backend.name, device, [Spec(shape, dtype) for shape in shapes], options)
+    call = Call(backend.name, device, [Spec(shape, dtype) for shape in shapes], options, backend.is_threaded)
     route, options = choose(call, *details)
     general, quick = _OPERATORS[route]
     # A kernel is chosen again when it runs, so a traced size is judged by its example, with no guard.
