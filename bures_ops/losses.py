@@ -1,6 +1,5 @@
 """`distance` as a module, and the Fréchet loss of a moving average."""
 
-import contextlib
 import math
 from typing import Any, Literal, NamedTuple
 
@@ -8,34 +7,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .backends.formulas import squared_distance
 from .distributed import global_batch, has_ranks
 from .functional import BackendName, Covariance, Expression, distance
 from .ops import checks, compat
 from .ops.distance import check_options
 from .statistics import arrays
 from .statistics.arrays import Array
-from .statistics.drift import drift
 from .statistics.moments import Moments
 from .statistics.stored import Conversion, Stored, destination, float64_home
-from .tolerances import LEAST_VARIANCE, ORTHOGONAL, SCATTER_LIFT
-
-# After a stale average, batches count alone for this many steps, or the next would go stale as quickly.
-# Batches of fewer than 2 d rows shrink a generator meanwhile, so their pause is shorter in proportion.
-PAUSE = 100
-# Under steps so large that the generator jitters, single batches do best, and each new average costs a swing.
-# So that pause is long. It takes an average of a few steps to tell.
-HOLD, LEAST_STEPS = 2000, 10
-# Without jitter, single batches take as much variance off a generator as their distance. Once they have taken
-# SHRUNK of that, or COLLAPSED of the target's, an average is worth having, and HOLD passes as fast as PAUSE.
-SHRUNK, COLLAPSED = 0.9, 0.6
-# That is judged over about 50 steps, and a start that is far too wide must not outlast them.
-SMOOTHING, MOST_DOUBT = 0.02, 0.25
-# A batch that strays this many times further, squared, than both the average and the target is a mishap.
-# Its gradient would throw the generator off, and then stall Adam for thousands of steps.
-WILD = 16
-# A float32 batch of this many entries, and rows per feature, is widened in parts to save memory.
-LARGE, TALL, PARTS = 2**22, 4, 4
+from .tolerances import ORTHOGONAL
 
 
 class BuresLoss(nn.Module):
@@ -226,52 +206,15 @@ class FrechetLoss(Stored):
         home = float64_home(features.device)
         if self._state.mean.device != home:
             self._follow(home)
-        with torch.autocast(home.type, enabled=False) if home.type != "meta" else contextlib.nullcontext():
-            return self._step(features.to(home)).to(features.device)
-
-    def _step(self, features: Tensor) -> Tensor:
-        old, (n, d), dtype = self._state, features.shape, features.dtype
-        before = _snapshot(old.weight) if self.training else torch.zeros_like(old.weight)
-        weight = self.decay * before.clamp_min(0) + (n - 1)
-        share, (own_mean, parts, rows) = (n - 1) / weight, _centred(features)
-        rows, lag = rows * weight.rsqrt(), 1 - share
-        growth, past = rows.square().sum(), lag * old.gram
-        cross, gram = torch.ops.bures._running_root_trace.default(
-            rows, past, old.target_factor, dtype == torch.float64, self.backend
+        state, options = self._state, (self.backend, float(self.decay), self.training)
+        given = state.target_factor, state.target_mean, state.mean, state.gram, state.target_trace
+        value, *average = torch.ops.bures._frechet_step.default(
+            features.to(home), [*given, state.weight, state.trace, state.doubt], *options
         )
-        mean, trace = old.mean.lerp(own_mean.detach(), share), lag * old.trace + growth.detach()
-        spread = squared_distance(old.target_trace + trace, cross.detach()).clamp_min(0)
-        value = (mean - old.target_mean).square().sum() + spread
-
-        # By chance alone a batch's mean adds its trace / n, which would reward a smaller variance. The
-        # average's mean adds only `share` of that, so the rest is taken off.
-        chance = growth / (share * n)
-        steering = (own_mean - old.target_mean).square().sum() - lag * chance + (growth - 2 * cross) / share
         if self.training:
-            with torch.no_grad():
-                found = drift(parts, old.target_factor, past, gram, share, dtype)
-                usual = old.trace.maximum(old.target_trace) + (old.mean - old.target_mean).square().sum()
-                strayed = n * chance + (own_mean - old.mean).square().sum()
-                is_tame = _snapshot((strayed <= WILD * usual) | (self.decay * old.trace == 0))
-                is_stale = found.is_stale((own_mean - mean).square().sum(), chance) | ~is_tame
-                jitter, is_restless = found.jitter(old.doubt, n * chance, old.trace, old.target_trace)
-                # An average that is further from the target than that is lagging behind progress. Jitter is
-                # measured along the target's axes, so variance outside them does not count.
-                outside = trace - (gram.diagonal() / old.target_factor.square().sum(1)).sum()
-                is_held = is_restless & (jitter > value - outside) & is_tame & (share < 1 / LEAST_STEPS)
-                # A generator this wide needs no average, whose gentler gradient leaves Adam bolder later.
-                weight = torch.where(n * chance > WILD * old.target_trace, 0, weight)
-                pause = PAUSE * min(1, n / (2 * d))
-                weight = torch.where(is_held, -HOLD, torch.where(is_stale, -pause, weight))
-                left, unshrunk = _paused(old, pause, trace, spread)
-                weight = torch.where(before < 0, left, weight)
-                doubt = torch.where(before < 0, unshrunk, jitter)
-                is_finite = value.to(dtype).isfinite()
-                for held, new in zip(old.average, (weight, mean, trace, gram, doubt), strict=True):
-                    # Through a view, because torch 2.11 compiles away a write to a float64 scalar.
-                    held[None].copy_(torch.where(is_finite, new, held))
-            steering = (steering + torch.dot(features.flatten(), found.pull.flatten())) * is_tame
-        return (value + (steering - steering.detach())).to(dtype)
+            # Through views, because torch 2.11 compiles away a write to a float64 scalar.
+            compat.copy_each([t[None] for t in state.average], [t[None] for t in average])
+        return value.to(features.device)
 
     def reset(self) -> None:
         """Forget all earlier batches."""
@@ -333,35 +276,3 @@ def _batches(name: str, phi: Array, other: Array) -> Tensor:
             f"{name}.flatten(1). For stacks of problems in 4 or more dimensions, call bures_ops.distance"
         )
     return phi
-
-
-def _paused(old: _State, pause: float, trace: Tensor, spread: Tensor) -> tuple[Tensor, Tensor]:
-    """The weight and the doubt after a step of a pause. `trace` and `spread` are the batch's own."""
-    due = (SHRUNK * spread).minimum(COLLAPSED * old.target_trace)
-    doubt = old.doubt.lerp(due - (old.target_trace - trace), SMOOTHING).minimum(MOST_DOUBT * old.target_trace)
-    return torch.where(doubt < 0, old.weight + HOLD / pause, old.weight + 1).clamp_max(0), doubt
-
-
-def _snapshot(t: Tensor) -> Tensor:
-    """A compiled backward pass might compute `t` again, from a state that has since been written."""
-    return torch.ops.bures._snapshot.default([t])[0] if torch.compiler.is_dynamo_compiling() else t
-
-
-def _centred(features: Tensor) -> tuple[Tensor, list[Tensor], Tensor]:
-    """In float64: the mean, the centred rows in parts, and rows with their scatter, d of them if it pays."""
-    n, d = features.shape
-    # An exported program takes any number of rows, so it cannot choose by that.
-    may_split = features.dtype == torch.float32 and not torch.compiler.is_exporting()
-    is_split = may_split and n >= TALL * d and n * d >= LARGE
-    parts = [
-        part.to(torch.float64, copy=True) for part in (features.chunk(PARTS) if is_split else [features])
-    ]
-    mean = torch.stack([part.sum(0) for part in parts]).sum(0) / n
-    parts = [part.sub_(mean) for part in parts]
-    if not is_split:
-        return mean, parts, parts[0]
-    scatter = sum((part.mT @ part for part in parts), mean.new_zeros(()))
-    lift = torch.diag(scatter.detach().diagonal() * SCATTER_LIFT + LEAST_VARIANCE)
-    order = scatter.diagonal().argsort(descending=True)  # or small units lose their gradients to rounding
-    factor = torch.linalg.cholesky_ex((scatter + lift)[order][:, order], upper=True).L
-    return mean, parts, factor[:, order.argsort()]

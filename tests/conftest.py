@@ -67,7 +67,7 @@ def _subject(variant, monkeypatch):
     if option == "spectral":
         steer(monkeypatch, without=KERNELS, always=EIGENSOLVERS)
     elif option in ("careful", "iterated", "blind"):
-        steer(monkeypatch, without=EIGENSOLVERS + KERNELS * (option == "careful"))
+        steer(monkeypatch, without=EIGENSOLVERS + KERNELS * (option != "blind"))
     if option == "blind":
         monkeypatch.setattr(backend, "can_look", lambda _: False)
     if option in ("avx2", "portable"):

@@ -20,7 +20,7 @@ from bures_ops.selection.table import load
 # Multiplies the number of Hypothesis examples, for a deeper search.
 DEPTH = float(os.environ.get("BURES_TEST_DEPTH", "1"))
 CARD = torch.device("cuda")
-KERNELS, EIGENSOLVERS = ("lanes", "threads", "native"), ("eigenvalues", "eigenvectors")
+KERNELS, EIGENSOLVERS = ("lanes", "threads", "library", "native"), ("eigenvalues", "eigenvectors")
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""`running.root_trace`'s solver by an eigendecomposition of G. It waits for a GPU."""
+"""The root of the Fréchet loss's G by an eigendecomposition. It waits for a GPU."""
 
 import torch
 from torch import Tensor
@@ -6,7 +6,6 @@ from torch import Tensor
 from ..backends.lapack import eigenpairs, times
 from ..tolerances import EIGENVECTOR_MISFIT
 from .route import Task
-from .symmetric import diagonal
 
 # So many of the faintest eigenvectors are checked.
 FAINT = 8
@@ -18,9 +17,9 @@ def by_eigenvectors(task: Task, g: Tensor, w: Tensor, dtype: torch.dtype) -> tup
         return None
     values, vectors = eigenpairs(g.nan_to_num(0, 0, 0))
     roots = values.sqrt_()
-    faint = vectors[..., :FAINT, :] / roots[..., :FAINT, None]
-    misfit = times(times(faint, g), vectors.mT).div_(roots[..., None, :])
-    diagonal(misfit).sub_(1)
-    if not float(torch.linalg.vector_norm(misfit, dim=-1).max()) <= EIGENVECTOR_MISFIT[dtype]:
+    whitening = vectors / roots[:, None]
+    misfit = times(times(whitening[:FAINT], g), whitening.mT)
+    misfit.diagonal().sub_(1)
+    if not float(torch.linalg.vector_norm(misfit)) <= EIGENVECTOR_MISFIT[dtype]:
         return None
-    return roots.sum(-1), times(times(w, vectors.mT).div_(roots[..., None, :]), vectors)
+    return roots.sum(), times(times(w, whitening.mT), vectors)

@@ -3,13 +3,9 @@
 import torch
 from torch import Tensor
 
-from ..backends.interruptible import interruptible
+from ..backends import lapack
 from ..backends.reference import Backend
 from ..tolerances import GRADE
-from .blocks import BLOCK_ELEMENTS, blockwise
-
-# cuSOLVER refuses stacks of about twice as many.
-MOST_DECOMPOSED = 16384
 
 
 def diagonal(a: Tensor) -> Tensor:
@@ -59,13 +55,8 @@ def sandwich(backend: Backend, bread: Tensor, filling: Tensor) -> Tensor:
 
 def eigenpairs(a: Tensor) -> tuple[Tensor, Tensor]:
     """Rising eigenvalues, and eigenvectors as rows. A NaN counts as zero, or the solver would raise."""
-
-    def solve(a: Tensor) -> list[Tensor]:
-        values, columns = interruptible(torch.linalg.eigh, a.numel() * a.shape[-1], a.nan_to_num(0, 0, 0).mT)
-        return [values, columns.mT.contiguous()]
-
-    values, vectors = blockwise(solve, a.shape[:-2], BLOCK_ELEMENTS // MOST_DECOMPOSED, [a])
-    return values, vectors
+    values, vectors = lapack.eigenpairs(a.nan_to_num(0, 0, 0))
+    return values, vectors.contiguous()
 
 
 def among_last(count: Tensor, values: Tensor) -> Tensor:

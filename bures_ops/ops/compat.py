@@ -32,6 +32,7 @@ _forward_mode = _find("torch.autograd.forward_ad", "_set_fwd_grad_enabled")
 _transforms_are_active = _find("torch._C", "_are_functorch_transforms_active")
 _is_tracing, _is_profiling = _find("torch._C", "_is_tracing"), _find("torch.autograd", "_profiler_enabled")
 _backward_task = _find("torch._C", "_current_graph_task_id")
+_copy_each = _find("torch", "_foreach_copy_")
 _no_dynamo = _find("torch", "_disable_dynamo")
 
 
@@ -133,6 +134,15 @@ def not_compiled(function: Function) -> Function:
     """The public `torch.compiler.disable` would import the whole compiler with this package."""
     wrapped: Function = (_no_dynamo or torch.compiler.disable)(function)
     return wrapped
+
+
+def copy_each(places: list[Tensor], tensors: list[Tensor]) -> None:
+    """In one launch."""
+    if _copy_each is not None and not torch.compiler.is_compiling():
+        _copy_each(places, tensors)
+        return
+    for place, t in zip(places, tensors, strict=True):
+        place.copy_(t)
 
 
 def unaliased(t: Tensor) -> Tensor:

@@ -1,10 +1,7 @@
-"""Copies that a compiler cannot see through, for state that lasts from one call to the next.
+"""`bures::_kept`: copies that a compiler cannot see through, for tensors that outlast the graph that makes them.
 
-`bures::_kept` is for tensors that a graph makes. With `mode="reduce-overhead"` a graph's outputs lie in a
-CUDA graph's pool, and its next run overwrites them. The tag keeps this operator out of any CUDA graph.
-
-`bures::_snapshot` is for tensors that a graph reads and then writes. The compiler drops a plain clone, and
-may repeat the reading in the backward pass, after the write.
+With `mode="reduce-overhead"` a graph's outputs lie in a CUDA graph's pool, and its next run overwrites them.
+The tag keeps this operator out of any CUDA graph.
 """
 
 from collections.abc import Sequence
@@ -25,4 +22,3 @@ def _lasting_copies(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 opaque("_kept(Tensor[] tensors) -> Tensor[]", _lasting_copies, _copies, torch.Tag.cudagraph_unsafe)
-opaque("_snapshot(Tensor[] tensors) -> Tensor[]", _lasting_copies, _copies)

@@ -8,27 +8,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..backends.formulas import inner
+from ..backends.formulas import centred, inner
 from ..backends.operands import Factor
 from ..backends.reference import Backend, Kernel
-from ..linalg import covariance, rows
+from ..linalg import average, covariance, rows
 from ..linalg.few_rows import by_triangle
 from ..linalg.route import Spec
-from ..linalg.running import root_trace
 from ..selection.solvers import task_for
 from ..tolerances import F64
 from . import checks, distance
-from .primitives import Options, Rounding, factor, polar, solve
+from .primitives import Options, factor, polar, solve
 from .registration import Derivatives, Operator, Saved, Signature, Tensors, or_zero, publish
 
 
-@publish(
-    "_running_root_trace(Tensor rows, Tensor past, Tensor r, bool is_double, str backend) -> (Tensor, Tensor)"
-)
-def running_root_trace(rows: Tensor, past: Tensor, r: Tensor, is_double: bool, backend: str) -> Tensors:
-    """Tr G^(1/2) for G = past + R rows^T rows R^T, and G with no gradient: the step of `FrechetLoss`."""
-    value, _, g = _RUNNING([rows, past, r], Rounding(backend, is_double))
-    return value, g.detach()
+@publish("_frechet_step(Tensor features, Tensor[] state, str backend, float decay, bool training) -> Tensor[]")
+def frechet_step(features: Tensor, state: Tensors, backend: str, decay: float, training: bool) -> Tensors:
+    """The value of `FrechetLoss`, and then its next weight, mean, trace, G and doubt."""
+    value, _, mean, gram, numbers = _STEP.with_state([features, *state], average.Options(backend, decay, training))
+    return [value.clone(), numbers[0], mean, numbers[1], gram, numbers[2]]  # a caller may scale it in place
 
 
 class _WithSlope(Operator):
@@ -36,7 +33,7 @@ class _WithSlope(Operator):
 
     @abstractmethod
     def slope(self, backend: str, fixed: Tensors, rows: Tensor) -> Tensor:
-        """The second result, in the primitives."""
+        """The second result, in the primitives. `fixed` is the other inputs, and then the state."""
 
     def vjp(self, saved: Saved, cotangents: Derivatives) -> Derivatives:
         gradient = or_zero(cotangents[0], saved.outputs[0])[..., None, None] * saved.outputs[1]
@@ -48,30 +45,42 @@ class _WithSlope(Operator):
 
     def _curvature(self, saved: Saved, along: Tensor) -> Tensor:
         """A product with the Hessian, which is its own adjoint."""
-        slope = functools.partial(self.slope, saved.options.backend, saved.inputs[1:])
+        slope = functools.partial(self.slope, saved.options.backend, [*saved.inputs[1:], *saved.outputs[2:]])
         product: Tensor = torch.func.vjp(slope, saved.inputs[0])[1](along)[0]
         return product
 
 
-class _Running(_WithSlope):
-    def signature(self, given: Sequence[Spec], options: Rounding) -> Signature:
-        rows = checks.leading(given[0])._replace(dtype=F64)
-        k, d = checks.leading(given[2]).shape[-2], rows.shape[-1]
-        return [rows, rows.each(k, k), rows.each(k, d)], [rows.each(), rows, rows.each(k, k)]
+class _Step(_WithSlope):
+    """Its slope steers a generator, and is the gradient of its value only where there is no average."""
+
+    kept_inputs = 2
+
+    def signature(self, given: Sequence[Spec], options: average.Options) -> Signature:
+        rows, (k, d) = checks.leading(given[0]), (checks.leading(given[1]).shape[-2], given[0].shape[-1])
+        mean, gram = rows.wide(d), rows.wide(k, k)
+        inputs = [rows, rows.wide(k, d), mean, mean, gram, *[rows.wide()] * 4]
+        return inputs, [rows.each(), rows, mean, gram, rows.wide(6)]
 
     def bound(self, backend: Backend, device: torch.device, given: Sequence[Spec], options: Any) -> Kernel:
-        task = task_for("FrechetLoss", backend, device, given[1:2], options)
-        return lambda inputs: root_trace(task, inputs[0], inputs[1], inputs[2], options.dtype)
+        def kernel(inputs: Tensors) -> Tensors:
+            if inputs[0].dim() == 2:
+                return average.step(task, *inputs)
+            each = map(kernel, zip(*inputs, strict=True))
+            return [torch.stack(outputs) for outputs in zip(*each, strict=True)]
 
-    def slope(self, backend: str, fixed: Tensors, rows: Tensor) -> Tensor:
-        (past, r), w = fixed, rows @ fixed[1].mT
-        own = factor(past + w.mT @ w, backend)
-        return w @ solve(own, polar(own.r, backend), backend) @ r
+        task = task_for("FrechetLoss", backend, device, [Spec(given[4].shape[-2:], F64)], options)
+        return kernel
 
-    def jvp(self, saved: Saved, tangents: Derivatives) -> Derivatives:
-        rows, _, r = saved.inputs
-        growth = r @ rows.mT @ or_zero(tangents[0], rows) @ r.mT
-        return [*super().jvp(saved, tangents), growth + growth.mT]
+    def slope(self, backend: str, fixed: Tensors, features: Tensor) -> Tensor:
+        """But for terms that do not move with the features."""
+        (r, _, gram, numbers), n = fixed, features.shape[-2]
+        share, gain = numbers[..., 3, None, None], numbers[..., 4, None, None]
+        rows = centred(features)[0]
+        w = rows @ r.mT
+        moved = w.mT @ w * (share / (n - 1))
+        own = factor(gram + (moved - moved.detach()), backend)
+        spread = rows * (1 - (1 - share) / n) - w @ solve(own, polar(own.r, backend), backend) @ r
+        return (2 * gain * (spread / (n - 1) + features.mean(-2, keepdim=True) / n)).to(features.dtype)
 
 
 class _Triangle(_WithSlope):
@@ -117,7 +126,13 @@ class _BetweenFactors(Operator):
         return self.vjp()
 
 
-_RUNNING = _Running("running", ["rows", "past", "r"], ["value", "slope", "g"], [], Rounding)
+_STEP = _Step(
+    "step",
+    ["features", "r", "target_mean", "mean", "gram", "target_trace", "weight", "trace", "doubt"],
+    ["value", "slope"],
+    ["next_mean", "next_gram", "numbers"],
+    average.Options,
+)
 TRIANGLE = _Triangle(
     "triangle",
     ["batch", "mean", "rows", "order", "size", "panels"],

@@ -46,7 +46,7 @@ class Fused(Operator):
         return options._replace(keeps=self.route.keeps_state([guessed(t) for t in inputs], options.keeps))
 
     def state_of(self, inputs: Tensors, options: Any) -> dict[str, Tensor]:
-        return dict(zip(self.route.state, self._differentiable(inputs, options)[1:], strict=True))
+        return dict(zip(self.route.state, self.with_state(inputs, options)[1:], strict=True))
 
     def vjp(self, saved: Saved, cotangents: Any) -> Derivatives:
         inputs, outputs, options, needs = saved

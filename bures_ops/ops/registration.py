@@ -79,6 +79,8 @@ class Operator(ABC):
 
     # Whether the rules are handed the results. If not, a caller may change those in place.
     keeps_results = True
+    # How many of the first inputs the rules are handed, if not all. A caller may change the others in place.
+    kept_inputs: int | None = None
     # Whether inputs may have leading dimensions of size 1 where others do not.
     broadcasts = False
     # How many of the first inputs may be under a transform or a subclass, if not all of them.
@@ -108,7 +110,7 @@ class Operator(ABC):
             schema, flat(self._run), flat(self._allocate), *[torch.Tag.cudagraph_unsafe] * self.waits
         )
         torch.library.register_vmap(self._op, mapped, lib=LIBRARY)
-        compat.register_derivative(LIBRARY, self.name, flat(self._differentiable))
+        compat.register_derivative(LIBRARY, self.name, flat(self.with_state))
 
     @abstractmethod
     def signature(self, given: Sequence[Spec], options: Any) -> Signature:
@@ -141,13 +143,14 @@ class Operator(ABC):
     def __call__(self, inputs: Tensors, options: Any) -> Tensors:
         """The results."""
         if not compat.is_unobserved(inputs[: self.watched]):
-            return self._differentiable(inputs, options)[: self.results]
+            return self.with_state(inputs, options)[: self.results]
         if torch.is_grad_enabled() and True in [t.requires_grad for t in inputs]:
             found: Tensors = self._eager(options, *inputs)
             return found
         return self._run(inputs, options)[: self.results]
 
-    def _differentiable(self, inputs: Tensors, options: Any) -> Tensors:
+    def with_state(self, inputs: Tensors, options: Any) -> Tensors:
+        """All the outputs."""
         found: Tensors = self._general(_Hidden(options), *inputs)
         return found
 
@@ -205,10 +208,10 @@ def _as_returned(outputs: Sequence[Any]) -> Any:
 
 def _functions(operator: Operator) -> tuple[Callable[..., Any], Callable[..., Any]]:
     """The operator under its rules, twice: for ordinary eager calls, and in a slower form for the rest."""
-    count = len(operator.inputs)
+    count, kept = len(operator.inputs), len(operator.inputs[: operator.kept_inputs])
 
     def remember(ctx: Any, options: Any, inputs: Tensors, outputs: Tensors) -> Tensors:
-        saved = (*inputs, *(outputs if operator.keeps_results else outputs[operator.results :]))
+        saved = (*inputs[:kept], *(outputs if operator.keeps_results else outputs[operator.results :]))
         ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)
         ctx.options, ctx.dtypes = options, [*map(_DTYPE, saved)]
@@ -220,7 +223,7 @@ def _functions(operator: Operator) -> tuple[Callable[..., Any], Callable[..., An
             saved = ctx.saved_tensors
             if [*map(_DTYPE, saved)] != ctx.dtypes:  # a saved-tensor hook may hand back another
                 saved = [t.to(dtype) for t, dtype in zip(saved, ctx.dtypes, strict=True)]
-            told = Saved(saved[:count], saved[count:], ctx.options, ctx.needs_input_grad[1:])
+            told = Saved(saved[:kept], saved[kept:], ctx.options, ctx.needs_input_grad[1:])
             gradients = operator.vjp(told, cotangents[: operator.results])
         return None, *gradients, *[None] * (count - len(gradients))
 
@@ -248,13 +251,13 @@ def _functions(operator: Operator) -> tuple[Callable[..., Any], Callable[..., An
             with compat.outer_tangents():
                 # Without this level's own tangents, or the rule would be differentiated at this level too.
                 saved = [forward_ad.unpack_dual(t).primal for t in ctx.saved_tensors]
-                found = operator.jvp(Saved(saved[:count], saved[count:], ctx.options), tangents)
+                found = operator.jvp(Saved(saved[:kept], saved[kept:], ctx.options), tangents)
             return *found, *[None] * (ctx.outputs - len(found))
 
         @staticmethod
         def vmap(info: Any, dims: Any, hidden: _Hidden, *inputs: Tensor) -> Any:
             return operator._mapped(
-                operator._differentiable, info.batch_size, dims[1:], inputs, hidden.options
+                operator.with_state, info.batch_size, dims[1:], inputs, hidden.options
             )
 
     Bures.backward = BuresDispatched.backward = staticmethod(backward)  # type: ignore[method-assign]

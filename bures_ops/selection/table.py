@@ -22,7 +22,7 @@ TABLE = {
     "cpp": Row("cpp", "CppBackend", "cpu"),
     "cupy": Row("cupy", "CupyBackend", "cuda", builds_on="triton"),
     "triton": Row("triton", "TritonBackend", "cuda"),
-    "torch": Row("reference", "Backend", None),
+    "torch": Row("library", "LibraryBackend", None),
 }
 
 
