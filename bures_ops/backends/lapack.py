@@ -3,14 +3,21 @@
 A symmetric argument is read in its upper triangle only.
 """
 
+import functools
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from .interruptible import interruptible
+from .rotations import rotated
+from .subsets import Seen, only_where, seen
 
-# cuSOLVER refuses stacks of about twice as many.
+# cuSOLVER refuses stacks of about twice as many. As many tiny matrices fit a CPU's cache.
 MOST_DECOMPOSED = 16384
-# From this many rows on, a product that is symmetric or has a triangular factor is cut into so many panels.
+# On a CPU, stacks of this many matrices of at most this size take rotations.
+ROTATED_FROM, LARGEST_ROTATED = 2048, 3
+# On a CPU, from this many rows on, a symmetric product or one with a triangle is cut into so many panels.
 PANELS_FROM, PANELS = 256, 4
 
 
@@ -25,20 +32,22 @@ def less_product(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
     return interruptible(lambda a, b: total.addmm_(a, b, alpha=-1), a.numel() * b.shape[-1] // 8, a, b)
 
 
-def upper_gram(m: Tensor) -> Tensor:
-    """M M^T, of which only the upper triangle is sure to be there."""
+def half_gram(m: Tensor, doubled: bool = False) -> Tensor:
+    """M M^T, but only its upper triangle is sure to be there. If `doubled`, only its symmetric part is."""
     k = m.shape[-2]
-    if k < PANELS_FROM:
+    if k < PANELS_FROM or not m.is_cpu:
         return times(m, m.mT)
     g = m.new_zeros(*m.shape[:-1], k)
     for top, end in _panels(k):
         _times_into(g[..., top:end, top:], m[..., top:end, :], m[..., top:, :].mT)
+        if doubled:
+            g[..., top:end, end:] *= 2
     return g
 
 
 def triangle_times(r: Tensor, b: Tensor) -> Tensor:
     """R B for an upper triangular R."""
-    if r.shape[-2] < PANELS_FROM:
+    if r.shape[-2] < PANELS_FROM or not r.is_cpu or r.shape != b.shape:
         return times(r, b)
     out = b.new_empty(b.shape)
     for top, end in _panels(r.shape[-2]):
@@ -57,37 +66,42 @@ def _times_into(out: Tensor, a: Tensor, b: Tensor) -> None:
         out.copy_(times(a, b))
 
 
-def cholesky(a: Tensor) -> tuple[Tensor, Tensor]:
-    """The upper triangular R with R^T R = A, and whether there is one."""
+def cholesky(a: Tensor) -> tuple[Tensor, Seen]:
+    """The upper triangular R with R^T R = A, and whether there is one. It waits for a GPU."""
     lower, failure = interruptible(torch.linalg.cholesky_ex, a.numel() * a.shape[-1] // 8, a.mT)
-    return lower.mT, failure == 0
+    return lower.mT, seen(failure) == 0
 
 
-def stays_definite(a: Tensor, margin: float | Tensor) -> Tensor:
+def stays_definite(a: Tensor, margin: float) -> Seen:
     """Whether A is definite when its variances are lowered by a share."""
     lowered = a.clone()
-    lowered.diagonal(dim1=-2, dim2=-1).mul_(1 - margin)
+    lowered.diagonal(0, -2, -1).mul_(1 - margin)
     return cholesky(lowered)[1]
 
 
 def back_substituted(r: Tensor, b: Tensor) -> Tensor:
     """R^-1 B for an upper triangular R."""
-
-    def solve(r: Tensor, b: Tensor) -> Tensor:
-        found: Tensor = torch.linalg.solve_triangular(r, b, upper=True)
-        return found
-
-    return interruptible(solve, r.shape[-1] * b.numel() // 8, r, b)
+    solve = functools.partial(torch.linalg.solve_triangular, upper=True)
+    found: Tensor = interruptible(solve, r.shape[-1] * b.numel() // 8, r, b)
+    return found
 
 
-def eigenpairs(a: Tensor, with_vectors: bool = True) -> tuple[Tensor, Tensor]:
+def eigenpairs(a: Tensor, with_vectors: bool = True, may_rotate: bool = True) -> Sequence[Tensor]:
     """Rising eigenvalues of a finite A, and the eigenvectors as rows, which are empty if not wanted."""
+
+    def directly(a: Tensor) -> Sequence[Tensor]:
+        if not with_vectors:
+            return interruptible(torch.linalg.eigvalsh, a.numel() * d, a.mT), a[..., :0]
+        values, columns = interruptible(torch.linalg.eigh, a.numel() * d, a.mT)
+        return values, columns.mT
+
+    def by_rotations(a: Tensor) -> Sequence[Tensor]:
+        *found, is_left = rotated(a, with_vectors)
+        return only_where(is_left, found, directly, a)
+
     d = a.shape[-1]
-    if not a.is_cpu and a.numel() > MOST_DECOMPOSED * d * d:
-        parts = [eigenpairs(part, with_vectors) for part in a.flatten(0, -3).split(MOST_DECOMPOSED)]
-        values, vectors = (torch.cat(each).unflatten(0, a.shape[:-2]) for each in zip(*parts, strict=True))
-        return values, vectors
-    if not with_vectors:
-        return interruptible(torch.linalg.eigvalsh, a.numel() * d, a.mT), a[..., :0]
-    values, columns = interruptible(torch.linalg.eigh, a.numel() * d, a.mT)
-    return values, columns.mT
+    rotates = may_rotate and a.is_cpu and 1 < d <= LARGEST_ROTATED and a.numel() >= ROTATED_FROM * d * d
+    if not rotates and (a.is_cpu or a.numel() <= MOST_DECOMPOSED * d * d):
+        return directly(a)
+    parts = map(by_rotations if rotates else directly, a.flatten(0, -3).split(MOST_DECOMPOSED))
+    return [torch.cat(each).unflatten(0, a.shape[:-2]) for each in zip(*parts, strict=True)]

@@ -9,16 +9,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from ..tolerances import F64, MAP_SPAN_MARGIN, NEAR, PLAIN_NORM, Aim
+from ..tolerances import MAP_SPAN_MARGIN, NEAR, PLAIN_NORM, Aim
 from . import lapack
-from .formulas import squared_distance
-from .lapack import times
+from .lapack import half_gram, times
 from .plans import Problem
 from .singular_values import Singular, decomposed
-from .subsets import holds_for_all, only_where
+from .subsets import Seen, seen, sent, without_refused
 
 # What a plan keeps of a problem begins this far into its state, which aligns it.
 HEAD = 8
@@ -37,8 +37,8 @@ class LibraryPlan(ABC):
         """Of one problem."""
 
     @abstractmethod
-    def solve(self, inputs: Sequence[Tensor], result: Tensor, kept: Sequence[Tensor]) -> Tensor | None:
-        """Fills the result and any `kept`, and says which problems it vouches for. None is none."""
+    def solve(self, inputs: Sequence[Tensor], result: Tensor, kept: Sequence[Tensor]) -> Seen:
+        """Fills the result and any `kept`, and says which problems it vouches for."""
 
     @abstractmethod
     def slopes(
@@ -46,16 +46,16 @@ class LibraryPlan(ABC):
     ) -> None:
         """Fills the room for each gradient. It never waits, and nothing that is `kept` can make it raise."""
 
+    @np.errstate(all="ignore")
     def forward(self, inputs: Sequence[Tensor], result: Tensor, state: Tensor) -> bool:
-        keeps = state.shape[-1] > 0
-        is_sound = None
+        keeps, is_sound = state.shape[-1] > 0, np.False_
         if self.can_look(result):
             is_sound = self.solve(inputs, result, self._pieces(state) if keeps else ())
-        if is_sound is not None and holds_for_all(is_sound):
+        if is_sound.all():
             if keeps:
                 state.select(-1, 0).zero_()
             return False
-        refused = state.new_ones(state.shape[:-1], dtype=torch.bool) if is_sound is None else ~is_sound
+        refused = sent(~is_sound, state) if is_sound.any() else state.new_ones((), dtype=torch.bool)
         state[..., :1] = refused[..., None]
         spoil(result, refused)
         return True
@@ -63,14 +63,14 @@ class LibraryPlan(ABC):
     def backward(
         self, upstream: Tensor, inputs: Sequence[Tensor], state: Tensor, gradients: Sequence[Tensor | None]
     ) -> bool:
-        flags, can_look = state.select(-1, 0), self.can_look(state)
-        count = int(flags.count_nonzero() if flags.dim() else flags != 0) if can_look else None
+        flags = state.select(-1, 0)
+        count = np.count_nonzero(seen(flags)) if self.can_look(state) else None
         if count != flags.numel():
             self.slopes(upstream, inputs, self._pieces(state), gradients)
         for gradient in gradients if count != 0 else ():
             if gradient is not None:
                 spoil(gradient, flags != 0)
-        return count != 0
+        return bool(count != 0)
 
     def _pieces(self, state: Tensor) -> list[Tensor]:
         shapes, leading = self.kept_shapes(), state.shape[:-1]
@@ -83,175 +83,107 @@ def spoil(t: Tensor, refused: Tensor) -> None:
     t.masked_fill_(refused[(..., *[None] * (t.dim() - refused.dim()))], torch.nan)
 
 
-def keep(kept: Sequence[Tensor], *tensors: Tensor) -> None:
-    for place, t in zip(kept, tensors, strict=False):
-        place.copy_(t)
+def keep(places: Sequence[Tensor], *values: Tensor | Seen) -> None:
+    for place, t in zip(places, values, strict=False):
+        place.copy_(t if isinstance(t, Tensor) else torch.from_numpy(np.asarray(t)))
 
 
-def is_plain(norms: Tensor) -> Tensor:
+def is_plain(sizes: Seen) -> Seen:
     """Whether products of matrices of this size neither overflow nor underflow. A NaN is not."""
-    return norms.clamp(1 / PLAIN_NORM, PLAIN_NORM) == norms
+    return (sizes > 1 / PLAIN_NORM) & (sizes < PLAIN_NORM)
 
 
-def without_refused(a: Tensor, is_sound: Tensor) -> Tensor | None:
-    """A stack that an eigensolver can take, with the identity for each unsound matrix. None if all are."""
-    if holds_for_all(is_sound):
-        return a
-    if not is_sound.any():
-        return None
-    return a.where(is_sound[..., None, None], torch.eye(*a.shape[-2:], dtype=a.dtype, device=a.device))
+class Side(NamedTuple):
+    matrix: Tensor  # float64, and whole in its upper triangle
+    trace: Seen
+    is_sound: Seen
 
 
-def _admitted(a: Tensor, skew: float) -> tuple[Tensor, Tensor, Tensor]:
-    """The symmetric part in float64, its norm, and whether A is near it."""
-    gap = a - a.mT
-    symmetric = a.to(F64, copy=True).sub_(gap, alpha=0.5) if a.dtype != F64 else a.sub(gap, alpha=0.5)
-    norm = torch.linalg.vector_norm(symmetric, dim=(-2, -1))
-    skewness = torch.linalg.vector_norm(gap, dim=(-2, -1), dtype=F64)
-    return symmetric, norm, (skewness <= (2 * skew) * norm) & is_plain(norm)
+def admitted(a: Tensor, skew: float) -> Side:
+    """The symmetric part, which is sound if A is finite and surely near it. It may be A itself."""
+    gap, wide, d = a - a.mT, a.double(), a.shape[-1]
+    widest, trace = seen(gap.amax((-2, -1))), np.einsum("...i->...", seen(wide.diagonal(0, -2, -1)))
+    is_sound = (widest <= 2 * skew * d**-1.5 * trace) & is_plain(trace)
+    return Side(wide.sub(gap, alpha=0.5) if widest.any() else wide, trace, is_sound)
 
 
-def _add_twins(half: Tensor, out: Tensor) -> None:
+def add_twins(half: Tensor, out: Tensor) -> None:
     """Exactly symmetric, which no product is sure to be."""
     half = half.to(out.dtype)
     torch.add(half, half.mT, out=out)
 
 
-class Roots(LibraryPlan):
-    """It also takes a singular matrix in like units, if a wide gap parts its null space from its range."""
-
-    def __init__(self, problem: Problem, can_look: Callable[[Tensor], bool]) -> None:
-        super().__init__(problem, can_look)
-        assert problem.reach is not None
-        self.reach, self.d = problem.reach, problem.shapes[0][-1]
-
-    def kept_shapes(self) -> Sequence[tuple[int, ...]]:
-        return (self.d, self.d), (self.d,)
-
-    def solve(self, inputs: Sequence[Tensor], result: Tensor, kept: Sequence[Tensor]) -> Tensor | None:
-        reach, rule = self.reach, self.problem.rule
-        symmetric, _, is_sound = _admitted(inputs[0], rule.skew)
-        if (a := without_refused(symmetric, is_sound)) is None:
-            return None
-        values, vectors = lapack.eigenpairs(a)
-        # No variance is above the largest eigenvalue, so this bounds the correlations' eigenvalues too.
-        share = max(2 * rule.sure, reach.least, reach.definite_cut)
-        is_clear = values[..., 0] > share * values[..., -1]
-        if not holds_for_all(is_clear):
-            values, is_clear = only_where(~is_clear, (values, is_clear), self._look_again, a, values)
-            if not is_clear.any():
-                return None
-        roots = values.sqrt_()
-        halves = (0.5 / roots).nan_to_num_(posinf=0) if reach.inverse else 0.5 * roots
-        _add_twins(times(vectors.mT, vectors * halves.unsqueeze(-1)), result)
-        keep(kept, vectors, roots)
-        return is_sound & is_clear
-
-    def _look_again(self, a: Tensor, values: Tensor) -> list[Tensor]:
-        """The eigenvalues with zeros for any noise, and whether the rank rule is sure to agree."""
-        reach, rule, top = self.reach, self.problem.rule, values[..., -1]
-        smallest, largest = a.diagonal(dim1=-2, dim2=-1).aminmax(dim=-1)
-        is_resolved = values[..., 0] > max(reach.least, reach.definite_cut) * top
-        is_definite = is_resolved & lapack.stays_definite(a, rule.sure)
-        if self.problem.only_definite or holds_for_all(is_definite):
-            return [values, is_definite]
-        # No pivot of the range can fall to the level of rounding if its eigenvalues are d times that.
-        is_null = values <= (self.d * rule.level * largest).maximum(reach.least_singular * top)[..., None]
-        noise, least = (values * is_null).abs().amax(-1), values.where(~is_null, top[..., None]).amin(-1)
-        is_singular = ~is_null[..., -1] & (reach.even * smallest >= largest) & (noise <= rule.level * smallest)
-        is_singular &= (noise <= reach.left_out * least) & ~lapack.stays_definite(a, rule.margin)
-        if reach.inverse:
-            is_singular &= (least > reach.singular_cut * top) & (3 * noise <= reach.singular_cut * top)
-        return [values.masked_fill(is_null & ~is_definite[..., None], 0), is_definite | is_singular]
-
-    def slopes(
-        self, upstream: Tensor, inputs: Sequence[Tensor], kept: Sequence[Tensor], room: Sequence[Tensor | None]
-    ) -> None:
-        """The table in linalg/roots.py."""
-        (vectors, roots), (gradient,) = kept, room
-        assert gradient is not None
-        column, row = roots.unsqueeze(-1), roots.unsqueeze(-2)
-        divisors = column + row
-        if self.reach.inverse:
-            both = column * row
-            divisors.mul_(torch.where(both == 0, divisors.square(), -both))
-        weights = divisors.reciprocal_().nan_to_num_(0, 0, 0).mul_(0.5)
-        turned = times(times(vectors, upstream.double()), vectors.mT).mul_(weights)
-        _add_twins(times(times(vectors.mT, turned), vectors), gradient)
-
-
 class Meeting(NamedTuple):
-    """Of a stack with A in its first place and B in its second."""
-
-    factors: Tensor
+    ra: Tensor
+    rb: Tensor
     singular: Singular
-    traces: Tensor
-    is_sound: Tensor
+    is_sound: Seen
 
 
-def met(
-    pair: Tensor, is_sound: Tensor, margin: float, aim: Aim, keeps: bool, for_value: bool = True
-) -> Meeting | None:
-    """Both must stay definite when their variances are lowered by the `margin`, and are `is_sound` so far."""
-    r, is_factored = lapack.cholesky(pair)
-    is_sound = (is_sound & is_factored).all(0)
-    if (factors := without_refused(r, is_sound)) is None:
-        return None
-    (ra, rb), (first, second) = factors, pair.diagonal(dim1=-2, dim2=-1).sum(-1)
-    traces, square = first + second, first * second
-    pivots = None if keeps else factors.diagonal(dim1=-2, dim2=-1).prod(0)
+def met(a: Side, b: Side, margin: float, aim: Aim, keeps: bool, for_value: bool = True) -> Meeting | None:
+    """Both must stay definite when their variances are lowered by the `margin`. None if no pair is sound."""
+
+    def pivots() -> Seen:
+        return seen(ra.diagonal(0, -2, -1)) * seen(rb.diagonal(0, -2, -1))
+
+    factors, is_sound = [], np.True_
+    for side in (a, b):
+        r, is_factored = lapack.cholesky(side.matrix)
+        if not (is_sound := is_sound & (is_own_sound := side.is_sound & is_factored)).any():
+            return None
+        factors.append(without_refused(r, is_own_sound))
+    (ra, rb), square = factors, a.trace * b.trace
     m = lapack.triangle_times(ra, rb.mT)
-    singular = decomposed(m, m.shape[-1], aim, keeps, traces if for_value else None, pivots)
-    # The least eigenvalue of either matrix is at least that of A B over the other's trace.
-    if margin and not holds_for_all(is_clear := singular.values[..., 0].square() > (2 * margin) * square):
-        (is_clear,) = only_where(
-            is_sound & ~is_clear,
-            [is_clear],
-            lambda pair: [lapack.stays_definite(pair.movedim(-3, 0), margin).all(0)],
-            pair.movedim(0, -3),
-        )
-        is_sound = is_sound & is_clear
+    traces = np.where(is_sound, a.trace + b.trace, PLAIN_NORM) if for_value else None
+    singular = decomposed(m, m.shape[-1], aim, keeps, traces, pivots)
     if keeps:
-        is_sound = is_sound & singular.resolves(aim, square.sqrt_())
-    return Meeting(factors, singular, traces, is_sound)
+        is_sound = is_sound & singular.resolves(aim, square**0.5)
+    # The least eigenvalue of either matrix is at least that of A B over the other's trace.
+    if margin and (is_doubtful := is_sound & (singular.least**2 <= 2 * margin * square)).any():
+        is_sound, needed = np.array(is_sound), sent(is_doubtful, m)
+        for side in (a, b):
+            is_sound[is_doubtful] &= lapack.stays_definite(side.matrix.expand_as(m)[needed], margin)
+    return Meeting(ra, rb, singular, is_sound)
 
 
-def map_to_first(ra: Tensor, left: Tensor, reciprocals: Tensor) -> Tensor:
-    half = times(left, ra).mul_(reciprocals.sqrt().unsqueeze(-1))
-    return times(half.mT, half)
+def halved_map(ra: Tensor, left: Tensor, weights: Tensor) -> Tensor:
+    """Its symmetric part is the map from B to A, given the weights S^(-1/2)."""
+    return half_gram(times(left, ra).mul_(weights.unsqueeze(-1)).mT, doubled=True)
 
 
 class Covariances(LibraryPlan):
+    """It keeps Ra, U^T and S^(-1/2)."""
+
     def kept_shapes(self) -> Sequence[tuple[int, ...]]:
         d = self.problem.shapes[0][-1]
         return (d, d), (d, d), (d,)
 
-    def solve(self, inputs: Sequence[Tensor], result: Tensor, kept: Sequence[Tensor]) -> Tensor | None:
+    def solve(self, inputs: Sequence[Tensor], result: Tensor, kept: Sequence[Tensor]) -> Seen:
         rule, aim = self.problem.rule, self.problem.aim
         assert aim is not None
-        pair, _, is_sound = _admitted(torch.stack(list(inputs)), rule.skew)
-        if (meeting := met(pair, is_sound, rule.sure, aim, bool(kept))) is None:
-            return None
-        factors, (values, left, total), traces, is_sound = meeting
-        distance = squared_distance(traces, total)
-        result.copy_(distance)
+        a, b = admitted(inputs[0], rule.skew), admitted(inputs[1], rule.skew)
+        if (meeting := met(a, b, rule.sure, aim, bool(kept))) is None:
+            return np.False_
+        (values, left, _), traces = meeting.singular, a.trace + b.trace
+        distance = traces - 2 * np.einsum("...i->...", values)
+        keep([result], distance)
         if kept:
-            keep(kept, factors[0], left, values)
-        return is_sound & (distance >= NEAR * traces)
+            keep(kept, meeting.ra, left, 1 / np.sqrt(values))
+        return meeting.is_sound & (distance >= NEAR * traces)
 
     def slopes(
         self, upstream: Tensor, inputs: Sequence[Tensor], kept: Sequence[Tensor], room: Sequence[Tensor | None]
     ) -> None:
         def finish(transport: Tensor, gradient: Tensor) -> None:
-            transport.diagonal(dim1=-2, dim2=-1).sub_(1)
-            _add_twins(transport.mul_(gain), gradient)
+            transport.diagonal(0, -2, -1).sub_(1)
+            add_twins(transport.mul_(gain), gradient)
 
-        (ra, left, values), gain = kept, -0.5 * upstream[..., None, None]
+        (ra, left, weights), gain = kept, -0.5 * upstream[..., None, None]
         if room[0] is not None:
-            half = lapack.back_substituted(ra, left.mT * values.sqrt().unsqueeze(-2))
-            finish(times(half, half.mT), room[0])
+            half = lapack.back_substituted(ra, left.mT / weights.unsqueeze(-2))
+            finish(half_gram(half, doubled=True), room[0])
         if room[1] is not None:
-            finish(map_to_first(ra, left, values.reciprocal()), room[1])
+            finish(halved_map(ra, left, weights), room[1])
 
 
 class Maps:
@@ -267,20 +199,20 @@ class Maps:
     def forward(self, inputs: Sequence[Tensor], result: Tensor, state: Tensor) -> bool:
         raise NotImplementedError("maps have only a backward pass")
 
+    @np.errstate(all="ignore")
     def backward(
         self, upstream: Tensor, inputs: Sequence[Tensor], state: Tensor, gradients: Sequence[Tensor | None]
     ) -> bool:
         total, meeting = gradients[0], None
         assert total is not None
         if self.can_look(total):
-            pair, _, is_sound = _admitted(torch.stack(torch.broadcast_tensors(*inputs)[::-1]), self.rule.skew)
-            meeting = met(pair, is_sound, self.rule.sure, self.aim, keeps=True, for_value=False)
+            b, a = admitted(inputs[0], self.rule.skew), admitted(inputs[1], self.rule.skew)
+            meeting = met(a, b, self.rule.sure, self.aim, keeps=True, for_value=False)
         if meeting is None:
             total.fill_(torch.nan)
             return True
-        factors, (values, left, _), _, is_sound = meeting
-        maps = map_to_first(factors[0], left, values.reciprocal()).mul_(-0.5 * upstream[..., None, None])
-        if any_refused := not holds_for_all(is_sound):
-            spoil(maps, ~is_sound)
-        _add_twins(maps.sum_to_size(total.shape), total)
-        return any_refused
+        ra, _, (values, left, _), is_sound = meeting
+        weights = np.where(is_sound[..., None], 1 / np.sqrt(values), np.nan)
+        maps = halved_map(ra, left, sent(weights, ra)).mul_(-0.5 * upstream[..., None, None])
+        add_twins(maps.sum_to_size(total.shape), total)
+        return not is_sound.all()

@@ -13,16 +13,17 @@ import torch
 from torch import Tensor
 
 from ..tolerances import F64, POLAR_ROUNDING, Aim, Cutoff
-from . import singular_values
+from . import library_2x2, singular_values
 from .cholesky import pivoted_cholesky, pivoted_solve
 from .formulas import centred, frobenius, inner, reciprocal_or_zero, safe_norm, squared_distance
 from .interruptible import interruptible
-from .library_plans import Covariances, Maps, Roots
+from .library_plans import Covariances, Maps
+from .library_roots import Roots
 from .library_rows import FeatureRows, KernelRows
 from .operands import Batch, Factor, Polar, Preparation, Schedule
 from .plans import Plan, Problem
 from .schedule import polar_rounds
-from .subsets import only_where
+from .subsets import Seen, only_where, seen
 
 Kernel = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
@@ -63,6 +64,9 @@ class Backend:
             return None
         if problem.rows is not None:
             return (FeatureRows if problem.rows.features else KernelRows)(problem, self.can_look)
+        if problem.shapes[0][-1] == 2 and not problem.state_size:
+            closed = library_2x2.Roots if problem.kind == "roots" else library_2x2.Covariances
+            return closed(problem, self.can_look)
         return (Roots if problem.kind == "roots" else Covariances)(problem, self.can_look)
 
     def repeated(self, kernel: Kernel) -> Kernel:
@@ -180,13 +184,16 @@ class Backend:
 
     def meet(self, a: Factor, b: Factor, aim: Aim, keeps: bool) -> Polar:
         """`turn` of Ra Rb^T."""
+
+        def pivots() -> Seen:
+            return seen(_pivot_values(a) * _pivot_values(b))
+
         d, ranks = a.r.shape[-1], (a.rank, b.rank)
         if not self._takes_library(a.r):
             return self._turn(self.matmul(a.r, b.r.mT, F64), torch.minimum(*ranks), aim, keeps)
         height, width = (max(int(rank.max()), 1) for rank in ranks)
         m = self.matmul(a.r[..., :height, :].contiguous(), b.r[..., :width, :].contiguous().mT, F64)
-        pivots = _pivot_values(a) * _pivot_values(b) if height == width == d and not keeps else None
-        found = self._turn(m, torch.minimum(*ranks), aim, keeps, pivots)
+        found = self._turn(m, torch.minimum(*ranks), aim, keeps, pivots if height == width == d else None)
         if not found.p.numel() or height == width == d:
             return found
         return found._replace(p=torch.nn.functional.pad(found.p, (0, d - width, 0, d - height)))
@@ -194,7 +201,7 @@ class Backend:
     def _takes_library(self, m: Tensor) -> bool:
         return min(m.shape[-2:]) > self.most_iterated and self.can_look(m)
 
-    def _turn(self, m: Tensor, rank: Tensor, aim: Aim, keeps: bool, pivots: Tensor | None = None) -> Polar:
+    def _turn(self, m: Tensor, rank: Tensor, aim: Aim, keeps: bool, pivots: singular_values.Pivots = None) -> Polar:
         def iterated(m: Tensor, rank: Tensor) -> list[Tensor]:
             p = self.resolved_polar(m, rank, aim.floor)
             return [p if keeps or not has_library else p[..., :0, :0], inner(p, m)]
@@ -202,8 +209,8 @@ class Backend:
         if not (has_library := self._takes_library(m)):
             p, overlap = iterated(m, rank)
             return Polar(p, overlap, is_iterated=True)
-        *found, is_resolved = singular_values.polar(m, rank, aim, keeps, pivots)
-        p, overlap = only_where(~is_resolved, found, iterated, m, rank.expand(m.shape[:-2]))
+        *found, is_left = singular_values.polar(m, rank, aim, keeps, pivots)
+        p, overlap = only_where(is_left, found, iterated, m, rank.expand(m.shape[:-2]))
         return Polar(p, overlap, is_iterated=False)
 
     def sylvester(self, s: Tensor, g: Tensor, schedule: Schedule) -> Tensor:

@@ -4,37 +4,51 @@ The eigenvalues of M M^T are the quick way, but their roots magnify rounding nea
 too much, the singular values are computed as such.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from ..tolerances import EIGENSOLVER_NOISE, NEAR, ROOT_BOUND_SPAN, SVD_SPAN, Aim
-from .formulas import squared_distance
+from ..tolerances import EIGENSOLVER_NOISE, KERNEL_FLOOR, NEAR, ROOT_BOUND_SPAN, Aim
 from .interruptible import interruptible
-from .lapack import eigenpairs, times, upper_gram
-from .subsets import holds_for_all, only_where
+from .lapack import eigenpairs, half_gram, times
+from .subsets import Seen, seen, sent, without_refused
+
+# It gives numbers whose product is the determinant of M.
+Pivots = Callable[[], Seen] | None
 
 
 class Singular(NamedTuple):
-    """The non-zero part of M = U S V^T."""
+    """M = U S V^T, as far as the highest rank in its stack."""
 
-    values: Tensor  # rising
+    values: Seen  # rising, and zero where `is_live` is false
     left: Tensor  # U^T; it has no columns if it is not wanted
-    total: Tensor
+    is_live: Seen  # True if all are
 
-    def reciprocals(self, aim: Aim) -> Tensor:
+    @property
+    def least(self) -> Seen:
+        if self.is_live is True:
+            return self.values[..., 0]
+        return self.values.min(-1, where=self.is_live, initial=np.inf)
+
+    def reciprocals(self, aim: Aim) -> Seen:
         """Values below the aim's floor are raised to it, which leaves their directions short."""
-        return self.values.maximum(aim.floor * self.values[..., -1:]).reciprocal_()
+        return self.is_live / np.maximum(self.values, aim.floor * self.values[..., -1:])
 
-    def resolves(self, aim: Aim, size: Tensor | float) -> Tensor:
-        """Whether U serves the aim, for an M whose factors' norms multiply to `size`."""
-        return self.values[..., -1 if _ignores_faint_values(aim) else 0] > SVD_SPAN * size
+    def resolves(self, aim: Aim, size: Seen) -> Seen:
+        """Whether U serves the aim, for an M whose factors' norms multiply to `size`.
+
+        An SVD turns a direction by the rounding over its value, and `last_span` allows for that of a square.
+        Above KERNEL_FLOOR no grading is asked for, so the iteration could do no better.
+        """
+        least = self.values[..., -1] if aim.floor >= KERNEL_FLOOR else self.least
+        return least > aim.last_span**2 * np.maximum(self.values[..., -1], size / self.values.shape[-1])
 
     def polar(self, m: Tensor, aim: Aim) -> Tensor:
-        weighted = self.left.mT * self.reciprocals(aim)[..., None, :]
-        if 2 * m.shape[-2] < m.shape[-1] and not aim.is_double:
+        weighted = self.left.mT * sent(self.reciprocals(aim)[..., None, :], m)
+        if 2 * m.shape[-2] < m.shape[-1] and _ignores_faint_values(aim):
             return times(times(weighted, self.left), m)
         return times(weighted, times(self.left, m))
 
@@ -43,83 +57,69 @@ def _ignores_faint_values(aim: Aim) -> bool:
     return aim.floor >= aim.last_span
 
 
-def decomposed(
-    m: Tensor, rank: int, aim: Aim, keeps: bool, traces: Tensor | None, pivots: Tensor | None = None
-) -> Singular:
+def decomposed(m: Tensor, rank: Seen, aim: Aim, keeps: bool, traces: Seen, pivots: Pivots = None) -> Singular:
     """Of a finite M that is not tall, and has at most this rank. U is made if it `keeps`.
 
-    The total is as accurate as the distance `traces` - 2 total needs, if there is one. M's determinant is
-    the product of `pivots`, if they are given.
+    The sum of the values is as accurate as the distance with these `traces` needs, unless they are None.
     """
-
-    def directly(m: Tensor) -> list[Tensor]:
-        work = 2 * m.numel() * m.shape[-2]
-        if not keeps:
-            values = interruptible(torch.linalg.svdvals, work, m)[..., :rank].flip(-1)
-            return [values, m[..., :rank, :0], values.sum(-1)]
-        _, values, left = interruptible(lambda m: torch.linalg.svd(m.mT, full_matrices=False), work, m)
-        return [values[..., :rank].flip(-1), left[..., :rank, :].flip(-2), values[..., :rank].sum(-1)]
-
-    squares, left = eigenpairs(upper_gram(m), keeps)
-    if rank < m.shape[-2]:
-        squares, left = squares[..., -rank:], left[..., -rank:, :]
-    values = squares.clamp_min_(0).sqrt()
-    found = Singular(values, left, values.sum(-1))
-    verdicts = [] if traces is None else [_keeps_the_distance(found, squares, aim, traces, pivots)]
+    most, fewest = (rank, rank) if isinstance(rank, int) else (int(rank.max()), rank.min())
+    is_live = True if fewest == most else np.arange(most) >= most - rank[..., None]
+    on_device, left = eigenpairs(half_gram(m), keeps)
+    squares = np.maximum(seen(on_device)[..., -most:], 0)
+    if is_live is not True:
+        squares *= is_live
+    found = Singular(np.sqrt(squares), left if most == m.shape[-2] else left[..., -most:, :], is_live)
+    suffices = np.True_ if traces is None else _keeps_the_distance(found, squares, aim, traces, pivots)
     if keeps and not _ignores_faint_values(aim):
-        verdicts.append(values[..., 0] >= aim.last_span * values[..., -1])
-    suffices = verdicts[0] if len(verdicts) == 1 else verdicts[0] & verdicts[1]
-    return found if holds_for_all(suffices) else Singular(*only_where(~suffices, found, directly, m))
+        suffices = suffices & (found.least >= aim.last_span * found.values[..., -1])
+    if suffices.all():
+        return found
+    needed = sent(~suffices, m)
+    hard = m[needed].mT
+    work = 2 * hard.numel() * m.shape[-2]
+    if keeps:
+        _, values, left = interruptible(lambda m: torch.linalg.svd(m, full_matrices=False), work, hard)
+        found.left[needed] = left[:, :most].flip(1)
+    else:
+        values = interruptible(torch.linalg.svdvals, work, hard)
+    found.values[~suffices] = seen(values)[:, most - 1 :: -1]
+    return found._replace(values=found.values * is_live)
 
 
-def _keeps_the_distance(
-    found: Singular, squares: Tensor, aim: Aim, traces: Tensor, pivots: Tensor | None
-) -> Tensor:
-    def doubt(noise: Tensor) -> Tensor:
+def _keeps_the_distance(found: Singular, squares: Seen, aim: Aim, traces: Seen, pivots: Pivots) -> Seen:
+    def doubt(noise: Seen) -> Seen:
         # Errors take either sign and mostly cancel, but not where an eigenvalue was clamped to zero.
-        doubts = (squares + noise).sqrt_().sub_(found.values)
-        total: Tensor = torch.linalg.vector_norm(doubts, dim=-1) + doubts.mul_(squares <= noise).sum(-1)
-        return total
+        doubts = (np.sqrt(squares + noise) - values) * found.is_live
+        return np.sqrt((doubts * doubts).sum(-1)) + (doubts * (squares <= noise)).sum(-1)
 
-    noise, allowed = EIGENSOLVER_NOISE * squares[..., -1:], (aim.value_error / 2) * traces
+    values, noise, allowed = found.values, EIGENSOLVER_NOISE * squares[..., -1:], aim.value_error / 2 * traces
+    # Most problems pass with every error at its worst, and at the least distance that is not a residual's.
+    strictest = min(aim.value_error / 2, (aim.root_error or 1) * NEAR**0.5)
+    if (suffices := values.shape[-1] ** 0.5 * noise[..., 0] < strictest * traces * values[..., 0]).all():
+        return suffices
     tight = allowed
     if aim.root_error:
-        # A smaller distance is taken from its residual.
-        distance = squared_distance(traces, found.total).maximum(NEAR * traces)
-        tight = distance.mul_(traces).sqrt_().mul_(aim.root_error).minimum(allowed)
+        distance = np.maximum(traces - 2 * values.sum(-1), NEAR * traces)
+        tight = np.minimum(aim.root_error * np.sqrt(distance * traces), allowed)
     suffices = doubt(noise) <= tight
-    if pivots is None or holds_for_all(suffices):
+    if pivots is None or suffices.all():
         return suffices
     # Cholesky factors grade M, which often keeps even its least eigenvalues to many digits. The determinant
     # is their product, and shows how many.
-    least_error = (found.values / pivots).log_().sum(-1, keepdim=True).abs_().mul_(2).expm1_()
-    noise = noise.minimum(least_error.mul_(4 * found.values[..., :1]) * found.values)
+    least_error = np.expm1(2 * abs(np.log(values / pivots()).sum(-1, keepdims=True)))
+    noise = np.minimum(noise, 4 * least_error * values[..., :1] * values)
     has_root_bound = squares[..., 0] >= ROOT_BOUND_SPAN * squares[..., -1]
-    return suffices | (doubt(noise) <= tight.where(has_root_bound, allowed))
+    return suffices | (doubt(noise) <= np.where(has_root_bound, tight, allowed))
 
 
-def polar(m: Tensor, rank: Tensor, aim: Aim, keeps: bool, pivots: Tensor | None = None) -> Sequence[Tensor]:
-    """P if it `keeps`, <P, M> and whether they serve the aim, for M made of factors with norms of 1."""
-
-    def of_rank(m: Tensor, pivots: Tensor | None = None) -> list[Tensor]:
-        is_tall = m.shape[-2] > m.shape[-1]
-        finite = (m.mT if is_tall else m).nan_to_num(0, 0, 0)
-        traces = m.new_full((), 2)
-        own = decomposed(finite, count, aim, keeps, traces, pivots if count == m.shape[-1] else None)
-        is_finite = m.sum((-2, -1)).isfinite()
-        if not keeps:
-            return [m[..., :0, :0], own.total, is_finite]
-        p = own.polar(finite, aim)
-        return [(p.mT if is_tall else p).contiguous(), own.total, is_finite & own.resolves(aim, 1)]
-
-    leading, given = m.shape[:-2], [m] if pivots is None else [m, pivots]
-    rank = rank.long().clamp(1, min(m.shape[-2:])).expand(leading)
-    found: Sequence[Tensor] = (
-        m if keeps else m[..., :0, :0],
-        m.new_empty(leading),
-        m.new_empty(leading, dtype=torch.bool),
-    )
-    least, most = map(int, rank.aminmax())
-    for count in [most] if least == most else rank.unique().tolist():
-        found = only_where(rank == count, found, of_rank, *given)
-    return found
+@np.errstate(all="ignore")
+def polar(m: Tensor, rank: Tensor, aim: Aim, keeps: bool, pivots: Pivots = None) -> Sequence[Tensor]:
+    """P if it `keeps`, <P, M> and where they fall short of the aim, for M made of factors with norms of 1."""
+    is_tall, is_sound = m.shape[-2] > m.shape[-1], np.isfinite(seen(m.sum((-2, -1))))
+    wide = without_refused(m.mT if is_tall else m, is_sound)
+    ranks = np.broadcast_to(seen(rank).clip(1, wide.shape[-2]), m.shape[:-2])
+    found, p = decomposed(wide, ranks, aim, keeps, 2, pivots), m[..., :0, :0]
+    if keeps:
+        p, is_sound = found.polar(wide, aim), is_sound & found.resolves(aim, 1)
+        p = (p.mT if is_tall else p).contiguous()
+    return p, sent(found.values.sum(-1), m).clone(), sent(~is_sound, m)

@@ -1,8 +1,27 @@
-"""Work on some of a stack's problems. Finding them reads the device."""
+"""Reading the device, and work on some of a stack's problems.
+
+A check has to wait for a GPU anyway. So its few numbers go to NumPy, where judging them costs no launch.
+"""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
+
+Seen = Any  # an array, or for one problem maybe a scalar of NumPy's
+
+
+def seen(t: Tensor) -> Seen:
+    """It may share the memory of `t`."""
+    return t.numpy(force=True)
+
+
+def sent(numbers: Seen, like: Tensor) -> Tensor:
+    """To the device of `like`. It may share the memory of `numbers`."""
+    t = torch.from_numpy(np.asarray(numbers))
+    return t if like.is_cpu else t.to(like.device)
 
 
 def only_where(
@@ -18,5 +37,8 @@ def only_where(
     return [old.index_put((needed,), new) for new, old in zip(amended, results, strict=True)]
 
 
-def holds_for_all(condition: Tensor) -> bool:
-    return bool(condition.all() if condition.dim() else condition)
+def without_refused(a: Tensor, is_sound: Seen) -> Tensor:
+    """A stack that an eigensolver can take, with the identity for each unsound matrix."""
+    if is_sound.all():
+        return a
+    return a.where(sent(is_sound, a)[..., None, None], torch.eye(*a.shape[-2:], dtype=a.dtype, device=a.device))

@@ -55,7 +55,7 @@ def sandwich(backend: Backend, bread: Tensor, filling: Tensor) -> Tensor:
 
 def eigenpairs(a: Tensor) -> tuple[Tensor, Tensor]:
     """Rising eigenvalues, and eigenvectors as rows. A NaN counts as zero, or the solver would raise."""
-    values, vectors = lapack.eigenpairs(a.nan_to_num(0, 0, 0))
+    values, vectors = lapack.eigenpairs(a.nan_to_num(0, 0, 0), may_rotate=False)
     return values, vectors.contiguous()
 
 

@@ -1,0 +1,105 @@
+"""The roots by one eigendecomposition, wherever that shows what the rank rule would find."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..tolerances import NEGATIVE, REDUCTION_NOISE
+from . import lapack
+from .lapack import half_gram, times
+from .library_plans import LibraryPlan, add_twins, admitted, keep
+from .plans import Problem
+from .subsets import Seen, seen, sent, without_refused
+
+
+class Roots(LibraryPlan):
+    """It keeps the eigenvectors as rows, and the roots of the eigenvalues."""
+
+    def __init__(self, problem: Problem, can_look: Callable[[Tensor], bool]) -> None:
+        super().__init__(problem, can_look)
+        assert problem.reach is not None
+        self.reach, self.d = problem.reach, problem.shapes[0][-1]
+
+    def kept_shapes(self) -> Sequence[tuple[int, ...]]:
+        return (self.d, self.d), (self.d,)
+
+    def solve(self, inputs: Sequence[Tensor], result: Tensor, kept: Sequence[Tensor]) -> Seen:
+        a, _, is_sound = admitted(inputs[0], self.problem.rule.skew)
+        if not is_sound.any():
+            return is_sound
+        if a.dim() > 2 or self.problem.only_definite or seen(a.diagonal()).all():
+            return is_sound & self._root(without_refused(a, is_sound), result, kept)
+        # One matrix sheds its zero rows, which are no part of the rank rule.
+        live = a.any(1).nonzero()
+        inner = a[live, live.mT]
+        root, own = torch.empty_like(inner, dtype=result.dtype), [torch.empty_like(t) for t in (inner, inner[0])]
+        is_sound = self._root(inner, root, own if kept else ())
+        result.zero_()[live, live.mT] = root
+        if kept:
+            kept[0].zero_().fill_diagonal_(1)[live, live.mT] = own[0]
+            kept[1].zero_()[live[:, 0]] = own[1]
+        return is_sound
+
+    def _root(self, a: Tensor, result: Tensor, kept: Sequence[Tensor]) -> Seen:
+        reach, (on_device, vectors) = self.reach, lapack.eigenpairs(a)
+        # No variance is above the largest eigenvalue, so this bounds the correlations' eigenvalues too.
+        values, share = seen(on_device), max(2 * self.problem.rule.sure, reach.least, reach.definite_cut)
+        is_clear, used = values[..., 0] > share * values[..., -1], vectors
+        if not (is_plain := is_clear.all()):
+            values, is_clear = self._look_again(a, values, vectors, bool(kept))
+            if not is_clear.any():
+                return is_clear
+        roots = np.sqrt(values)
+        weights = np.sqrt((values > 0) / (2 * roots + (values <= 0)) if reach.inverse else roots / 2)
+        if not is_plain and a.dim() == 2:
+            first = np.argmax(values > 0)
+            used, weights = vectors[first:], weights[first:]
+        add_twins(half_gram(used.mT * sent(weights[..., None, :], a), doubled=True), result)
+        keep(kept, vectors, roots)
+        return is_clear
+
+    def _look_again(self, a: Tensor, values: Seen, vectors: Tensor, keeps: bool) -> tuple[Seen, Seen]:
+        """The eigenvalues with zeros for any noise, and whether they are sure."""
+        reach, rule, top = self.reach, self.problem.rule, values[..., -1]
+        is_definite = may_be_definite = lapack.stays_definite(a, rule.margin)
+        if rule.sure > rule.margin and is_definite.any():
+            is_definite = lapack.stays_definite(a, rule.sure)
+        is_definite = is_definite & (values[..., 0] > max(reach.least, reach.definite_cut) * top)
+        if self.problem.only_definite or may_be_definite.all():
+            return values, is_definite
+        # Over the variance that its vector meets, an eigenvalue is one of the correlations' Rayleigh quotients.
+        variances, squares = seen(a.diagonal(0, -2, -1)), vectors.square()
+        quotients = values / seen(times(squares, a.diagonal(0, -2, -1)[..., None]))[..., 0]
+        is_null, smallest = quotients <= rule.level, variances.min(-1)
+        negative = np.sqrt((np.minimum(values, 0) ** 2).sum(-1) / (values**2).sum(-1))
+        # A matrix that is surely refused by its factor is replaced by the nearest semi-definite one.
+        noise = abs(np.where((negative > 2 * rule.skew)[..., None], np.maximum(values, 0), values)) * is_null
+        dropped = seen(times(sent(noise[..., None, :], a), squares))[..., 0, :]
+        least = np.where(is_null, np.inf, values).min(-1)
+        is_singular = ~may_be_definite & (negative < NEGATIVE) & (dropped <= rule.level * variances).all(-1)
+        # This sum bounds every quotient in the range, and the eigensolver must resolve the smallest variable.
+        is_singular &= np.where(is_null, 0, rule.level / quotients).sum(-1) < 1
+        is_singular &= (REDUCTION_NOISE * top <= rule.level * smallest) & (least > reach.least_singular * top)
+        if keeps:
+            is_singular &= variances.max(-1) <= rule.even * smallest
+        if reach.inverse:
+            cut, largest = reach.singular_cut * top, abs(values * is_null).max(-1)
+            is_singular &= (least > cut) & (3 * largest <= cut) & (keeps * largest <= reach.left_out * least)
+        return np.where(is_null & ~is_definite[..., None], 0, values), is_definite | is_singular
+
+    def slopes(
+        self, upstream: Tensor, inputs: Sequence[Tensor], kept: Sequence[Tensor], room: Sequence[Tensor | None]
+    ) -> None:
+        """The table in linalg/roots.py."""
+        (vectors, roots), (gradient,) = kept, room
+        assert gradient is not None
+        column, row = roots.unsqueeze(-1), roots.unsqueeze(-2)
+        divisors = column + row
+        if self.reach.inverse:
+            both = column * row
+            divisors.mul_(torch.where(both == 0, divisors.square(), -both))
+        weights = divisors.add_(divisors).reciprocal_().nan_to_num_(0, 0, 0)
+        turned = times(times(vectors, upstream.double()), vectors.mT).mul_(weights)
+        add_twins(times(times(vectors.mT, turned), vectors), gradient)
