@@ -11,6 +11,9 @@ if not torch.cuda.is_available():
 
 from bures_ops.backends.cpp import instruction_sets
 from bures_ops.backends.cpp_plans import CppPlan
+from bures_ops.backends.library_2x2 import ClosedForm
+from bures_ops.backends.library_maps import Maps
+from bures_ops.backends.library_plans import LibraryPlan
 from bures_ops.linalg.route import Route
 from bures_ops.selection.solvers import SOLVERS
 from bures_ops.selection.table import TABLE, load, refusal
@@ -122,6 +125,8 @@ def solvers_run(monkeypatch):
         return "lanes" if plan.kernel.startswith("tiny") else "native"
 
     monkeypatch.setattr(CppPlan, "forward", noting(kernel, CppPlan.forward))
+    for plan, method in ((LibraryPlan, "forward"), (ClosedForm, "forward"), (Maps, "backward")):
+        monkeypatch.setattr(plan, method, noting("library", getattr(plan, method)))
     for operator, solvers in SOLVERS.items():
         noted = [s._replace(run=noting(s.name, s.run)) if callable(s.run) else s for s in solvers]
         monkeypatch.setitem(SOLVERS, operator, noted)

@@ -57,7 +57,9 @@ def panel_cholesky(a: Tensor, cutoff: Cutoff) -> Factor:
     if STEPS_PER_PANELS * a.shape[:-2].numel() > d:
         return pivoted_cholesky(a, cutoff, may_stop=True)
     found = Factor(a.new_zeros(a.shape), a.new_full(a.shape[:-1], -1, dtype=torch.int32))
-    for matrix, r, pivots in zip(a.reshape(-1, d, d), found.r.view(-1, d, d), found.pivots.view(-1, d), strict=True):
+    for matrix, r, pivots in zip(
+        a.reshape(-1, d, d), found.r.view(-1, d, d), found.pivots.view(-1, d), strict=True
+    ):
         _by_panels(matrix, _floor(matrix, cutoff), r, pivots)
     return found
 

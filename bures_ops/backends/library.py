@@ -1,10 +1,8 @@
 """The `torch` backend: the reference primitives, with the library wherever a value may be read."""
 
-import torch
 from torch import Tensor
 
 from ..tolerances import Cutoff
-from . import lapack
 from .cholesky import panel_cholesky
 from .operands import Batch, Factor
 from .reference import Backend
@@ -21,17 +19,3 @@ class LibraryBackend(Backend):
     def factor(self, x: Batch, y: Batch, cutoff: Cutoff) -> tuple[Factor, Factor]:
         """The training loss comes here, and on a card that never waits."""
         return (super() if x.values.is_cpu else _BLIND).factor(x, y, cutoff)
-
-
-class _Unpivoted(Backend):
-    """For matrices that the library has already found definite."""
-
-    def cholesky(self, a: Tensor, cutoff: Cutoff) -> Factor:
-        order = torch.arange(a.shape[-1], dtype=torch.int32, device=a.device)
-        return Factor(lapack.cholesky(a)[0], order.expand(a.shape[:-1]))
-
-    def solve(self, factor: Factor, b: Tensor) -> Tensor:
-        return lapack.back_substituted(factor.r, b)
-
-
-UNPIVOTED = _Unpivoted()

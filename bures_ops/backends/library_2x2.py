@@ -33,7 +33,7 @@ def _sandwich(bread: Entries, filling: Entries) -> Entries:
     return (first * p).addcmul_(second, q), first.mul_(q).addcmul_(second, r), last
 
 
-class _ClosedForm(ABC):
+class ClosedForm(ABC):
     """What it refuses becomes NaN on the way."""
 
     needs_state = False
@@ -73,7 +73,7 @@ class _ClosedForm(ABC):
         return (p, q, r), trace, determinant.sqrt_().add_(slack, alpha=0)
 
 
-class Roots(_ClosedForm):
+class Roots(ClosedForm):
     def _root(self, a: Tensor, inverse: bool) -> tuple[Entries, Tensor, Tensor]:
         """Then s and 1 / t."""
         (p, q, r), trace, s = self.admitted(a)
@@ -93,11 +93,14 @@ class Roots(_ClosedForm):
         g: Entries = u, v.lerp_(twin, 0.5), w
         g, gain = (_sandwich(inverse, g), shrink.div_(-2)) if self.is_inverse else (g, shrink.div_(2))
         assert room[0] is not None
-        _write([t.addcmul_(s, other).mul_(gain) for t, other in zip(g, _sandwich(inverse, g), strict=True)], room[0])
+        _write(
+            [t.addcmul_(s, other).mul_(gain) for t, other in zip(g, _sandwich(inverse, g), strict=True)],
+            room[0],
+        )
         return s
 
 
-class Covariances(_ClosedForm):
+class Covariances(ClosedForm):
     def _met(self, inputs: Sequence[Tensor]) -> tuple[Sequence[tuple[Entries, Tensor]], Tensor, Tensor]:
         """Each side with its s, Tr (A B)^(1/2) and the distance."""
         (a, traces, sa), (b, trace, sb) = map(self.admitted, inputs)

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..tolerances import MAP_SPAN_MARGIN, NEAR, PLAIN_NORM, Aim
+from ..tolerances import NEAR, PLAIN_NORM, Aim
 from . import lapack
 from .lapack import half_gram, times
 from .plans import Problem
@@ -42,7 +42,11 @@ class LibraryPlan(ABC):
 
     @abstractmethod
     def slopes(
-        self, upstream: Tensor, inputs: Sequence[Tensor], kept: Sequence[Tensor], room: Sequence[Tensor | None]
+        self,
+        upstream: Tensor,
+        inputs: Sequence[Tensor],
+        kept: Sequence[Tensor],
+        room: Sequence[Tensor | None],
     ) -> None:
         """Fills the room for each gradient. It never waits, and nothing that is `kept` can make it raise."""
 
@@ -172,7 +176,11 @@ class Covariances(LibraryPlan):
         return meeting.is_sound & (distance >= NEAR * traces)
 
     def slopes(
-        self, upstream: Tensor, inputs: Sequence[Tensor], kept: Sequence[Tensor], room: Sequence[Tensor | None]
+        self,
+        upstream: Tensor,
+        inputs: Sequence[Tensor],
+        kept: Sequence[Tensor],
+        room: Sequence[Tensor | None],
     ) -> None:
         def finish(transport: Tensor, gradient: Tensor) -> None:
             transport.diagonal(0, -2, -1).sub_(1)
@@ -184,35 +192,3 @@ class Covariances(LibraryPlan):
             finish(half_gram(half, doubled=True), room[0])
         if room[1] is not None:
             finish(halved_map(ra, left, weights), room[1])
-
-
-class Maps:
-    """The weighted sum of each first matrix's transport maps, which is asked for as a gradient."""
-
-    needs_state = False
-
-    def __init__(self, problem: Problem, can_look: Callable[[Tensor], bool]) -> None:
-        assert problem.aim is not None
-        self.rule, self.can_look = problem.rule, can_look
-        self.aim = problem.aim._replace(last_span=MAP_SPAN_MARGIN * problem.aim.last_span)
-
-    def forward(self, inputs: Sequence[Tensor], result: Tensor, state: Tensor) -> bool:
-        raise NotImplementedError("maps have only a backward pass")
-
-    @np.errstate(all="ignore")
-    def backward(
-        self, upstream: Tensor, inputs: Sequence[Tensor], state: Tensor, gradients: Sequence[Tensor | None]
-    ) -> bool:
-        total, meeting = gradients[0], None
-        assert total is not None
-        if self.can_look(total):
-            b, a = admitted(inputs[0], self.rule.skew), admitted(inputs[1], self.rule.skew)
-            meeting = met(a, b, self.rule.sure, self.aim, keeps=True, for_value=False)
-        if meeting is None:
-            total.fill_(torch.nan)
-            return True
-        ra, _, (values, left, _), is_sound = meeting
-        weights = np.where(is_sound[..., None], 1 / np.sqrt(values), np.nan)
-        maps = halved_map(ra, left, sent(weights, ra)).mul_(-0.5 * upstream[..., None, None])
-        add_twins(maps.sum_to_size(total.shape), total)
-        return not is_sound.all()

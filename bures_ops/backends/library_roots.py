@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..tolerances import NEGATIVE, REDUCTION_NOISE
+from ..tolerances import DROPPED_LEVELS, NEGATIVE, REDUCTION_NOISE
 from . import lapack
 from .lapack import half_gram, times
 from .library_plans import LibraryPlan, add_twins, admitted, keep
@@ -34,7 +34,10 @@ class Roots(LibraryPlan):
         # One matrix sheds its zero rows, which are no part of the rank rule.
         live = a.any(1).nonzero()
         inner = a[live, live.mT]
-        root, own = torch.empty_like(inner, dtype=result.dtype), [torch.empty_like(t) for t in (inner, inner[0])]
+        root, own = (
+            torch.empty_like(inner, dtype=result.dtype),
+            [torch.empty_like(t) for t in (inner, inner[0])],
+        )
         is_sound = self._root(inner, root, own if kept else ())
         result.zero_()[live, live.mT] = root
         if kept:
@@ -78,7 +81,8 @@ class Roots(LibraryPlan):
         noise = abs(np.where((negative > 2 * rule.skew)[..., None], np.maximum(values, 0), values)) * is_null
         dropped = seen(times(sent(noise[..., None, :], a), squares))[..., 0, :]
         least = np.where(is_null, np.inf, values).min(-1)
-        is_singular = ~may_be_definite & (negative < NEGATIVE) & (dropped <= rule.level * variances).all(-1)
+        is_singular = (dropped <= DROPPED_LEVELS * rule.level * variances).all(-1)
+        is_singular &= ~may_be_definite & (negative < NEGATIVE)
         # This sum bounds every quotient in the range, and the eigensolver must resolve the smallest variable.
         is_singular &= np.where(is_null, 0, rule.level / quotients).sum(-1) < 1
         is_singular &= (REDUCTION_NOISE * top <= rule.level * smallest) & (least > reach.least_singular * top)
@@ -90,7 +94,11 @@ class Roots(LibraryPlan):
         return np.where(is_null & ~is_definite[..., None], 0, values), is_definite | is_singular
 
     def slopes(
-        self, upstream: Tensor, inputs: Sequence[Tensor], kept: Sequence[Tensor], room: Sequence[Tensor | None]
+        self,
+        upstream: Tensor,
+        inputs: Sequence[Tensor],
+        kept: Sequence[Tensor],
+        room: Sequence[Tensor | None],
     ) -> None:
         """The table in linalg/roots.py."""
         (vectors, roots), (gradient,) = kept, room

@@ -33,9 +33,15 @@ class Rows(LibraryPlan):
         super().__init__(problem, can_look)
         assert problem.rows is not None
         assert problem.aim is not None
-        self.aim, self.means, (self.center, self.eps, _) = problem.aim, problem.rows.means, problem.rows.how[0]
+        self.aim, self.means, (self.center, self.eps, _) = (
+            problem.aim,
+            problem.rows.means,
+            problem.rows.how[0],
+        )
         self.weights = [how.weight for how in problem.rows.how]
         (self.n, self.d), self.m = problem.shapes[0][-2:], problem.shapes[1][-2]
+        # The float32 training loss leaves faint directions short, so a pivot that is noise does it no harm.
+        self.margin = problem.rows.least_pivot or (problem.rule.margin if self.aim.near else 0)
         self.near = near_share(problem.dtype, max(self.n, self.m, self.d)) if self.aim.near else 0
 
     def kept_shapes(self) -> Sequence[tuple[int, ...]]:
@@ -47,13 +53,20 @@ class Rows(LibraryPlan):
 
     @abstractmethod
     def pull(
-        self, side: int, inputs: Sequence[Tensor], scales: Sequence[Tensor], kept: Sequence[Tensor], gain: Tensor
+        self,
+        side: int,
+        inputs: Sequence[Tensor],
+        scales: Sequence[Tensor],
+        kept: Sequence[Tensor],
+        gain: Tensor,
     ) -> Tensor:
         """`gain` times half the gradient for a side's centred rows."""
 
     def centred(self, values: Tensor) -> tuple[Tensor, Tensor]:
         """New float64 rows, and the mean that their last centring took off. float32 has digits to spare."""
-        rows = values - values[..., :1, :] if self.center and values.dtype == F64 else values.to(F64, copy=True)
+        rows = (
+            values - values[..., :1, :] if self.center and values.dtype == F64 else values.to(F64, copy=True)
+        )
         if not self.center:
             return rows, rows
         mean = _mean(rows)
@@ -82,7 +95,11 @@ class Rows(LibraryPlan):
         return is_sound & found.is_sound
 
     def slopes(
-        self, upstream: Tensor, inputs: Sequence[Tensor], kept: Sequence[Tensor], room: Sequence[Tensor | None]
+        self,
+        upstream: Tensor,
+        inputs: Sequence[Tensor],
+        kept: Sequence[Tensor],
+        room: Sequence[Tensor | None],
     ) -> None:
         gain = 2 * upstream[..., None, None].double()
         for side, gradient in enumerate(room):
@@ -111,7 +128,11 @@ class KernelRows(Rows):
         short, (first, second) = int(self.m < self.n), self.weights
         m = times(rows[short], rows[1 - short].mT)
         if scales:
-            m, first, second = m.mul_(scales[short]).mul_(scales[1 - short].mT), self.n * first, self.m * second
+            m, first, second = (
+                m.mul_(scales[short]).mul_(scales[1 - short].mT),
+                self.n * first,
+                self.m * second,
+            )
         else:
             sizes = [seen(torch.linalg.vector_norm(z, dim=(-2, -1))) for z in rows]
             m, first, second = m.mul_((first * second) ** 0.5), first * sizes[0] ** 2, second * sizes[1] ** 2
@@ -129,7 +150,12 @@ class KernelRows(Rows):
         return Found(traces, singular, is_sound & np.isfinite(traces))
 
     def pull(
-        self, side: int, inputs: Sequence[Tensor], scales: Sequence[Tensor], kept: Sequence[Tensor], gain: Tensor
+        self,
+        side: int,
+        inputs: Sequence[Tensor],
+        scales: Sequence[Tensor],
+        kept: Sequence[Tensor],
+        gain: Tensor,
     ) -> Tensor:
         own, other = (self.centred(inputs[each])[0] for each in (side, 1 - side))
         turn, weight = kept[0].mT if side else kept[0], self.weights[side]
@@ -155,9 +181,7 @@ class FeatureRows(Rows):
             trace = np.einsum("...i->...", seen(gram.diagonal(0, -2, -1)))
             return Side(gram, trace, is_plain(trace))
 
-        # The float32 training loss leaves faint directions short, so a pivot that is noise does it no harm.
-        margin = self.problem.rule.margin if self.aim.near or self.aim.is_double else 0
-        if (meeting := met(a := side(0), b := side(1), margin, self.aim, bool(kept))) is None:
+        if (meeting := met(a := side(0), b := side(1), self.margin, self.aim, bool(kept))) is None:
             return None
         ra, rb, singular, is_sound = meeting
         if kept:
@@ -165,7 +189,12 @@ class FeatureRows(Rows):
         return Found(a.trace + b.trace, singular, is_sound)
 
     def pull(
-        self, side: int, inputs: Sequence[Tensor], scales: Sequence[Tensor], kept: Sequence[Tensor], gain: Tensor
+        self,
+        side: int,
+        inputs: Sequence[Tensor],
+        scales: Sequence[Tensor],
+        kept: Sequence[Tensor],
+        gain: Tensor,
     ) -> Tensor:
         ra, rb, left, weights = kept
         if side:

@@ -5,6 +5,7 @@ docstring allows it. Results are new contiguous tensors. No primitive writes an 
 cross from one batch entry to another. None waits for the device unless it `can_look`.
 """
 
+import contextvars
 import functools
 from collections.abc import Callable, Sequence
 from itertools import compress
@@ -17,7 +18,8 @@ from . import library_2x2, singular_values
 from .cholesky import pivoted_cholesky, pivoted_solve
 from .formulas import centred, frobenius, inner, reciprocal_or_zero, safe_norm, squared_distance
 from .interruptible import interruptible
-from .library_plans import Covariances, Maps
+from .library_maps import Maps
+from .library_plans import Covariances
 from .library_roots import Roots
 from .library_rows import FeatureRows, KernelRows
 from .operands import Batch, Factor, Polar, Preparation, Schedule
@@ -26,6 +28,8 @@ from .schedule import polar_rounds
 from .subsets import Seen, only_where, seen
 
 Kernel = Callable[[Sequence[Tensor]], Sequence[Tensor]]
+# While this holds, a call runs as it would under the capture of a graph.
+REHEARSING = contextvars.ContextVar("rehearsing", default=False)
 
 
 def is_capturing(device: torch.device) -> bool:
@@ -75,7 +79,7 @@ class Backend:
 
     def can_look(self, t: Tensor) -> bool:
         """Whether a value of `t` may be read. That waits for a GPU, which the capture of a graph forbids."""
-        return t.is_cpu or not (t.is_meta or is_capturing(t.device))
+        return not REHEARSING.get() and (t.is_cpu or not (t.is_meta or is_capturing(t.device)))
 
     def amend(
         self,
@@ -201,7 +205,9 @@ class Backend:
     def _takes_library(self, m: Tensor) -> bool:
         return min(m.shape[-2:]) > self.most_iterated and self.can_look(m)
 
-    def _turn(self, m: Tensor, rank: Tensor, aim: Aim, keeps: bool, pivots: singular_values.Pivots = None) -> Polar:
+    def _turn(
+        self, m: Tensor, rank: Tensor, aim: Aim, keeps: bool, pivots: singular_values.Pivots = None
+    ) -> Polar:
         def iterated(m: Tensor, rank: Tensor) -> list[Tensor]:
             p = self.resolved_polar(m, rank, aim.floor)
             return [p if keeps or not has_library else p[..., :0, :0], inner(p, m)]

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..tolerances import EIGENSOLVER_NOISE, KERNEL_FLOOR, NEAR, ROOT_BOUND_SPAN, Aim
+from ..tolerances import EIGENSOLVER_NOISE, NEAR, REDUCTION_NOISE, ROOT_BOUND_SPAN, Aim
 from .interruptible import interruptible
 from .lapack import eigenpairs, half_gram, times
 from .subsets import Seen, seen, sent, without_refused
@@ -34,17 +34,20 @@ class Singular(NamedTuple):
         return self.values.min(-1, where=self.is_live, initial=np.inf)
 
     def reciprocals(self, aim: Aim) -> Seen:
-        """Values below the aim's floor are raised to it, which leaves their directions short."""
-        return self.is_live / np.maximum(self.values, aim.floor * self.values[..., -1:])
+        """Directions below the aim's floor are left out, or short if only their squares were computed."""
+        floor = aim.floor * self.values[..., -1:]
+        counts = self.is_live if _ignores_faint_values(aim) else self.values > floor
+        return counts / np.maximum(self.values, floor)
 
     def resolves(self, aim: Aim, size: Seen) -> Seen:
         """Whether U serves the aim, for an M whose factors' norms multiply to `size`.
 
-        An SVD turns a direction by the rounding over its value, and `last_span` allows for that of a square.
-        Above KERNEL_FLOOR no grading is asked for, so the iteration could do no better.
+        It does if the floor is above M's rounding. Otherwise an SVD turns a direction by that rounding over its
+        value, and `last_span` allows for the rounding of a square.
         """
-        least = self.values[..., -1] if aim.floor >= KERNEL_FLOOR else self.least
-        return least > aim.last_span**2 * np.maximum(self.values[..., -1], size / self.values.shape[-1])
+        top = self.values[..., -1]
+        is_above_rounding = self.least > aim.last_span**2 * np.maximum(top, size / self.values.shape[-1])
+        return is_above_rounding | (aim.floor * top > REDUCTION_NOISE * size)
 
     def polar(self, m: Tensor, aim: Aim) -> Tensor:
         weighted = self.left.mT * sent(self.reciprocals(aim)[..., None, :], m)

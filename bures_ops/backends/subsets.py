@@ -41,4 +41,6 @@ def without_refused(a: Tensor, is_sound: Seen) -> Tensor:
     """A stack that an eigensolver can take, with the identity for each unsound matrix."""
     if is_sound.all():
         return a
-    return a.where(sent(is_sound, a)[..., None, None], torch.eye(*a.shape[-2:], dtype=a.dtype, device=a.device))
+    return a.where(
+        sent(is_sound, a)[..., None, None], torch.eye(*a.shape[-2:], dtype=a.dtype, device=a.device)
+    )

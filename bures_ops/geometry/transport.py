@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 
 from .. import tolerances
+from ..backends import library_maps
 from ..backends.formulas import reciprocal_or_zero
-from ..backends.library import UNPIVOTED
 from ..backends.operands import Factor
 from ..backends.reference import Backend
 from ..linalg.blocks import blockwise, joint
@@ -73,8 +73,9 @@ class Transport(Route):
         def by_pair(upstream: Tensor, is_definite: Tensor, ridges: Tensor, a: Tensor, b: Tensor) -> Tensors:
             found: Tensors = [torch.full_like(a, torch.nan)] * sum(task.needs)
             if task.kernel is not None:
-                own = task._replace(backend=UNPIVOTED) if task.kernel == "library" else task
-                by_kernel = functools.partial(definite.pull_back, own, self.is_map)
+                by_kernel = functools.partial(definite.pull_back, task, self.is_map)
+                if task.kernel == "library":
+                    by_kernel = functools.partial(library_maps.pull_back, task.needs, self.is_map)
                 found = backend.amend(is_definite != 0, found, by_kernel, upstream, a, b)
             found = backend.amend(ridges.any((-2, -1)), found, with_ridges, upstream, ridges, a, b)
             return backend.amend(found[0][..., 0, 0].isnan(), found, by_factors, upstream, a, b)

@@ -93,7 +93,9 @@ def step(task: Task, features: Tensor, r: Tensor, target_mean: Tensor, *state: T
         if order is not None:
             turned = product(backend, part, for_rows)
         if change is not None:
-            fourths.append(change.steer(backend, w if order is None else product(backend, part, r.mT), turned))
+            fourths.append(
+                change.steer(backend, w if order is None else product(backend, part, r.mT), turned)
+            )
         add_(part, product(backend, turned, r), -1 / kept)
 
     gaps = torch.pdist(torch.stack([earlier_mean, target_mean, own_mean, mean]))

@@ -47,7 +47,10 @@ class Change:
         gaps = (gram - earlier).square_()
         distance = torch.dot(gaps.view(-1), self.weights.view(-1))
         self.others = torch.lerp(earlier, gram, (n - 1) / share, out=gaps).mul_(self.weights)
-        chances, normal = variances.square().mul_(self.weights.diagonal()), self.weights.mv(squares).dot(squares)
+        chances, normal = (
+            variances.square().mul_(self.weights.diagonal()),
+            self.weights.mv(squares).dot(squares),
+        )
         # These and then the fourth powers are what `Drift` reads.
         self.sums = [distance, chances.max(), chances.sum(), normal, s.sum(), (variances / target).sum()]
 

@@ -21,10 +21,14 @@ from .primitives import Options, factor, polar, solve
 from .registration import Derivatives, Operator, Saved, Signature, Tensors, or_zero, publish
 
 
-@publish("_frechet_step(Tensor features, Tensor[] state, str backend, float decay, bool training) -> Tensor[]")
+@publish(
+    "_frechet_step(Tensor features, Tensor[] state, str backend, float decay, bool training) -> Tensor[]"
+)
 def frechet_step(features: Tensor, state: Tensors, backend: str, decay: float, training: bool) -> Tensors:
     """The value of `FrechetLoss`, and then its next weight, mean, trace, G and doubt."""
-    value, _, mean, gram, numbers = _STEP.with_state([features, *state], average.Options(backend, decay, training))
+    value, _, mean, gram, numbers = _STEP.with_state(
+        [features, *state], average.Options(backend, decay, training)
+    )
     return [value.clone(), numbers[0], mean, numbers[1], gram, numbers[2]]  # a caller may scale it in place
 
 

@@ -192,7 +192,8 @@ def known_kernel(operator: Operator, described: Sequence[checks.Description], op
     if operator.is_empty(given):
         return lambda inputs: [t.zero_() for t in operator._allocate(inputs, options)]
     backend = select(options.backend, device)
-    return backend.repeated(operator.bound(backend, device, given, options))
+    kernel = operator.bound(backend, device, given, options)
+    return kernel if operator.waits else backend.repeated(kernel)
 
 
 class _Hidden:
@@ -256,9 +257,7 @@ def _functions(operator: Operator) -> tuple[Callable[..., Any], Callable[..., An
 
         @staticmethod
         def vmap(info: Any, dims: Any, hidden: _Hidden, *inputs: Tensor) -> Any:
-            return operator._mapped(
-                operator.with_state, info.batch_size, dims[1:], inputs, hidden.options
-            )
+            return operator._mapped(operator.with_state, info.batch_size, dims[1:], inputs, hidden.options)
 
     Bures.backward = BuresDispatched.backward = staticmethod(backward)  # type: ignore[method-assign]
     # Function.apply only adds work for torch.func, which an ordinary call is not under.

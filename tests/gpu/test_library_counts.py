@@ -1,0 +1,114 @@
+"""What a large definite problem asks of a card, forward and backward: calls, and float64 operations.
+
+Without a card, CPU tensors stand in. They take the same calls up to 255 x 255, and a card does at any size.
+"""
+
+import functools
+import math
+
+import pytest
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+import bures_ops
+from bench.baselines import covariances, roots, statistics
+from bures_ops import FrechetLoss, Moments
+
+from ..subject import gradients
+from .edges import F32, F64, gaussian
+from .test_launches import FREE, asked_for, launches_nothing
+
+D, MOST_CALLS, MOST_OPERATIONS = 96, 80, 1.1
+VIEWS = {
+    *("diagonal", "unbind", "split_with_sizes", "chunk", "squeeze", "reshape", "atleast_1d", "atleast_2d"),
+    *("resolve_conj", "resolve_neg", "lift_fresh", "detach_"),
+}
+X, Y, Z = (gaussian(4 * D, D, dtype=F64, seed=seed) for seed in range(3))
+A, B = X.mT @ X, Y.mT @ Y
+
+
+def step(function, *inputs, dtype=F32, **options):
+    return functools.partial(gradients, function, *(t.to(dtype) for t in inputs), **options)
+
+
+def frechet_loss(backend, dtype=F32):
+    loss = FrechetLoss(Moments().update(X), backend=backend)
+    loss(Y)
+    return step(loss, Z[: D // 8], dtype=dtype)
+
+
+# Each count includes the fill that starts the backward pass, and the copies to and from the host.
+COUNTS = {
+    "covariance_distance": (lambda name: step(bures_ops.covariance_distance, A, B, backend=name), 0),
+    "sqrtm": (lambda name: step(bures_ops.sqrtm, A, backend=name), 0),
+    "inv_sqrtm": (lambda name: step(bures_ops.inv_sqrtm, A, backend=name), 0),
+    "transport_map": (lambda name: step(bures_ops.transport_map, A, B, backend=name), 0),
+    "frechet_distance": (lambda name: step(bures_ops.frechet_distance, X, Y, backend=name), 0),
+    "fid": (lambda name: functools.partial(bures_ops.fid, X[0], A, Y[0], B, backend=name), 0),
+    "FrechetLoss": (frechet_loss, 0),
+}
+
+
+@launches_nothing
+@pytest.mark.parametrize("name", COUNTS)
+def test_calls_asked_for(gpu_backend, monkeypatch, name):
+    def counted(function):
+        return lambda *given, **options: copies.append(function) or function(*given, **options)
+
+    (make, count), copies = COUNTS[name], []
+    run = make(gpu_backend.backend.name)
+    monkeypatch.setattr("tests.gpu.test_launches.FREE", FREE | VIEWS)
+    for owner, copy in ((torch.Tensor, "numpy"), (torch.Tensor, "tolist"), (torch.Tensor, "new_tensor")):
+        monkeypatch.setattr(owner, copy, counted(getattr(owner, copy)))
+    monkeypatch.setattr(torch, "from_numpy", counted(torch.from_numpy))
+    ours, theirs = asked_for(monkeypatch, run)
+    assert ours == []
+    assert len(theirs) + len(copies) == count <= MOST_CALLS, theirs
+
+
+def operations(run):
+    """Of products, factors and eigensolvers, by the counts of Golub and Van Loan."""
+    with profile(activities=[ProfilerActivity.CPU], record_shapes=True) as trace:
+        run()
+    costs = {
+        "mm": lambda a, b, *_: 2 * math.prod(a) * b[-1],
+        "addmm": lambda _, a, b, *__: 2 * math.prod(a) * b[-1],
+        "addmm_": lambda _, a, b, *__: 2 * math.prod(a) * b[-1],
+        "bmm": lambda a, b, *_: 2 * math.prod(a) * b[-1],
+        "linalg_cholesky_ex": lambda a, *_: math.prod(a) * a[-1] / 3,
+        "linalg_solve_triangular": lambda a, b, *_: a[-1] * math.prod(b),
+        "linalg_eigvalsh": lambda a, *_: 4 / 3 * math.prod(a) * a[-1],
+        "linalg_eigh": lambda a, *_: 9 * math.prod(a) * a[-1],
+        "_linalg_svd": lambda a, *_: 21 * math.prod(a) * a[-1],
+    }
+    calls = [(event.name.removeprefix("aten::"), event.input_shapes) for event in trace.events()]
+    return sum(costs[name](*shapes) for name, shapes in calls if name in costs)
+
+
+def for_b(function, **options):
+    return step(functools.partial(function, A, **options), B, dtype=F64)
+
+
+def rival_step():
+    loss = statistics.averaged(statistics.step_by_low_rank, 0.99, X, Y, Z[: D // 8])
+    return step(loss, Z[: D // 8], dtype=F64)
+
+
+RIVALS = {
+    "covariance_distance": lambda name: (
+        for_b(bures_ops.covariance_distance, backend=name),
+        for_b(covariances.eigvalsh),
+    ),
+    "sqrtm": lambda name: (COUNTS["sqrtm"][0](name), step(roots.eigh, A, dtype=F64)),
+    "inv_sqrtm": lambda name: (COUNTS["inv_sqrtm"][0](name), step(roots.eigh, A, dtype=F64, inverse=True)),
+    "fid": lambda name: (COUNTS["fid"][0](name), functools.partial(covariances.eigvalsh, A, B)),
+    "FrechetLoss": lambda name: (frechet_loss(name), rival_step()),
+}
+
+
+@launches_nothing
+@pytest.mark.parametrize("name", RIVALS)
+def test_float64_operations_beside_the_rivals(triton_backend, name):
+    ours, rival = map(operations, RIVALS[name](triton_backend.backend.name))
+    print(name, ours / rival)
+    assert rival / 2 < ours <= MOST_OPERATIONS * rival
