@@ -1,6 +1,7 @@
 import importlib
 import importlib.util
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -71,6 +72,8 @@ def _subject(variant, monkeypatch):
         steer(monkeypatch, without=KERNELS, always=EIGENSOLVERS)
     elif option in ("careful", "iterated", "blind"):
         steer(monkeypatch, without=EIGENSOLVERS + KERNELS * (option != "blind"))
+    if option == "iterated":
+        monkeypatch.setattr(backend, "most_iterated", sys.maxsize)
     if option == "blind":
         monkeypatch.setattr(backend, "can_look", lambda _: False)
     if option in ("avx2", "portable"):

@@ -10,7 +10,6 @@ from . import lapack
 from .interruptible import interruptible
 from .operands import Factor
 
-
 # One matrix's panels cost about as much as this many steps on a whole stack.
 STEPS_PER_PANELS = 48
 WIDEST_PANEL = 128
@@ -52,7 +51,7 @@ def pivoted_cholesky(a: Tensor, cutoff: Cutoff, may_stop: bool = False) -> Facto
 
 
 def panel_cholesky(a: Tensor, cutoff: Cutoff) -> Factor:
-    """`pivoted_cholesky` in few torch calls, which reads values. A pivot may fall a little short of the best."""
+    """`pivoted_cholesky` in few torch calls. It reads values, and a pivot may fall short of the best."""
     d = a.shape[-1]
     if STEPS_PER_PANELS * a.shape[:-2].numel() > d:
         return pivoted_cholesky(a, cutoff, may_stop=True)

@@ -1,4 +1,4 @@
-"""torch's own float64 products, Cholesky and eigensolver, which are LAPACK's on a CPU and cuSOLVER's on a card.
+"""torch's own float64 products, Cholesky and eigensolver: LAPACK's on a CPU and cuSOLVER's on a card.
 
 A symmetric argument is read in its upper triangle only.
 """

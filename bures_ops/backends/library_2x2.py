@@ -1,4 +1,4 @@
-"""Definite 2 x 2 matrices in closed form, on one tensor for each entry. An eigensolver takes 20 times as long.
+"""Definite 2 x 2 matrices in closed form, on one tensor for each entry.
 
 With s the root of det A and t that of Tr A + 2 s, the root of A is (A + s I) / t. Likewise Tr (A B)^(1/2) is
 the root of Tr A B + 2 sa sb, and the map from B to A is (A + adj(B) sa / sb) over that.

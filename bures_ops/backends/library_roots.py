@@ -72,7 +72,7 @@ class Roots(LibraryPlan):
         is_definite = is_definite & (values[..., 0] > max(reach.least, reach.definite_cut) * top)
         if self.problem.only_definite or may_be_definite.all():
             return values, is_definite
-        # Over the variance that its vector meets, an eigenvalue is one of the correlations' Rayleigh quotients.
+        # Over the variance that its vector meets, an eigenvalue is a Rayleigh quotient at unit diagonal.
         variances, squares = seen(a.diagonal(0, -2, -1)), vectors.square()
         quotients = values / seen(times(squares, a.diagonal(0, -2, -1)[..., None]))[..., 0]
         is_null, smallest = quotients <= rule.level, variances.min(-1)

@@ -49,7 +49,7 @@ class Rows(LibraryPlan):
 
     @abstractmethod
     def meet(self, rows: Sequence[Tensor], scales: Sequence[Tensor], kept: Sequence[Tensor]) -> Found | None:
-        """It may overwrite the rows. The scales are columns, and there are none if rows are not normalised."""
+        """It may overwrite the rows. The scales are columns, which only normalised rows have."""
 
     @abstractmethod
     def pull(

@@ -42,8 +42,8 @@ class Singular(NamedTuple):
     def resolves(self, aim: Aim, size: Seen) -> Seen:
         """Whether U serves the aim, for an M whose factors' norms multiply to `size`.
 
-        It does if the floor is above M's rounding. Otherwise an SVD turns a direction by that rounding over its
-        value, and `last_span` allows for the rounding of a square.
+        It does if the floor is above M's rounding. Otherwise an SVD turns a direction by that rounding over
+        its value, and `last_span` allows for the rounding of a square.
         """
         top = self.values[..., -1]
         is_above_rounding = self.least > aim.last_span**2 * np.maximum(top, size / self.values.shape[-1])

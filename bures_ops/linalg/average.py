@@ -67,10 +67,11 @@ class _Batch(NamedTuple):
 
 @np.errstate(all="ignore")
 def step(task: Task, features: Tensor, r: Tensor, target_mean: Tensor, *state: Tensor) -> Tensors:
-    """The value and its gradient, then the new mean, G, and weight, trace, doubt, share and gain as one tensor.
+    """The value, its gradient, the new mean and G, and one tensor of the new weight, trace and doubt.
 
-    The `state` is the earlier mean and G, and the fields of `_Earlier`. The solvers take G, W and the features'
-    dtype, and give Tr G^(1/2) and W G^(-1/2).
+    That ends with the batch's share, 1 if it steers and else 0, and the value. The `state` is the earlier
+    mean and G, and the fields of `_Earlier`. The solvers take G, W and the features' dtype, and give
+    Tr G^(1/2) and W G^(-1/2).
     """
     backend, (n, d), (_, decay, training) = task.backend, features.shape, task.options
     earlier_mean, earlier_gram, old = *state[:2], _Earlier(*read(backend, *state[2:]))
@@ -134,8 +135,8 @@ def _judged(old: _Earlier, new: _Batch, drift: Drift, decay: float, weight: Numb
     is_tame = (new.own_trace + new.moved <= WILD * usual) | (decay * old.trace == 0)
     is_stale = drift.is_stale(lag**2 * new.moved, new.own_trace / new.n) | ~is_tame
     jitter, is_restless = drift.jitter(old.doubt, new.own_trace, old.trace, target)
-    # An average that is further from the target than that is lagging behind progress. Jitter is measured along
-    # the target's axes, so variance outside them does not count.
+    # An average that is further from the target than that is lagging behind progress. Jitter is measured
+    # along the target's axes, so variance outside them does not count.
     is_held = is_restless & (jitter > new.value - (new.trace - drift.inside))
     is_held = is_held & is_tame & (new.share < 1 / LEAST_STEPS)
     # A generator this wide needs no average, whose gentler gradient leaves Adam bolder later.

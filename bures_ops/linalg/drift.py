@@ -75,8 +75,8 @@ class Drift:
         self.chance = fourth * (n / (2 * (n - 1))) / share**2
         # The same for normal rows, which no single row sways. It is a part of the variance `size`.
         self.normal = normal / (2 * (n - 1))
-        # The root of `chance` varies by this. The average's widest direction sets it, and it has long tails if
-        # few others share the variance.
+        # The root of `chance` varies by this. The average's widest direction sets it, and it has long tails
+        # if few others share the variance.
         self.deviation = (widest * (2 / n)) ** 0.5 * (1 + widest / all_chances.clip(min=LEAST_ROOT**3))
         # The fourth powers also hold the variances' own squares, which are no noise.
         self.excess = self.distance - (self.chance - all_chances / (2 * n)) * self.lag * (1 + share)

@@ -1,4 +1,4 @@
-"""`bures::_kept`: copies that a compiler cannot see through, for tensors that outlast the graph that makes them.
+"""`bures::_kept`: copies that a compiler cannot see through, for tensors that outlast their graph.
 
 With `mode="reduce-overhead"` a graph's outputs lie in a CUDA graph's pool, and its next run overwrites them.
 The tag keeps this operator out of any CUDA graph.

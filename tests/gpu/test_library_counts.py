@@ -20,11 +20,24 @@ from .test_launches import FREE, asked_for, launches_nothing
 
 D, MOST_CALLS, MOST_OPERATIONS = 96, 80, 1.1
 VIEWS = {
-    *("diagonal", "unbind", "split_with_sizes", "chunk", "squeeze", "reshape", "atleast_1d", "atleast_2d"),
+    *(
+        "diagonal",
+        "unbind",
+        "split_with_sizes",
+        "chunk",
+        "split",
+        "squeeze",
+        "reshape",
+        "atleast_1d",
+        "atleast_2d",
+    ),
     *("resolve_conj", "resolve_neg", "lift_fresh", "detach_"),
 }
 X, Y, Z = (gaussian(4 * D, D, dtype=F64, seed=seed) for seed in range(3))
 A, B = X.mT @ X, Y.mT @ Y
+# At condition 1e4, float32 matrices are factored again to prove their rank.
+MIXING = torch.linalg.qr(Z[:D]).Q * torch.logspace(0, -2, D, dtype=F64)[:, None]
+THIN = [MIXING.mT @ each @ MIXING for each in (A, B)]
 
 
 def step(function, *inputs, dtype=F32, **options):
@@ -39,13 +52,14 @@ def frechet_loss(backend, dtype=F32):
 
 # Each count includes the fill that starts the backward pass, and the copies to and from the host.
 COUNTS = {
-    "covariance_distance": (lambda name: step(bures_ops.covariance_distance, A, B, backend=name), 0),
-    "sqrtm": (lambda name: step(bures_ops.sqrtm, A, backend=name), 0),
-    "inv_sqrtm": (lambda name: step(bures_ops.inv_sqrtm, A, backend=name), 0),
-    "transport_map": (lambda name: step(bures_ops.transport_map, A, B, backend=name), 0),
-    "frechet_distance": (lambda name: step(bures_ops.frechet_distance, X, Y, backend=name), 0),
-    "fid": (lambda name: functools.partial(bures_ops.fid, X[0], A, Y[0], B, backend=name), 0),
-    "FrechetLoss": (frechet_loss, 0),
+    "covariance_distance": (lambda name: step(bures_ops.covariance_distance, A, B, backend=name), 42),
+    "thin distance": (lambda name: step(bures_ops.covariance_distance, *THIN, backend=name), 53),
+    "sqrtm": (lambda name: step(bures_ops.sqrtm, A, backend=name), 31),
+    "inv_sqrtm": (lambda name: step(bures_ops.inv_sqrtm, A, backend=name), 37),
+    "transport_map": (lambda name: step(bures_ops.transport_map, A, B, backend=name), 77),
+    "frechet_distance": (lambda name: step(bures_ops.frechet_distance, X, Y, backend=name), 72),
+    "fid": (lambda name: functools.partial(bures_ops.fid, X[0], A, Y[0], B, backend=name), 29),
+    "FrechetLoss": (frechet_loss, 76),
 }
 
 
@@ -110,5 +124,4 @@ RIVALS = {
 @pytest.mark.parametrize("name", RIVALS)
 def test_float64_operations_beside_the_rivals(triton_backend, name):
     ours, rival = map(operations, RIVALS[name](triton_backend.backend.name))
-    print(name, ours / rival)
     assert rival / 2 < ours <= MOST_OPERATIONS * rival
