@@ -18,4 +18,4 @@ class LibraryBackend(Backend):
 
     def factor(self, x: Batch, y: Batch, cutoff: Cutoff) -> tuple[Factor, Factor]:
         """The training loss comes here, and on a card that never waits."""
-        return (super() if x.values.is_cpu else _BLIND).factor(x, y, cutoff)
+        return super().factor(x, y, cutoff) if x.values.is_cpu else _BLIND.factor(x, y, cutoff)

@@ -47,7 +47,9 @@ class Maps:
 
 
 @np.errstate(all="ignore")
-def pull_back(needs: Sequence[bool], is_map: bool, upstream: Tensor, a: Tensor, b: Tensor) -> list[Tensor]:
+def pull_back(
+    needs: Sequence[bool], is_map: bool, upstream: Tensor, a: Tensor, b: Tensor
+) -> Sequence[Tensor]:
     """As `geometry.definite.pull_back`, whose root is U S U^T. With K = Ra^-1 U, T is K S K^T."""
     meeting = met(
         admitted(a, SKEW), admitted(b, SKEW), 0, measuring(torch.float64), keeps=True, for_value=False

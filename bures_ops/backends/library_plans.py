@@ -130,7 +130,8 @@ def met(a: Side, b: Side, margin: float, aim: Aim, keeps: bool, for_value: bool 
     def pivots() -> Seen:
         return seen(ra.diagonal(0, -2, -1)) * seen(rb.diagonal(0, -2, -1))
 
-    factors, is_sound = [], np.True_
+    factors = []
+    is_sound: Seen = np.True_
     for side in (a, b):
         r, is_factored = lapack.cholesky(side.matrix)
         if not (is_sound := is_sound & (is_own_sound := side.is_sound & is_factored)).any():

@@ -78,7 +78,7 @@ class Roots(LibraryPlan):
         is_null, smallest = quotients <= rule.level, variances.min(-1)
         negative = np.sqrt((np.minimum(values, 0) ** 2).sum(-1) / (values**2).sum(-1))
         # A matrix that is surely refused by its factor is replaced by the nearest semi-definite one.
-        noise = abs(np.where((negative > 2 * rule.skew)[..., None], np.maximum(values, 0), values)) * is_null
+        noise = np.maximum(values, -values * (negative <= 2 * rule.skew)[..., None]) * is_null
         dropped = seen(times(sent(noise[..., None, :], a), squares))[..., 0, :]
         least = np.where(is_null, np.inf, values).min(-1)
         is_singular = (dropped <= DROPPED_LEVELS * rule.level * variances).all(-1)

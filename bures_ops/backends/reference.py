@@ -142,7 +142,8 @@ class Backend:
         shrink = reciprocal_or_zero(sizes)
         r, pivots = self.cholesky((torch.lerp(a, a.mT, 0.5) * shrink * shrink.mT).contiguous(), cutoff)
         r = r * sizes
-        fits = frobenius(a - self.matmul(r.mT, r, a.dtype)) <= limit * frobenius(a)
+        live = r[..., : int((pivots >= 0).sum(-1).max()), :] if self._takes_library(a) else r
+        fits = frobenius(a - self.matmul(live.mT, live, a.dtype)) <= limit * frobenius(a)
         return Factor(torch.where(fits, r, torch.nan), pivots)
 
     def solve(self, factor: Factor, b: Tensor) -> Tensor:

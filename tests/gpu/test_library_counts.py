@@ -31,7 +31,7 @@ VIEWS = {
         "atleast_1d",
         "atleast_2d",
     ),
-    *("resolve_conj", "resolve_neg", "lift_fresh", "detach_"),
+    *("narrow", "expand_as", "resolve_conj", "resolve_neg", "lift_fresh", "detach_"),
 }
 X, Y, Z = (gaussian(4 * D, D, dtype=F64, seed=seed) for seed in range(3))
 A, B = X.mT @ X, Y.mT @ Y
@@ -53,7 +53,7 @@ def frechet_loss(backend, dtype=F32):
 # Each count includes the fill that starts the backward pass, and the copies to and from the host.
 COUNTS = {
     "covariance_distance": (lambda name: step(bures_ops.covariance_distance, A, B, backend=name), 42),
-    "thin distance": (lambda name: step(bures_ops.covariance_distance, *THIN, backend=name), 53),
+    "thin distance": (lambda name: step(bures_ops.covariance_distance, *THIN, backend=name), 57),
     "sqrtm": (lambda name: step(bures_ops.sqrtm, A, backend=name), 31),
     "inv_sqrtm": (lambda name: step(bures_ops.inv_sqrtm, A, backend=name), 37),
     "transport_map": (lambda name: step(bures_ops.transport_map, A, B, backend=name), 77),
