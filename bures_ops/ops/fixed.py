@@ -62,7 +62,14 @@ class _Step(_WithSlope):
     def signature(self, given: Sequence[Spec], options: average.Options) -> Signature:
         rows, (k, d) = checks.leading(given[0]), (checks.leading(given[1]).shape[-2], given[0].shape[-1])
         mean, gram = rows.wide(d), rows.wide(k, k)
-        inputs = [rows, rows.wide(k, d), mean, mean, gram, *[rows.wide()] * 4]
+        inputs = [
+            rows.each(torch.sym_max(rows.shape[-2], 2), d),
+            rows.wide(k, d),
+            mean,
+            mean,
+            gram,
+            *[rows.wide()] * 4,
+        ]
         return inputs, [rows.each(), rows, mean, gram, rows.wide(6)]
 
     def bound(self, backend: Backend, device: torch.device, given: Sequence[Spec], options: Any) -> Kernel:
