@@ -13,9 +13,11 @@ from torch.profiler import ProfilerActivity, profile
 import bures_ops
 from bench.baselines import covariances, roots, statistics
 from bures_ops import FrechetLoss, Moments
+from bures_ops.linalg import rows
+from bures_ops.selection.table import load
 
-from ..subject import gradients
-from .edges import F32, F64, gaussian
+from ..subject import gradients, task_of
+from .edges import F32, F64, LOSS, gaussian
 from .test_launches import FREE, asked_for, launches_nothing
 
 D, MOST_CALLS, MOST_OPERATIONS = 96, 80, 1.1
@@ -78,6 +80,15 @@ def test_calls_asked_for(gpu_backend, monkeypatch, name):
     ours, theirs = asked_for(monkeypatch, run)
     assert ours == []
     assert len(theirs) + len(copies) == count <= MOST_CALLS, theirs
+
+
+@pytest.mark.parametrize("name", ["triton", "torch"])
+@pytest.mark.parametrize("route", [rows.KERNEL, rows.CHOLESKY])
+def test_the_training_loss_on_a_card_takes_no_eigensolver(name, route):
+    options = LOSS._replace(features=route is rows.CHOLESKY)
+    task = task_of(route, load(name), options, X.float(), Y.float())
+    assert (task.kernel, task.solvers[0]) == (None, rows.by_fixed_schedule)
+    assert task_of(route, load(name), options._replace(measures=True), X, Y).kernel == "library"
 
 
 def operations(run):
