@@ -3,7 +3,7 @@
 import functools
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -63,7 +63,7 @@ class _Step(_WithSlope):
         rows, (k, d) = checks.leading(given[0]), (checks.leading(given[1]).shape[-2], given[0].shape[-1])
         mean, gram = rows.wide(d), rows.wide(k, k)
         inputs = [
-            rows.each(torch.sym_max(rows.shape[-2], 2), d),
+            rows.each(cast(int, torch.sym_max(rows.shape[-2], 2)), d),
             rows.wide(k, d),
             mean,
             mean,
