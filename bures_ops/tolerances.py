@@ -113,6 +113,11 @@ PRODUCT_NOISE = 1e-14
 ROOT_BOUND_SPAN = 1e-13
 
 
+def near_share(dtype: torch.dtype, longest_sum: int) -> float:
+    """NEAR, or more where M comes from so long a sum."""
+    return max(NEAR, (DRIFT * longest_sum / (4 * ROOT_ERROR[dtype])) ** 2)
+
+
 class Aim(NamedTuple):
     """How far a polar factor is taken. Spans are ratios of singular values. csrc/cpu/turn.h mirrors it."""
 
@@ -221,6 +226,21 @@ RUNNING_LEAST = 4.0**-50
 SCATTER_LIFT, LEAST_VARIANCE = 1e-12, 1e-100
 # Rows that an SVD made orthogonal have products below this share of the largest.
 ORTHOGONAL = 1e-11
+
+# ---- The library's Cholesky and eigensolvers, which are accurate only beside the largest entry.
+
+# Between this norm and its reciprocal, no product of theirs overflows or underflows.
+PLAIN_NORM = 1e60
+# The eigenvalues that a root drops may take this many times the rounding level off any variance.
+DROPPED_LEVELS = 8
+# A map is held to more digits than a gradient, so its `last_span` is this many times larger.
+MAP_SPAN_MARGIN = 100
+# Within a panel, a pivot may be this many times shorter than the longest on offer.
+PIVOT_SLACK = 2
+# How far the faintest eigenvectors of the Fréchet loss's G may be from whitening it.
+EIGENVECTOR_MISFIT = {F32: 1e-3, F64: 1e-6}
+# If they are further, those below this share of the largest eigenvalue are sought again among themselves.
+FAINT_EIGENVALUE = 1e-9
 
 # ---- Transport.
 

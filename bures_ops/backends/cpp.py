@@ -55,6 +55,10 @@ class CppBackend(Backend):
             except ImportError as error:  # an old compiler may lack the widest
                 self.problem = f"the {name} kernels were not built ({error})"
 
+    @property
+    def is_threaded(self) -> bool:  # type: ignore[override]
+        return bool(self.native.is_threaded())
+
     def decline(self, device: torch.device) -> str | None:
         if self.native is None:
             return self.problem
@@ -63,7 +67,9 @@ class CppBackend(Backend):
     def describe(self) -> str:
         return f"C++ kernels, {self.instruction_set}"
 
-    def plan(self, kernel: str, problem: Problem) -> Plan:
+    def plan(self, kernel: str, problem: Problem) -> Plan | None:
+        if kernel == "library":
+            return super().plan(kernel, problem)
         return CppPlan(self, problem, in_lanes=kernel == "lanes")
 
     def matmul(self, a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:

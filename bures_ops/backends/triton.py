@@ -54,6 +54,8 @@ class TritonBackend(Backend):
         return f"Triton {launch.triton.__version__}" + ", interpreted on the CPU" * launch.INTERPRETED
 
     def plan(self, kernel: str, problem: Problem) -> Plan | None:
+        if kernel == "library":
+            return super().plan(kernel, problem)
         return triton_plans.plan(problem, self.can_look)
 
     def taped(

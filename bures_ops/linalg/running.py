@@ -1,8 +1,4 @@
-"""Tr G^(1/2) for G = past + W^T W and W = Z R^T, and its gradient W G^(-1/2) R for the new rows Z.
-
-For a covariance C and a fixed R^T R, that trace of G = R C R^T is their Bures distance's cross term. Held in
-this basis, a moving average takes a batch as a low-rank update, and only the root costs d^3 operations.
-"""
+"""Tr G^(1/2) and W G^(-1/2), for the G of the Fréchet loss and some rows W in its range."""
 
 import functools
 import math
@@ -21,17 +17,6 @@ from .symmetric import diagonal, product
 PROBES = 8
 # With fewer rows than this short of G's size, the whole root is the quicker way to them.
 ROWS_SHORT_BY = 256
-
-
-def root_trace(task: Task, rows: Tensor, past: Tensor, r: Tensor, dtype: torch.dtype) -> list[Tensor]:
-    """The trace, its gradient and G, in float64 and as accurate as features of `dtype` need.
-
-    Its solvers take G, W and that dtype, and give Tr G^(1/2) and W G^(-1/2).
-    """
-    w = product(task.backend, rows, r.mT)
-    g = product(task.backend, w.mT, w).add_(past)
-    value, turned = task.solve(g, w, dtype)
-    return [value, product(task.backend, turned, r), g]
 
 
 def by_inverse_root(task: Task, g: Tensor, w: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor] | None:

@@ -13,6 +13,7 @@ from ..backends.reference import Backend, Kernel
 from ..kernels.common import dry_run
 from . import first_use, plan_trial, trial
 from .first_use import FirstUse, UncheckedError, warn
+from .rehearsal import rehearsed
 
 # Calls of so many different shapes are remembered.
 REMEMBERED = 1024
@@ -33,6 +34,8 @@ class Checked(Backend):
         return self.candidates[0].backend.describe()
 
     def plan(self, kernel: str, problem: Problem) -> Plan | None:
+        if kernel == "library":
+            return super().plan(kernel, problem)
         plan = self.candidates[0].backend.plan(kernel, problem)
         return None if plan is None else CheckedPlan(plan, problem, self.admits)
 
@@ -40,6 +43,7 @@ class Checked(Backend):
         """One tape for a whole operator, where that is nothing but launches."""
         tapes: dict[Hashable, Callable[..., Any] | None] = {}
         decided: set[Hashable] = set()
+        untaped = rehearsed(kernel, self.candidates[0].device)
 
         def run(inputs: Sequence[Tensor]) -> Sequence[Tensor]:
             addresses = list(map(Tensor.data_ptr, inputs))
@@ -49,7 +53,7 @@ class Checked(Backend):
                 return outputs
             if key in decided and key not in tapes:
                 tapes[key] = self._taped(kernel, [inputs])
-            outputs = kernel(inputs)
+            outputs = untaped(inputs)
             # A capture puts trials off, and a recording could not make up for them.
             if key not in decided and not first_use.is_capturing(self.candidates[0].device):
                 decided.add(key)

@@ -5,6 +5,7 @@ last takes anything. Each is right at any size, so a condition that is a matter 
 
 Some are kernels that run a whole operator in one call, and only the first of those that applies is tried.
 "lanes" gives each problem one lane of a vector, "threads" one thread of a GPU, and "native" the CPU's cores.
+"library" is torch's own Cholesky and eigensolver, checked. It refuses everything while a graph is captured.
 """
 
 import math
@@ -17,7 +18,7 @@ from ..backends.cpp_plans import LARGEST_IN_LANES, MOST_DIMENSIONS
 from ..backends.reference import Backend
 from ..geometry import mean, newton, transport
 from ..kernels.common.tuning import THREAD_SIZES
-from ..linalg import covariance, few_rows, nuclear, roots, rows, running, spectral
+from ..linalg import covariance, few_rows, roots, rows, running, running_library, spectral
 from ..linalg.route import Route, Spec, Task
 from ..tolerances import F32, F64
 
@@ -28,7 +29,8 @@ COPIED_ELEMENTS = 2**16
 # By backend, the size from which an eigensolver beats the iteration on a CPU. Both work in float64.
 ROOT_FROM = {"cpp": 56, "torch": 8}
 INVERSE_ROOT_FROM = {"cpp": 24, "torch": 8}
-DISTANCE_FROM = {"torch": 32}
+# Without threads, the C++ kernels lose to a threaded LAPACK from about this size on. It is an estimate.
+UNTHREADED_UP_TO = 512
 # From this many features on, fewer rows than features are quicker against the triangle of a kept factor.
 TRIANGLE_FROM = 512
 # On a card, more problems than this hide one another's latency.
@@ -42,6 +44,7 @@ class Call(NamedTuple):
     device: torch.device
     inputs: Sequence[Spec]
     options: Any
+    is_threaded: bool = True
 
     @property
     def d(self) -> int:
@@ -104,6 +107,24 @@ def _rows_fit_natively(call: Call) -> bool:
     )
 
 
+def _on_torch_and_a_cpu(call: Call) -> bool:
+    return call.backend == "torch" and call.device.type == "cpu"
+
+
+def _suits_library(call: Call) -> bool:
+    size = min(call.d, *call.heights)
+    if _on_cpp(call):
+        return not call.is_threaded and size > UNTHREADED_UP_TO
+    return call.backend == "torch" or size > Backend.most_iterated
+
+
+def _rows_suit_library(call: Call) -> bool:
+    """On a card the training loss never waits."""
+    may_wait = call.options.measures or _on_cpp(call) or _on_torch_and_a_cpu(call)
+    is_flat = call.options.features and call.d + call.options.center > min(call.heights)
+    return may_wait and _suits_library(call) and not (call.broadcasts or is_flat)
+
+
 def _on_a_cpu_from(sizes: dict[str, int]) -> Callable[[Call], bool]:
     return lambda c: c.device.type == "cpu" and c.backend in sizes and c.d >= sizes[c.backend]
 
@@ -112,18 +133,20 @@ def _on_a_cpu_from(sizes: dict[str, int]) -> Callable[[Call], bool]:
 _KERNELS = (
     Solver("lanes", lambda c: _fits_lanes(c) and not c.options.keeps),
     Solver("threads", lambda c: _fits_threads(c) and not c.options.keeps),
+    Solver("library", lambda c: _suits_library(c) and not c.broadcasts),
     Solver("native", lambda c: _on_cpp(c) and not c.broadcasts),
 )
-_BETWEEN_FACTORS = (
-    Solver("eigenvalues", _on_a_cpu_from(DISTANCE_FROM), nuclear.by_eigenvalues),
-    Solver("polar factor", _always, covariance.by_polar_factor),
-)
+_BETWEEN_FACTORS = (Solver("polar factor", _always, covariance.by_polar_factor),)
 
 SOLVERS: dict[str, Sequence[Solver]] = {
     # Also frechet_distance. `expression` below has said whether M is d x d or n x m.
     "distance": (
         Solver("lanes", _rows_fit_lanes),
+        Solver("library", _rows_suit_library),
         Solver("native", _rows_fit_natively),
+        Solver(
+            "eigenvalues", lambda c: _on_torch_and_a_cpu(c) and not c.options.measures, rows.by_polar_factor
+        ),
         Solver("fixed schedule", lambda c: not (c.options.measures or _on_cpp(c)), rows.by_fixed_schedule),
         Solver("polar factor", _always, rows.by_polar_factor),
     ),
@@ -146,6 +169,7 @@ SOLVERS: dict[str, Sequence[Solver]] = {
     # Also geodesic. A kernel factors a matrix again for each of its pairs.
     "transport_map": (
         Solver("lanes", _is_tiny_on_cpp),
+        Solver("library", lambda c: _suits_library(c) and (not c.broadcasts or c.is_cheap_to_copy)),
         Solver("native", lambda c: _on_cpp(c) and (not c.broadcasts or c.is_cheap_to_copy)),
         Solver("polar factor", _always, transport.by_factors),
     ),
@@ -153,17 +177,22 @@ SOLVERS: dict[str, Sequence[Solver]] = {
     "barycenter": (
         Solver("newton", lambda c: c.d <= newton.LARGEST, mean.by_newton),
         Solver("lanes", _is_tiny_on_cpp),
-        Solver("rational steps", _on_cpp, mean.by_quick_steps),
+        Solver("rational steps", lambda c: _on_cpp(c) or _suits_library(c), mean.by_quick_steps),
         Solver("iterated steps", _always, mean.by_exact_steps),
     ),
     # frechet_distance of Moments and one batch, where nothing traces the call. It hands on to "distance".
     "against_moments": (
         Solver(
-            "triangle", lambda c: _on_cpp(c) and c.heights[0] < c.d >= TRIANGLE_FROM, few_rows.by_triangle
+            "triangle",
+            lambda c: (_on_cpp(c) or _on_torch_and_a_cpu(c)) and c.heights[0] < c.d >= TRIANGLE_FROM,
+            few_rows.by_triangle,
         ),
     ),
     "FrechetLoss": (
-        Solver("inverse root", lambda c: _on_cpp(c) and len(c.inputs[0].shape) == 2, running.by_inverse_root),
+        Solver(
+            "eigenvectors", lambda c: not _on_cpp(c) or _suits_library(c), running_library.by_eigenvectors
+        ),
+        Solver("inverse root", _on_cpp, running.by_inverse_root),
         Solver("polar factor", _always, running.by_polar_factor),
     ),
 }
@@ -172,7 +201,7 @@ SOLVERS: dict[str, Sequence[Solver]] = {
 def task_for(
     operator: str, backend: Backend, device: torch.device, inputs: Sequence[Spec], options: Any
 ) -> Task:
-    call = Call(backend.name, device, inputs, options)
+    call = Call(backend.name, device, inputs, options, backend.is_threaded)
     chosen = [solver for solver in SOLVERS[operator] if solver.applies(call)]
     kernel = next((solver.name for solver in chosen if solver.run is None), None)
     return Task(backend, options, kernel, tuple(solver.run for solver in chosen if callable(solver.run)))

@@ -6,8 +6,9 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from bench import cases as bench_cases
-from bures_ops import BuresLoss, FrechetLoss, Moments, frechet_distance, losses
+from bures_ops import BuresLoss, FrechetLoss, Moments, frechet_distance
 from bures_ops.backends.cpp import CppBackend
+from bures_ops.linalg import average
 
 from ..subject import gradients
 from . import exact
@@ -216,7 +217,7 @@ def test_jitter_stops_the_average_until_single_batches_have_shrunk_the_generator
         loss(batch)
     resumed = FrechetLoss(target)
     resumed.load_state_dict(loss.state_dict())
-    assert resumed.state_dict()["weight"] < -losses.HOLD + 400
+    assert resumed.state_dict()["weight"] < -average.HOLD + 400
     for batch in 0.8 * batches[400:]:
         assert resumed(batch) == loss(batch)
     assert loss.state_dict()["weight"] > 0
@@ -237,8 +238,8 @@ def test_a_large_batch_in_parts_gives_what_it_gives_whole(shipped, monkeypatch, 
         elif kind in ("one direction", "constant"):
             rows[:] = rows[:, :1] * (kind != "constant") + 0.1
     found = []
-    for large in (losses.LARGE, 1):
-        monkeypatch.setattr(losses, "LARGE", large)
+    for large in (average.LARGE, 1):
+        monkeypatch.setattr(average, "LARGE", large)
         loss = FrechetLoss(Moments().update(real), backend=shipped.name)
         found.append([gradients(loss, rows) for rows in (earlier, batch)])
     for (value, gradient), (split_value, split_gradient) in zip(*found, strict=True):

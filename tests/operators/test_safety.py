@@ -34,6 +34,7 @@ def internal_calls():
     x, y = gaussian(0, 2, 13, 9, dtype=F32), gaussian(1, 2, 12, 9, dtype=F32)
     a, b = gram(x), gram(y)
     with Recording() as recording, pytest.MonkeyPatch.context() as patch:
+        steer(patch, without=["library"])
         for how, backend in itertools.product(("always", "without"), ("torch", "cpp")):
             steer(patch, **{how: EIGENSOLVERS})
             for function, *inputs in [
@@ -62,11 +63,11 @@ def internal_calls():
         torch.ops.bures._measured(factor.r, *factor, *factor, "auto", False)
         triangle = triangle_of(Factor(factor.r[0], factor.pivots[0]))
         torch.ops.bures._triangle(x[0, :4], a[0, :2].double(), x[0, :10], *triangle, "auto", True)
-        torch.ops.bures._kept([a]), torch.ops.bures._snapshot([a])
-        step = x.double(), a.double(), factor.r, False, "auto"
-        torch.ops.bures._running(*step[:3], "auto", False)
+        torch.ops.bures._kept([a])
+        step = [x, factor.r, *a[:, :2].double().unbind(1), a.double(), *torch.ones(4, 2, dtype=F64)]
+        torch.ops.bures._step(*step, "auto", 0.9, True)
         with torch.inference_mode():  # only here does a mode see an operator that is made of others
-            torch.ops.bures._running_root_trace(*step)
+            torch.ops.bures._frechet_step(x[0], [t[0] for t in step[1:]], "auto", 0.9, True)
     return {
         operator: ["cpp" if isinstance(a, str) and a == "torch" else a for a in arguments]
         for operator, arguments in recording.calls.items()

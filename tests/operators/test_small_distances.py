@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import bures_ops
 from bench import oracle
 from bures_ops import Moments
-from bures_ops.selection.solvers import DISTANCE_FROM
+from bures_ops.backends.lapack import PANELS_FROM
 
 from ..subject import gradients
 from . import cases, exact
@@ -71,7 +71,7 @@ def test_float64_values_up_to_condition_1e8(matrix_backend):
 @pytest.mark.parametrize("gap", [0.5, 1e-2, 1e-4, 0])
 def test_on_both_sides_of_the_crossover(shipped, dtype, side, gap):
     """B = T A T for a positive definite T, which is then the transport map."""
-    d = DISTANCE_FROM["torch"] + side
+    d = PANELS_FROM + side
     root = cases.Matrix(0, d, d, 10 ** ROOT[dtype][0], "geometric", 1).exact(0.5)
     move = gap * cases.Matrix(1, d, d, 10, "geometric", 1).exact()
     a, b = symmetric_gram(root, dtype), symmetric_gram(root + root @ move, dtype)

@@ -26,24 +26,29 @@ ROWS = gaussian(0, 2, 300, 520, dtype=F32)
 @pytest.mark.parametrize(
     ("name", "inputs", "on_cpp", "on_torch"),
     [
-        ("distance", (ROWS[0, :20, :3], ROWS[1, :20, :3]), ["lanes"], ["fixed schedule"]),
-        ("distance", (ROWS[0, :20], ROWS[1, :20]), ["native"], ["fixed schedule"]),
-        ("distance", (ROWS[:, None, :99], ROWS[:, :99]), ["polar factor"], ["fixed schedule"]),
-        ("frechet_distance", (ROWS[0, :20], ROWS[1, :20]), ["native"], ["polar factor"]),
-        ("frechet_distance", (Moments().update(ROWS[0]), ROWS[1, :20]), ["triangle"], ["polar factor"]),
-        ("covariance_distance", definite(3, 2), ["lanes"], ["polar factor"]),
-        ("covariance_distance", definite(40, 2), ["native"], ["eigenvalues"]),
+        ("distance", (ROWS[0, :20, :3], ROWS[1, :20, :3]), ["lanes"], ["library"]),
+        ("distance", (ROWS[0, :20], ROWS[1, :20]), ["native"], ["library"]),
+        ("distance", (ROWS[:, None, :99], ROWS[:, :99]), ["polar factor"], ["eigenvalues"]),
+        ("frechet_distance", (ROWS[0, :20], ROWS[1, :20]), ["native"], ["library"]),
+        ("frechet_distance", (Moments().update(ROWS[0]), ROWS[1, :20]), ["triangle"], ["triangle"]),
+        ("covariance_distance", definite(3, 2), ["lanes"], ["library"]),
+        ("covariance_distance", definite(40, 2), ["native"], ["library"]),
         ("pairwise", [definite(3, 4)], ["lanes"], ["polar factor"]),
-        ("pairwise", [definite(40, 4)], ["polar factor"], ["eigenvalues"]),
-        ("sqrtm", [definite(3)], ["lanes"], ["iteration"]),
-        ("sqrtm", [graded(3)], ["lanes", "iteration"], ["iteration"]),
-        ("sqrtm", [definite(70)], ["native"], ["eigenvectors"]),
-        ("inv_sqrtm", [graded(70)], ["native", "eigenvectors"], ["eigenvectors"]),
-        ("transport_map", definite(3, 2), ["lanes"], ["polar factor"]),
-        ("transport_map", definite(12, 2), ["native"], ["polar factor"]),
-        ("transport_map", (definite(12), torch.ones(12, 12)), ["native", "polar factor"], ["polar factor"]),
-        ("barycenter", [definite(12, 2)], ["native"], ["polar factor"]),
-        ("barycenter", [definite(12, 3)], ["newton", "rational steps"], ["newton", "iterated steps"]),
+        ("pairwise", [definite(40, 4)], ["polar factor"], ["polar factor"]),
+        ("sqrtm", [definite(3)], ["lanes"], ["library"]),
+        ("sqrtm", [graded(3)], ["lanes", "iteration"], ["library", "iteration"]),
+        ("sqrtm", [definite(70)], ["native"], ["library"]),
+        ("inv_sqrtm", [graded(70)], ["native", "eigenvectors"], ["library", "eigenvectors"]),
+        ("transport_map", definite(3, 2), ["lanes"], ["library"]),
+        ("transport_map", definite(12, 2), ["native"], ["library"]),
+        (
+            "transport_map",
+            (definite(12), torch.ones(12, 12)),
+            ["native", "polar factor"],
+            ["library", "polar factor"],
+        ),
+        ("barycenter", [definite(12, 2)], ["native"], ["library"]),
+        ("barycenter", [definite(12, 3)], ["newton", "rational steps"], ["newton", "rational steps"]),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -54,7 +59,7 @@ def test_a_call_goes_down_its_list(shipped, solvers_run, name, inputs, on_cpp, o
 
 def test_the_frechet_loss_goes_down_its_list(shipped, solvers_run):
     FrechetLoss(Moments().update(ROWS[0, :, :12]), backend=shipped.name)(ROWS[1, :, :12])
-    assert solvers_run == ["inverse root" if shipped.name == "cpp" else "polar factor"]
+    assert solvers_run == ["inverse root" if shipped.name == "cpp" else "eigenvectors"]
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, np.complex128])
