@@ -22,9 +22,10 @@ class Problem(NamedTuple):
     """All of a call but its numbers. Leading dimensions may broadcast.
 
     "maps" has only `backward`, which gives the first input the transport maps, weighted by the upstream.
+    A CPU's kernels take that kind, and a GPU's take "transport_map" and "cross_term".
     """
 
-    kind: Literal["rows", "covariances", "maps", "roots"]
+    kind: Literal["rows", "covariances", "maps", "roots", "transport_map", "cross_term"]
     shapes: tuple[tuple[int, ...], ...]
     dtype: torch.dtype
     rule: RankRule
@@ -33,6 +34,15 @@ class Problem(NamedTuple):
     rows: RowTerms | None = None
     only_definite: bool = False
     state_size: int = 0  # float64 numbers for each problem; 0 where nothing is kept for backward
+    is_table: bool = (
+        False  # whether a stack meets itself, so that `forward` need fill only the upper triangle
+    )
+
+    @property
+    def operator(self) -> str:
+        if self.reach is not None:
+            return "inv_sqrtm" if self.reach.inverse else "sqrtm"
+        return "covariance_distance" if self.kind == "covariances" else self.kind
 
 
 class Plan(Protocol):

@@ -56,7 +56,7 @@ class TritonBackend(Backend):
     def plan(self, kernel: str, problem: Problem) -> Plan | None:
         if kernel == "library":
             return super().plan(kernel, problem)
-        return triton_plans.plan(problem, self.can_look)
+        return triton_plans.plan(problem, self)
 
     def taped(
         self, function: Callable[..., Any], arguments: Sequence[Any], device: torch.device

@@ -14,6 +14,7 @@ from ..linalg.route import Spec, Task, Tensors
 from ..linalg.shortcut import Shortcut
 from ..linalg.symmetric import product, symmetric_part
 from ..tolerances import F64, MAP_GRADIENT_SPAN, Cutoff, measuring, rank_rule
+from . import on_card
 
 
 @functools.lru_cache(maxsize=256)
@@ -33,6 +34,9 @@ def weighted_maps(
 
     The tensors are float64, and the matrices were of `dtype`.
     """
+    if task.kernel in on_card.KERNELS:
+        maps, any_refused = on_card.results(task, True, a.expand_as(b).contiguous(), b)
+        return maps.mul_(-slopes[..., None, None]).sum_to_size(a.shape), any_refused
     found, plan = torch.empty_like(a), _maps(task.backend, task.kernel, dtype, a.shape, b.shape)
     return found, plan.backward(slopes, (a, b), a.new_empty(0), [found, None])
 

@@ -7,12 +7,15 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from ..backends.plans import Plan
 from ..linalg.blocks import blocks, per_block
 from ..linalg.covariance import COVARIANCES, Factored, Options, factored
 from ..linalg.route import Route, Spec, Task, Tensors, specs_of
 from ..linalg.shortcut import Shortcut
+from ..linalg.symmetric import diagonal
+from . import on_card
 
-# A kernel takes strips of rows, which overlap the diagonal. A strip's call is worth this many pairs.
+# A CPU's kernel takes strips of rows, which overlap the diagonal. A strip's call is worth this many pairs.
 PAIRS_PER_CALL = 2000
 _planned = functools.lru_cache(maxsize=256)(Shortcut(COVARIANCES).planned)
 
@@ -33,8 +36,12 @@ class Table(Route):
 
     def forward(self, task: Task, inputs: Tensors) -> Tensors:
         (a,), task, p = inputs, task.keeping(False), inputs[0].shape[-3]
+        if (plan := _at_once(task, Spec(a.shape, a.dtype))) is not None:
+            upper = a.new_empty((*a.shape[:-2], p))
+            if not plan.forward((a.unsqueeze(-3), a.unsqueeze(-4)), upper, a.new_empty(0)):
+                return [(upper.triu_(1) + upper.mT).contiguous()]
         table = a.new_zeros((*a.shape[:-2], p))
-        if task.kernel is not None:
+        if plan is None and task.kernel is not None:
             for rows, sides, shortcut in _strips(task, a):
                 strip = shortcut.forward(task, sides)[0].triu_(1)
                 table[..., rows, rows.start :] = strip
@@ -47,7 +54,13 @@ class Table(Route):
 
     def backward(self, task: Task, upstream: Tensor, inputs: Tensors, state: Tensors) -> Tensors:
         (a,), task, (p, d) = inputs, task._replace(needs=(True, True)).keeping(False), inputs[0].shape[-3:-1]
-        if task.kernel is not None:
+        if (plan := _at_once(task, Spec(a.shape, a.dtype))) is not None:
+            total, both_ways = torch.empty_like(a), (upstream + upstream.mT).contiguous()
+            diagonal(both_ways).zero_()
+            sides: Tensors = a.unsqueeze(-3), a.unsqueeze(-4)
+            if not plan.backward(both_ways, sides, a.new_empty(0), [total.unsqueeze(-3), None]):
+                return [total]
+        elif task.kernel is not None:
             total, nothing = torch.zeros_like(a), [a.new_empty(0, dtype=torch.float64)]
             for rows, sides, shortcut in _strips(task, a):
                 strip = upstream[..., rows, rows.start :] + upstream[..., rows.start :, rows].mT
@@ -62,6 +75,16 @@ class Table(Route):
             for_x, for_y = COVARIANCES.slopes(task, cells[i, j % p] + cells[j, i % p], x, y, *kept)
             total.index_put_((i,), for_x, accumulate=True).index_put_((j,), for_y, accumulate=True)
         return [COVARIANCES.gradients(task, [stack], [total])[0].view_as(a)]
+
+
+@functools.lru_cache(maxsize=256)
+def _at_once(task: Task, a: Spec) -> Plan | None:
+    """A GPU's kernel takes the whole table in one launch."""
+    *stacks, p, d, _ = a.shape
+    if task.kernel not in on_card.KERNELS or p == 1:
+        return None
+    sides = [a._replace(shape=(*stacks, *pairs, d, d)) for pairs in ((p, 1), (1, p))]
+    return task.plan(COVARIANCES.problem(sides, task.options)._replace(is_table=True))
 
 
 def _strips(task: Task, a: Tensor) -> Iterator[tuple[slice, Tensors, Shortcut]]:

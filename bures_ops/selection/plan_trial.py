@@ -1,4 +1,7 @@
-"""The trial of a plan's kernel: a definite, a singular and a slightly indefinite matrix, beside `torch`."""
+"""The trial of a plan's kernel: a definite, a singular and a slightly indefinite matrix, beside `torch`.
+
+A kernel for definite matrices must refuse the last two.
+"""
 
 from typing import Any, NamedTuple
 
@@ -7,6 +10,8 @@ from torch import Tensor
 
 from ..backends.plans import Problem
 from ..backends.reference import Backend
+from ..geometry import on_card, transport
+from ..kernels.common.tuning import THREAD_SIZES
 from ..linalg import covariance, roots
 from ..linalg.route import Route, Task, specs_of
 from . import trial
@@ -15,11 +20,13 @@ ROUTES: dict[str, tuple[Route, Any]] = {
     "sqrtm": (roots.ROOT, roots.Options("torch", None)),
     "inv_sqrtm": (roots.INVERSE_ROOT, roots.Options("torch", None)),
     "covariance_distance": (covariance.COVARIANCES, covariance.Options("torch", True)),
+    "transport_map": (transport.MAP, covariance.Options("torch", True)),
+    "cross_term": (transport.CROSS_TERM, covariance.Options("torch", True)),
 }
 
 
 class Kernel(NamedTuple):
-    """All that the one build of a plan's method depends on."""
+    """All that a plan's method depends on, but for the leading dimensions."""
 
     operator: str
     dtype: torch.dtype
@@ -28,9 +35,7 @@ class Kernel(NamedTuple):
 
     @classmethod
     def of(cls, problem: Problem, is_backward: bool) -> "Kernel":
-        root = problem.reach
-        operator = "covariance_distance" if root is None else "inv_sqrtm" if root.inverse else "sqrtm"
-        return cls(operator, problem.dtype, problem.shapes[0][-1], is_backward)
+        return cls(problem.operator, problem.dtype, problem.shapes[0][-1], is_backward)
 
     def __str__(self) -> str:
         return f"{'the gradient of ' * self.is_backward}{self.operator} of {self.dtype} {self.d} x {self.d}"
@@ -39,30 +44,42 @@ class Kernel(NamedTuple):
 def run(backend: Backend, kernel: Kernel, device: torch.device) -> None:
     """Raises unless it works."""
     route, options = ROUTES[kernel.operator]
+    is_tiny, is_geometry = kernel.d in THREAD_SIZES, isinstance(route, transport.Transport)
+    takes_all = is_tiny and not is_geometry
     inputs = [_matrices(kernel, [0.3, 0, -1e-3], seed=0)]
-    if len(route.inputs) == 2:
+    if len(route.inputs) == 2 and takes_all:
         inputs = [inputs[0][:, None], _matrices(kernel, [0.5, 2], seed=1)[None]]
+    elif len(route.inputs) == 2:
+        inputs.append(_matrices(kernel, [2, 2, 2], seed=1))
     specs = specs_of(inputs)
     result = route.layout(specs, options)[0]
     upstream = trial.sample(inputs[0].new_empty(result.shape), seed=2)
-    expected = route.with_gradients(
-        Task(trial.REFERENCE, options, None, [covariance.by_polar_factor]), upstream, *inputs
+    taken = slice(None if takes_all else 1)
+    task = Task(
+        trial.REFERENCE, options, None, [transport.by_factors if is_geometry else covariance.by_polar_factor]
     )
+    expected = route.with_gradients(task, upstream[taken], *(t[taken] for t in inputs))
 
-    plan = backend.plan("threads", route.problem(specs, options))
+    problem = (
+        on_card.problem(route is transport.MAP, specs[0]) if is_geometry else route.problem(specs, options)
+    )
+    plan = backend.plan("threads" if is_tiny else "programs", problem)
     assert plan is not None
     inputs, state = [t.to(device) for t in inputs], torch.empty(0, device=device)
-    expected = expected[1:] if kernel.is_backward else expected[:1]
-    found = [torch.full_like(t, torch.nan, device=device) for t in expected]
+    found = [
+        inputs[0].new_full(spec.shape, torch.inf) for spec in (specs if kernel.is_backward else [result])
+    ]
     if kernel.is_backward:
-        plan.backward(upstream.to(device), inputs, state, found)
+        has_refused = plan.backward(upstream.to(device), inputs, state, found)
     else:
-        plan.forward(inputs, found[0], state)
-    trial.compare(found, expected)
+        has_refused = plan.forward(inputs, found[0], state)
+    trial.compare([t[taken] for t in found], expected[1:] if kernel.is_backward else expected[:1])
+    if not (takes_all or (has_refused and found[0][1:].isnan().all())):
+        raise ArithmeticError("it does not refuse a matrix that is not definite")
 
 
 def _matrices(kernel: Kernel, last_eigenvalues: list[float], seed: int) -> Tensor:
-    leading = [1, 0.6][: kernel.d - 1]
+    leading = torch.linspace(1, 0.6, kernel.d - 1, device="cpu").tolist()
     values = torch.tensor([[*leading, last] for last in last_eigenvalues], dtype=torch.float64, device="cpu")
     axes = torch.linalg.qr(trial.sample(values.diag_embed(), seed)).Q
     matrices: Tensor = axes * values[:, None] @ axes.mT

@@ -11,7 +11,6 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-VERSION = tuple(int(part) for part in triton.__version__.split(".")[:2])
 # Triton takes these settings only from the environment, which all threads share.
 _environment = threading.RLock()
 
@@ -26,9 +25,8 @@ class Loaded(NamedTuple):
 
 
 def build(source: ASTSource, options: dict[str, int], target: GPUTarget) -> Any:
-    # With tensor memory, older versions fail on float64 products and overrun it in the on-chip kernels.
-    avoids_tensor_memory = VERSION < (3, 8) and target.arch >= 100
-    with _set({"DISABLE_MMA_V5": "1"} if avoids_tensor_memory else {}):
+    # MMA v5 has given wrong results for products that are chained in a loop, as ours are (Triton issue 10821).
+    with _set({"DISABLE_MMA_V5": "1"} if target.arch >= 100 else {}):
         return triton.compile(source, target=target, options=options)
 
 

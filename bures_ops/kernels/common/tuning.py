@@ -102,6 +102,8 @@ STATISTICS_ALONE, STATISTICS_GROUPS = 8192, 64
 PACK_PROGRAMS = 16
 # Matrices of these sizes get a thread each. A gradient's sum over pairs is split to employ about so many.
 THREAD_SIZES, BUSY_THREADS = (2, 3), 2**16
+# Up to this size a definite problem gets a program. By tile size, a multiprocessor holds about so many.
+LARGEST_IN_A_PROGRAM, _RESIDENT = 64, {16: 8, 32: 4, 64: 2}
 # One program sums <P, M> up to this many elements.
 OVERLAP_ALONE = 2**18
 # One program checks a factor up to this size.
@@ -136,6 +138,16 @@ def polar_on_chip(dtype: torch.dtype, size: int, device: torch.device) -> Config
     """None if the matrix does not fit. Two split 128 x 128 operands take 128 KB."""
     roomy = card(device).shared >= 128 * 1024
     return _on_chip(size, 128 if roomy and dtype == torch.float32 else 64)
+
+
+def program_each(size: int) -> Config:
+    config = _on_chip(size, LARGEST_IN_A_PROGRAM)
+    assert config is not None
+    return config
+
+
+def resident_programs(size: int, device: torch.device) -> int:
+    return card(device).multiprocessors * _RESIDENT[program_each(size).tiles["SIZE"]]
 
 
 def polar_strips(

@@ -55,12 +55,17 @@ def _sylvester_on_chip(
     x *= shrink
     for step in range(tl.where(shrink == 0, 0, len(STEPS) // 3)):
         a, b, _c = coefficients(STEPS, step, x.dtype)
-        xe = any_scale_dot(x, e)
-        half = any_scale_dot(x, xe - 0.5 * tl.trans(xe))
-        cube = any_scale_dot(x, any_scale_dot(x, x))
-        x, e = 0.5 * (a * x + b * cube), 0.5 * a * e + b * half
-        x, e = x + tl.trans(x), e + tl.trans(e)
+        x, e = sylvester_step(x, e, a, b)
     store_tile(z + first, i, i, d, d, e * (0.5 * shrink))
+
+
+@triton.jit
+def sylvester_step(x: tl.tensor, e: tl.tensor, a: tl.tensor, b: tl.tensor) -> tl.tuple:
+    xe = any_scale_dot(x, e)
+    half = any_scale_dot(x, xe - 0.5 * tl.trans(xe))
+    cube = any_scale_dot(x, any_scale_dot(x, x))
+    x, e = 0.5 * (a * x + b * cube), 0.5 * a * e + b * half
+    return x + tl.trans(x), e + tl.trans(e)
 
 
 @triton.jit

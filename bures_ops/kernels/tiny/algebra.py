@@ -115,6 +115,18 @@ def added(a: tl.tuple, b: tl.tuple, weight: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def over_sums(a: tl.tuple, x: tl.tuple) -> tl.tuple:
+    """A symmetric A with entry [i, j] divided by x[i] + x[j]."""
+    out = []
+    for i in tl.static_range(len(a)):
+        row = []
+        for j in tl.static_range(len(a)):
+            row += [a[i][j] / (x[i] + x[j])]
+        out += [row]
+    return mirrored(out)
+
+
+@triton.jit
 def chosen(takes_first: tl.tensor, a: tl.tuple, b: tl.tuple) -> tl.tuple:
     """Either matrix. They need not be square."""
     out = []
