@@ -12,6 +12,7 @@ from ..baselines import familiar
 from ..cases import Case
 from ..contests import CONTESTS, OURS, PAPER_GROUP, Contest
 from ..problems.base import Kept, Route
+from ..problems.geometry import Geodesic, Pairwise, TransportMap
 from ..problems.matrices import CovarianceDistance, Root
 from ..problems.rows import Distance
 from ..problems.statistics import AgainstMoments, Update
@@ -23,6 +24,17 @@ TORCH, TRITON = "torch backend", "triton backend"
 # These must meet the bounds, and are no rivals.
 OUR_ROUTES = (OURS, TORCH, TRITON)
 TARGETS = tuple(Distance(shape) for shape in (Case(256, 4096), Case(256, 128)))
+# Stacks that fill a card, with their gradients, at each size of program. The first runs early.
+STACKS = (
+    CovarianceDistance(22, 1e2, count=1024),
+    Root(22, 1e2, count=1024),
+    Root(22, 1e2, count=1024, inverse=True),
+    TransportMap(22, 1e2, count=1024),
+    Geodesic(12, 1e2, count=4096),
+    Root(64, 1e4, count=256, inverse=True),
+    TransportMap(64, 1e4, count=256, dtype=torch.float64),
+    Pairwise(64, 1e2, count=100),
+)
 REHEARSED_LOSSES = (Distance(Case(24, 8)), Distance(Case(8, 40, problems=2)))
 REHEARSED = (
     *REHEARSED_LOSSES,
@@ -60,7 +72,10 @@ def contests(rehearsal: bool) -> list[Contest]:
     """The most important first."""
     if rehearsal:
         return [Contest(problem, headline=True) for problem in REHEARSED]
-    return sorted(CONTESTS, key=lambda contest: (contest.problem not in TARGETS, not contest.headline))
+    stacks = [Contest(problem, headline=problem is STACKS[0]) for problem in STACKS]
+    return sorted(
+        [*CONTESTS, *stacks], key=lambda contest: (contest.problem not in TARGETS, not contest.headline)
+    )
 
 
 def routes(contest: Contest) -> dict[str, Route]:

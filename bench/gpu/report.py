@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from ..contests import CONTESTS, OURS
+from ..contests import OURS
 from ..referee import PAPER, SVDVALS
 from ..tables import Row, errors, figure, markdown
 from . import problems
@@ -10,7 +10,7 @@ from .problems import COMPILED, GRAPHED, ITERATION, OUR_ROUTES, TORCH
 
 OUT_OF_TIME = "out of time"
 # A run is sound without these.
-OPTIONAL = {contest.name for contest in CONTESTS if not contest.headline}
+OPTIONAL = {contest.name for contest in problems.contests(rehearsal=False) if not contest.headline}
 # Our route, the rivals of which the fastest counts, and the speed-up aimed for on an H100.
 TARGETS = (
     (OURS, (PAPER,), 10),

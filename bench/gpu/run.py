@@ -20,8 +20,8 @@ from .worker import Key, measurements, record
 
 ROOT = Path(__file__).resolve().parents[2]
 CONTRACT = "values gradients hard_cases roots covariance_distance units small_distances rounded_input frechet"
-CONTRACT += " size errors transforms complex derivatives pairs singular singular_examples"
-KERNELS = "on_a_card edges launches tiny tapes real_features"
+CONTRACT += " size errors transforms complex derivatives pairs singular singular_examples geometry"
+KERNELS = "on_a_card edges launches tiny stacks tapes real_features"
 CONTRACT_TESTS = [f"tests/operators/test_{name}.py" for name in CONTRACT.split()]
 TESTS = CONTRACT_TESTS + [f"tests/gpu/test_{name}.py" for name in KERNELS.split()]
 # The rest of them take too long in the interpreter, and CI runs them anyway.

@@ -37,7 +37,7 @@ class ThreadEach(Stateless):
         self.rule = Rule(*map(float, numbers))
 
     def refuses(self, result: Tensor) -> bool:
-        """Roots and distances are NaN only where that is the answer. A CPU refuses them, to name the cause."""
+        """Roots and distances are NaN only where that is the answer. A CPU refuses it, to name the cause."""
         return result.is_cpu and self.backend.can_look(result) and bool(result.isnan().any())
 
 

@@ -1,4 +1,4 @@
-"""Maps and cross terms by a GPU's kernels, with one launch each way. What they refuse goes the general way."""
+"""Maps and cross terms by a GPU's kernels, with one launch each way. They hand on what they refuse."""
 
 import functools
 

@@ -3,17 +3,18 @@
 A kernel for definite matrices must refuse the last two.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..backends.plans import Problem
+from ..backends.plans import Plan, Problem
 from ..backends.reference import Backend
 from ..geometry import on_card, transport
 from ..kernels.common.tuning import THREAD_SIZES
 from ..linalg import covariance, roots
-from ..linalg.route import Route, Task, specs_of
+from ..linalg.route import Route, Spec, Task, specs_of
 from . import trial
 
 ROUTES: dict[str, tuple[Route, Any]] = {
@@ -41,11 +42,22 @@ class Kernel(NamedTuple):
         return f"{'the gradient of ' * self.is_backward}{self.operator} of {self.dtype} {self.d} x {self.d}"
 
 
+def plan_for(backend: Backend, operator: str, inputs: Sequence[Spec]) -> Plan:
+    route, options = ROUTES[operator]
+    if isinstance(route, transport.Transport):
+        problem = on_card.problem(route.is_map, inputs[0])
+    else:
+        problem = route.problem(inputs, options)
+    plan = backend.plan("threads" if inputs[0].shape[-1] in THREAD_SIZES else "programs", problem)
+    assert plan is not None
+    return plan
+
+
 def run(backend: Backend, kernel: Kernel, device: torch.device) -> None:
     """Raises unless it works."""
     route, options = ROUTES[kernel.operator]
-    is_tiny, is_geometry = kernel.d in THREAD_SIZES, isinstance(route, transport.Transport)
-    takes_all = is_tiny and not is_geometry
+    is_geometry = isinstance(route, transport.Transport)
+    takes_all = kernel.d in THREAD_SIZES and not is_geometry
     inputs = [_matrices(kernel, [0.3, 0, -1e-3], seed=0)]
     if len(route.inputs) == 2 and takes_all:
         inputs = [inputs[0][:, None], _matrices(kernel, [0.5, 2], seed=1)[None]]
@@ -60,11 +72,7 @@ def run(backend: Backend, kernel: Kernel, device: torch.device) -> None:
     )
     expected = route.with_gradients(task, upstream[taken], *(t[taken] for t in inputs))
 
-    problem = (
-        on_card.problem(route is transport.MAP, specs[0]) if is_geometry else route.problem(specs, options)
-    )
-    plan = backend.plan("threads" if is_tiny else "programs", problem)
-    assert plan is not None
+    plan = plan_for(backend, kernel.operator, specs)
     inputs, state = [t.to(device) for t in inputs], torch.empty(0, device=device)
     found = [
         inputs[0].new_full(spec.shape, torch.inf) for spec in (specs if kernel.is_backward else [result])

@@ -45,6 +45,7 @@ CARDS = {
 }
 # One size in each range that `tuning` tells apart, and multiples of 4 beside others.
 SIZES = (3, 32, 50, 128, 200, 1024)
+PLAN_SIZES = (*tuning.THREAD_SIZES, 4, 17, 33)
 DTYPES = (torch.float32, torch.float64)
 INSTRUCTIONS = ("HGMMA", "HMMA", "DMMA", "LDGSTS", "STL", "LDL")
 
@@ -76,12 +77,13 @@ def run_plan(backend, route, options, upstream, *inputs):
 
 
 def run_every_plan(backend):
-    for dtype, d, (route, options) in itertools.product(
-        DTYPES, tuning.THREAD_SIZES, plan_trial.ROUTES.values()
-    ):
+    for dtype, d, operator in itertools.product(DTYPES, PLAN_SIZES, plan_trial.ROUTES):
         a = torch.empty(d, d, dtype=dtype, device="meta")
-        upstream, *inputs = (a, a) if len(route.inputs) == 1 else (a.new_empty(()), a, a)
-        run_plan(backend, route, options, upstream, *inputs)
+        inputs = [a] * len(plan_trial.ROUTES[operator][0].inputs)
+        result = a.new_empty(()) if operator == "covariance_distance" else a
+        plan = plan_trial.plan_for(backend, operator, specs_of(inputs))
+        plan.forward(inputs, result, a)
+        plan.backward(result, inputs, a, inputs)
 
 
 def run_everything(backend):
@@ -139,7 +141,20 @@ def build(variant, arguments, architecture):
         "spilled": int(re.search(r"STACK:(\d+)", dump)[1]),
         "wide_work_per_element": wide_work_per_element(binary.asm["ttir"]),
         "instructions": [name for name in INSTRUCTIONS if re.search(rf"\b{name}\b", dump)],
+        "groups_in_flight": sorted({int(n, 16) for n in re.findall(r"WARPGROUP.DEPBAR[^;]*, (0x\w+)", dump)}),
+        "spills_in_products": spills_in_products(dump),
     }
+
+
+def spills_in_products(dump):
+    """The largest share of spill instructions in an innermost loop that multiplies on tensor cores."""
+    code = {int(at, 16): text for at, text in re.findall(r"/\*([0-9a-f]{4,})\*/ +(.*?);", dump)}
+    jumps = [(int(to[1], 16), at) for at, text in code.items() if (to := re.search(r"BRA.* 0x(\w+)", text))]
+    bodies = {(to, at): " ".join(code[i] for i in range(to, at, 16)) for to, at in jumps if to < at}
+    loops = [loop for loop, body in bodies.items() if "MMA" in body]
+    innermost = [(to, at) for to, at in loops if not any(to <= start and end < at for start, end in loops)]
+    shares = [len(re.findall("STL|LDL", bodies[to, at])) * 16 / (at - to) for to, at in innermost]
+    return round(max(shares, default=0), 3)
 
 
 def wide_work_per_element(code):
@@ -153,10 +168,13 @@ def wanted(card):
     """sm_90 builds everything. The other cards build the kernels that multiply on tensor cores.
 
     Only those differ between cards, or come near a limit. sm_86 is compiled like sm_89, so it repeats only
-    the main kernels.
+    the main kernels. The stacks' kernel is slow to build, and differs by dtype only in its loads and stores.
     """
     asked = variants(card, run_the_papers_shapes if card.architecture == 86 else run_everything)
-    return {v: arguments for v, arguments in asked.items() if card.architecture == 90 or multiplies(v.kernel)}
+    if card.architecture == 90:
+        return asked
+    repeats = [v for v in asked if v.kernel.__name__ == "_stack_operators" and v.dtypes[0] == torch.float32]
+    return {v: arguments for v, arguments in asked.items() if multiplies(v.kernel) and v not in repeats}
 
 
 @functools.cache

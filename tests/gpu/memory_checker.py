@@ -41,7 +41,7 @@ class _Checker:
         self.stretch += 1
 
     def access(self, pointers, mask, writes):
-        addresses = pointers.data[np.broadcast_to(mask.data, pointers.data.shape)].astype(np.int64)
+        addresses = pointers.data[np.broadcast_to(mask.data != 0, pointers.data.shape)].astype(np.int64)
         if addresses.size == 0:
             return
         low, high = addresses.min(), addresses.max()

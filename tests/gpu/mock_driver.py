@@ -22,6 +22,7 @@ from bures_ops.backends.triton import TritonBackend
 from bures_ops.kernels.common import launch
 from bures_ops.kernels.common.dry_run import dry_run
 from bures_ops.kernels.common.trees import tensors_of
+from bures_ops.linalg.route import specs_of
 from bures_ops.selection import plan_trial, trial
 from bures_ops.selection.checked import Checked
 from bures_ops.selection.first_use import FirstUse
@@ -167,6 +168,13 @@ def tiny(operator, *shapes):
     return edges.Edge(operator, lambda: [torch.zeros(shape) for shape in shapes], compute, None, 0)
 
 
+def definite(operator, d):
+    def compute(backend, a):
+        return plan_trial.plan_for(backend, operator, specs_of([a, a])).backward(a, [a, a], a, [a, a])
+
+    return edges.Edge(operator, lambda: [torch.zeros(5, d, d)], compute, None, 0)
+
+
 def main(change=None):
     library = driver.install()
     if change is not None:
@@ -176,6 +184,8 @@ def main(change=None):
     TritonBackend.can_look = lambda *_: False
     for check in (report_launches, report_replays):
         check(library, problems if change is None else [edges.loss(64, 64, 256, "kernel")])
+    if change is None:  # these wait, and so are never replayed
+        report_launches(library, [definite("transport_map", d) for d in (3, 4)])
 
 
 if __name__ == "__main__":

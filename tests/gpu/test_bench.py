@@ -113,7 +113,7 @@ def test_the_best_rival_is_an_accurate_one():
 
 
 def test_running_out_of_time_fails_only_a_headline_contest():
-    for contest in CONTESTS:
+    for contest in gpu_problems.contests(rehearsal=False):
         unreached = {"problem": contest.name, "route": OURS, "failure": gpu_report.OUT_OF_TIME}
         assert bool(gpu_report.fault(unreached)) == contest.headline
 
@@ -121,9 +121,9 @@ def test_running_out_of_time_fails_only_a_headline_contest():
 def test_the_real_run_has_every_contest_in_order_and_only_tests_that_exist():
     keys = list(gpu_worker.measurements(rehearsal=False))
     names = [problem for problem, route in keys if route == TORCH]
-    assert sorted(names) == sorted(contest.name for contest in CONTESTS)
+    assert sorted(names) == sorted(each.name for each in (*CONTESTS, *gpu_problems.STACKS))
     assert set(names[:2]) == {"distance 256x128 f32", "distance 256x4096 f32"}
-    headline = {contest.name for contest in CONTESTS if contest.headline}
+    headline = {contest.name for contest in CONTESTS if contest.headline} | {gpu_problems.STACKS[0].name}
     assert set(names[: len(headline)]) == headline
     assert [path for path in gpu_run.TESTS if not (gpu_run.ROOT / path).exists()] == []
 

@@ -22,6 +22,7 @@ ROOT = Path(__file__).parents[2]
 PRODUCTS = {"cross", "kernel_products", "polar_on_chip", "symmetric_step", "strip_step"}
 WIDE_PRODUCTS = {"covariance", "matmul", "transport", "feature_products"}
 TINY = {"tiny_inverse_root", "tiny_distance", "tiny_distance_gradient"}
+DEFINITE = {"tiny_transport", "stack_operators"}
 
 
 def json_lines(*arguments, cwd=ROOT, **variables):
@@ -51,12 +52,25 @@ def test_the_sweep_reaches_every_configuration():
 def test_triton_kernels_fit_the_card(architecture):
     builds, card = triton_builds(architecture), CARDS[architecture]
     assert len(builds) == len(wanted(card))
-    assert [build for build in builds if build["shared"] > card.shared or build["tensor_memory"] > 512] == []
+    assert [build for build in builds if build["shared"] > card.shared] == []
+    # Only MMA v5 takes tensor memory, and it has given wrong results for products that are chained in a loop.
+    assert [build for build in builds if build["tensor_memory"]] == []
+    # The assembler can reuse the registers of a WGMMA that is still in flight (Triton issue 9433).
+    assert [build for build in builds if any(build["groups_in_flight"])] == []
+    assert [b for b in builds if b["kernel"] == "stack_operators" and b["spills_in_products"] > 0.02] == []
     assert [b for b in builds if b["kernel"] in ("covariance", "transport") and b["spilled"]] == []
     # Shared memory beyond a flag for each warp would mean that threads exchange their matrices' entries.
     assert [b for b in builds if b["kernel"].startswith("tiny") and b["shared"] > 16] == []
     if architecture == 90:  # here, so that one worker of a parallel run builds them once
         check_hot_kernels([build for build in builds if build["hot"]])
+
+
+@pytest.mark.parametrize(("architecture", "is_off"), [(90, False), (100, True), (103, True)])
+def test_mma_v5_is_off(monkeypatch, architecture, is_off):
+    monkeypatch.delenv("DISABLE_MMA_V5", raising=False)
+    monkeypatch.setattr(compiler.triton, "compile", lambda *_, **__: os.environ.get("DISABLE_MMA_V5") == "1")
+    assert compiler.build(None, {}, compiler.GPUTarget("cuda", architecture, 32)) == is_off
+    assert "DISABLE_MMA_V5" not in os.environ
 
 
 def check_hot_kernels(builds):
@@ -73,7 +87,7 @@ def check_hot_kernels(builds):
 @pytest.mark.slow
 def test_the_driver_gets_each_argument_as_the_kernel_declares_it(tmp_path):
     launches = json_lines("-m", "tests.gpu.mock_driver", **driver.build(tmp_path))
-    assert {launch["kernel"].lstrip("_") for launch in launches} >= PRODUCTS | WIDE_PRODUCTS | TINY
+    assert {launch["kernel"].lstrip("_") for launch in launches} >= PRODUCTS | WIDE_PRODUCTS | TINY | DEFINITE
     for launch in launches:
         assert launch["direct"]
         assert launch["received"] == launch["sent"], launch["kernel"]

@@ -1,5 +1,7 @@
 """How many kernels one forward and backward pass starts, torch's own included."""
 
+import ctypes
+import functools
 import math
 
 import pytest
@@ -7,9 +9,10 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 import bures_ops
-from bures_ops.backends import cuda_launch
+from bures_ops.backends import cuda_launch, triton_plans
 from bures_ops.kernels.common import launch, tuning
 from bures_ops.linalg.route import Spec
+from bures_ops.ops import geometry
 from bures_ops.selection.solvers import Call, expression, quicker_expression
 
 from .ahead_of_time import recording
@@ -18,7 +21,19 @@ from .edges import LOSS
 # These start no kernel themselves. Whatever they call is looked at in turn.
 FREE = {
     *("empty", "empty_like", "empty_strided", "new_empty", "contiguous", "to", "detach", "alias"),
-    *("view", "as_strided", "expand", "unsqueeze", "select", "slice", "transpose", "mT", "view_as"),
+    *(
+        "view",
+        "as_strided",
+        "expand",
+        "unsqueeze",
+        "select",
+        "slice",
+        "transpose",
+        "mT",
+        "view_as",
+        "squeeze",
+    ),
+    *("diagonal", "resolve_conj", "resolve_neg"),
 }
 # On a card these would fail the first-use trials, for the tests that follow too.
 launches_nothing = pytest.mark.skipif(torch.cuda.is_available(), reason="takes the kernels' launchers away")
@@ -96,6 +111,73 @@ def test_tiny_matrices_take_one_launch_each_way(blind, monkeypatch, operator, d)
 
     ours, theirs = asked_for(monkeypatch, run)
     assert (len(ours), theirs) == (2, ["aten::ones_like"])
+
+
+STACKS = {
+    "sqrtm": lambda a, _, **options: bures_ops.sqrtm(a, **options),
+    "inv_sqrtm": lambda a, _, **options: bures_ops.inv_sqrtm(a, **options),
+    "covariance_distance": bures_ops.covariance_distance,
+    "transport_map": bures_ops.transport_map,
+    "geodesic": functools.partial(geometry.geodesic, t=0.3),  # the profiler would make `t` a tensor
+    "pairwise": lambda a, _, **options: bures_ops.pairwise(a, **options),
+    "pairwise of two": bures_ops.pairwise,
+}
+# For 3 x 3 and then for larger matrices: launches with torch's own, and waits forward and backward.
+STACK_COUNTS = {
+    "sqrtm": [(3, 0, 0), (3, 1, 1)],
+    "inv_sqrtm": [(3, 0, 0), (3, 1, 1)],
+    "covariance_distance": [(3, 0, 0), (3, 1, 1)],
+    "transport_map": [(5, 1, 1), (5, 1, 1)],
+    "geodesic": [(17, 1, 1), (17, 1, 1)],
+    "pairwise": [(8, 0, 0), (8, 1, 1)],
+    "pairwise of two": [(5, 0, 0), (5, 1, 1)],
+}
+
+
+@launches_nothing
+@pytest.mark.parametrize("d", [3, 4, 22, 64])
+@pytest.mark.parametrize("name", STACKS)
+def test_a_definite_stack_takes_one_launch_and_at_most_one_wait_each_way(gpu_backend, monkeypatch, name, d):
+    """Our kernels only clear their flags of refusal. test_stacks.py sees that they take such matrices."""
+    ours, looks, listed = [], [], torch.Tensor.tolist
+
+    def launcher(variant, *_):
+        def run(_, *arguments):
+            ours.append(variant)
+            for flags in (t for t in launch.tensors_in(arguments) if t.dtype == torch.int32):
+                ctypes.memset(flags.data_ptr(), 0, flags.nbytes)
+
+        return run
+
+    monkeypatch.setattr(launch, "launcher", launcher)
+    monkeypatch.setattr(torch.Tensor, "tolist", lambda t: looks.append(t) or listed(t))
+    monkeypatch.setattr(triton_plans.ThreadEach, "refuses", lambda *_: False)  # it looks only on a CPU
+    inputs = [torch.empty(100, d, d, requires_grad=True) for _ in range(2)]
+    with profile(activities=[ProfilerActivity.CPU]) as trace:
+        result = STACKS[name](*inputs, backend=gpu_backend.backend.name)
+        forward = len(looks)
+        torch.autograd.grad(result, inputs, torch.ones_like(result), allow_unused=True)
+    theirs = list(torch_kernels(event for event in trace.events() if event.cpu_parent is None))
+    assert len(ours) == 2
+    assert not {"aten::item", "aten::is_nonzero", "aten::nonzero"} & set(theirs)
+    assert (len(ours) + len(theirs), forward, len(looks) - forward) == STACK_COUNTS[name][d > 3], theirs
+
+
+@launches_nothing
+@pytest.mark.parametrize("name", STACKS)
+def test_a_captured_stack_looks_at_no_value(blind, monkeypatch, name):
+    """The gradient of a map or a geodesic cannot be captured."""
+    inputs = [torch.eye(5).repeat(2, 1, 1).requires_grad_() for _ in range(2)]
+
+    def run():
+        result = STACKS[name](*inputs, backend=blind.name)
+        if name not in ("transport_map", "geodesic"):
+            torch.autograd.grad(result, inputs, torch.ones_like(result), allow_unused=True)
+
+    monkeypatch.setattr(torch.Tensor, "tolist", None)
+    ours, theirs = asked_for(monkeypatch, run)
+    assert ours
+    assert not {"aten::item", "aten::is_nonzero", "aten::nonzero", "aten::linalg_eigh"} & set(theirs)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -39,8 +39,10 @@ CALLS = {
     "covariance, 2 x 2": (bures_ops.covariance_distance, matrices(2, 2)),
     "sqrtm, 3 x 3": (bures_ops.sqrtm, matrices(1, 3)),
     "inv_sqrtm, 3 x 3": (bures_ops.inv_sqrtm, matrices(1, 3)),
+    "sqrtm, 64 x 64": (bures_ops.sqrtm, matrices(1, 64)),
+    "covariance, 8 x 8": (bures_ops.covariance_distance, matrices(2, 8)),
 }
-MAY_WAIT = ("frechet", "covariance", "sqrtm", "inv_sqrtm")
+MAY_WAIT = ("frechet", "covariance", "sqrtm", "inv_sqrtm", "sqrtm, 64 x 64", "covariance, 8 x 8")
 
 
 @pytest.fixture(params=CALLS)

@@ -1,5 +1,6 @@
 """Stacks of 2 x 2 and 3 x 3 matrices take a thread each, and agree with the careful routes on any input."""
 
+import contextlib
 import functools
 import itertools
 import warnings
@@ -41,7 +42,7 @@ def definite(*shape, d, seed=0):
 
 def every_kind(d, dtype):
     """By name. The last five give NaN."""
-    plain, first = definite(d=d), [1, 0.4][: d - 1]
+    plain, first = definite(d=d), [1, 0.4, 0.2][: d - 1]
     units, tiny = torch.logspace(4, -4, d, dtype=F64), 1e-20 if dtype == F32 else 1e-200
     one_entry = torch.zeros(d, d, dtype=F64)
     one_entry[0, -1] = plain.norm()
@@ -153,24 +154,23 @@ def test_broadcast_pairs(blind, monkeypatch, first, second, threads):
 
 
 def test_a_pairing_that_the_kernels_cannot_index_gets_no_plan():
-    assert triton_plans.distance.pairing_of((2, 1, 2, 1, 2), (1, 2, 1, 2, 1)) is None
-    assert triton_plans.distance.pairing_of((2**15, 1), (1, 2**15)) is None
-    assert triton_plans.distance.pairing_of((2,) * 9, (2,) * 9).pairs == (512, 1, 1, 1)
+    assert triton_plans.pairing_of((2, 1, 2, 1, 2), (1, 2, 1, 2, 1)) is None
+    assert triton_plans.pairing_of((2**15, 1), (1, 2**15)) is None
+    assert triton_plans.pairing_of((2,) * 9, (2,) * 9).pairs == (512, 1, 1, 1)
 
 
 def test_a_trial_launches_the_build_that_it_is_for(monkeypatch):
-    monkeypatch.setattr(plan_trial.trial, "compare", lambda *_: None)
-    tried, run = [], plan_trial.run
+    tried, run = {}, plan_trial.run
 
     def note(backend, kernel, _):
-        with recording(tuning.H100) as asked:
+        with recording(tuning.H100) as asked, contextlib.suppress(ArithmeticError):  # nothing is computed
             run(backend, kernel, CPU)
-        tried.extend(asked)
+        tried.update(asked)
 
     monkeypatch.setattr(plan_trial, "run", note)
     with recording(tuning.H100) as launched:
         run_every_plan(Checked([FirstUse(TritonBackend(), CPU)], None))
-    assert tried == list(launched)
+    assert list(tried) == list(launched)
 
 
 @pytest.mark.parametrize("d", tuning.THREAD_SIZES)
@@ -188,7 +188,7 @@ class Spoilt(Backend):
     name = "spoilt"
 
     def plan(self, kernel, problem):
-        plan = triton_plans.plan(problem, self.can_look)
+        plan = triton_plans.plan(problem, self)
         plan.forward = plan.backward = lambda *_: False
         return plan
 

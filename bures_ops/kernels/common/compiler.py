@@ -25,7 +25,7 @@ class Loaded(NamedTuple):
 
 
 def build(source: ASTSource, options: dict[str, int], target: GPUTarget) -> Any:
-    # MMA v5 has given wrong results for products that are chained in a loop, as ours are (Triton issue 10821).
+    # MMA v5 has given wrong results for products chained in a loop, as ours are (Triton issue 10821).
     with _set({"DISABLE_MMA_V5": "1"} if target.arch >= 100 else {}):
         return triton.compile(source, target=target, options=options)
 

@@ -59,7 +59,7 @@ def each_pair(a: Tensor, b: Tensor, out: Tensor, pairing: Pairing) -> Side:
 def summed_sides(
     a: Tensor, b: Tensor, outs: Sequence[Tensor | None], pairing: Pairing, workers: int
 ) -> Iterator[list[Side]]:
-    """A side for each of `outs` that is not None, split for about so many workers. Then it adds the shares."""
+    """A side for each of `outs` that is not None, split for about so many workers. Then sums the shares."""
     sides, sums = [], []
     swapped = Pairing(pairing.other, pairing.own, pairing.pairs)
     for own, other, out, sizes in zip((a, b), (b, a), outs, (pairing, swapped), strict=True):

@@ -54,7 +54,7 @@ def transport(
     rule: Rule,
     span: float,
 ) -> Tensor:
-    """Fills the first of `outs` with the result, or those that are not None with the gradients for `upstream`.
+    """Fills the first of `outs` with the result, or those not None with the gradients for `upstream`.
 
     Gives, by program, whether it refused a pair.
     """
