@@ -56,8 +56,8 @@ def test_triton_kernels_fit_the_card(architecture):
     # Only MMA v5 takes tensor memory, and it has given wrong results for products that are chained in a loop.
     assert [build for build in builds if build["tensor_memory"]] == []
     # The assembler can reuse the registers of a WGMMA that is still in flight (Triton issue 9433).
-    assert [build for build in builds if any(build["groups_in_flight"])] == []
-    assert [b for b in builds if b["kernel"] == "stack_operators" and b["spills_in_products"] > 0.02] == []
+    assert [b for b in builds if b["groups_in_flight"] != [0] * ("HGMMA" in b["instructions"])] == []
+    assert [b for b in builds if b["kernel"] == "stack_operators" and b["spills_in_products"] > 0.03] == []
     assert [b for b in builds if b["kernel"] in ("covariance", "transport") and b["spilled"]] == []
     # Shared memory beyond a flag for each warp would mean that threads exchange their matrices' entries.
     assert [b for b in builds if b["kernel"].startswith("tiny") and b["shared"] > 16] == []

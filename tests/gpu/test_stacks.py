@@ -72,7 +72,7 @@ def deviations(a):
 
 
 def assert_within_bounds(operator, inputs, found):
-    """Those of docs/roots.md and docs/transport.md, and the same for gradients as for well-separated batches."""
+    """Those of docs/roots.md and docs/transport.md, and for gradients that of well-separated batches."""
     (value, *slopes), (answer, *answers) = found, by_oracle(operator, *inputs)
     is_narrow, total = inputs[0].dtype == F32, sum(inputs).double()
     if operator == "covariance_distance":
@@ -142,8 +142,14 @@ TAKEN = {"plain", "repeated", "thin", "small", "large", "just skew"}
 
 @pytest.mark.parametrize(
     ("operator", "d", "side"),
-    [("sqrtm", 4, 0), ("inv_sqrtm", 4, 0), ("covariance_distance", 4, 1), ("transport_map", 4, 0)]
-    + [("transport_map", 3, 1), ("cross_term", 2, 0)],
+    [
+        ("sqrtm", 4, 0),
+        ("inv_sqrtm", 4, 0),
+        ("covariance_distance", 4, 1),
+        ("transport_map", 4, 0),
+        ("transport_map", 3, 1),
+        ("cross_term", 2, 0),
+    ],
 )
 def test_only_plainly_definite_matrices_are_taken(triton_backend, operator, d, side):
     names, stack = every_kind(d, F32)
@@ -233,18 +239,14 @@ def test_the_geometry_needs_no_other_solver(triton_backend, monkeypatch, name, d
         )
 
 
-# Float64 operations, in d^3, of the usual few lines of torch with their gradients. An eigendecomposition takes
-# 9 (Golub and Van Loan), its gradient 6, a product 2 and the gradient for each of its operands 2.
-#   a root:     eigh, and V f(L) V^T                                             9 + 6 + 3 * 2
-#   a distance: cholesky, L^T B L, and eigvalsh, whose gradient needs the vectors  1/3 + 4 + 9 + 2 + 8 + 4
-#   a map:      two eigh, three V f(L) V^T and four other products               2 * (9 + 6) + 7 * 3 * 2
-RIVAL = {"sqrtm": 21, "inv_sqrtm": 21, "covariance_distance": 27, "transport_map": 72}
-# Ours, by dtype and condition.
+# Float64 operations in units of d^3, with the gradient for the last input. The rivals are the benchmark's
+# `eigh`, its `cholesky` with `eigh`, and POT's map. An `eigh` counts 9 (Golub and Van Loan).
+RIVAL = {"sqrtm": 19, "inv_sqrtm": 19, "covariance_distance": 17.3, "transport_map": 46}
 WIDE_WORK = {
-    (F32, 1e2): (6, 16, 12, 20),
-    (F32, 1e4): (12, 24, 20, 24),
-    (F64, 1e2): (16, 34, 32, 34),
-    (F64, 1e4): (18, 34, 48, 44),
+    (F32, 1e2): (6, 16, 8, 16),
+    (F32, 1e4): (12, 24, 12, 20),
+    (F64, 1e2): (16, 34, 20, 30),
+    (F64, 1e4): (18, 34, 28, 30),
 }
 
 
@@ -260,7 +262,8 @@ def test_float64_operations(triton_backend, monkeypatch, dtype, condition):
     monkeypatch.setattr(InterpreterBuilder, "create_dot", counting)
     for operator in RIVAL:
         counts.append(0)
-        assert by_kernel(triton_backend, operator, *conditioned(operator, d, condition, dtype))[1] == (
+        inputs = conditioned(operator, d, condition, dtype)
+        assert by_kernel(triton_backend, operator, *inputs, needs=(len(inputs) == 1, True))[1] == (
             False,
             False,
         )

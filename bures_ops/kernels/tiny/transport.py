@@ -59,8 +59,8 @@ def transport(
     Gives, by program, whether it refused a pair.
     """
     (a, b), config, d = inputs, tuning.THREAD_EACH, inputs[0].shape[-1]
-    needs = (int(upstream is not None and t is not None) for t in outs)
-    job = Job(a.numel() // (d * d), int(is_map), *needs, span)
+    needs_a, needs_b = (int(upstream is not None and t is not None) for t in outs)
+    job = Job(a.numel() // (d * d), int(is_map), needs_a, needs_b, span)
     refusals = a.new_empty(config.count("BLOCK", job.count), dtype=torch.int32)
     tensors = (a if t is None else t for t in (upstream, *outs))
     launch(_tiny_transport, config, len(refusals), a, b, *tensors, refusals, job, rule, D=d)
