@@ -12,7 +12,7 @@ from .selection.table import TABLE, first_use, load, refusal, select
 
 # Rows and features that reach the float32 kernels of the training loss, and sizes of matrix inputs.
 BATCHES = ((32, 16), (64, 2048), (128, 2048), (256, 4096), (512, 1024), (1024, 64), (1024, 128), (2048, 256))
-MATRICES = (2, 3, 16, 256)
+MATRICES = (2, 3, 16, 32, 64, 256)
 
 
 def warm_up(device: torch.device) -> None:

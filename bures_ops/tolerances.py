@@ -212,6 +212,33 @@ def reach(dtype: torch.dtype, d: int, inverse: bool, rtol: float | None) -> Reac
     return Reach(inverse, *cuts(dtype, d, rtol), left_out, 4.0**-18, 4.0**-23, least_singular)
 
 
+# ---- A GPU program's float32 steps towards X A X = B, which float64 residuals correct.
+
+
+class Refinement(NamedTuple):
+    """When such a program ends, and what it refuses. kernels/stacks/equation.py defines the errors."""
+
+    error: float
+    adjoint_error: float
+    stalled: float  # either error is good enough at this, where rounding allows no better
+    near: float  # a smaller distance has too few digits in the short form
+    least: float  # the least eigenvalue at unit diagonal, well above a float32 factor's rounding
+    span: float  # the least ratio of M's singular values that a float32 iteration resolves
+    even: float = 1e6  # the adjoint's error is one norm, so variances may be only so far apart
+    progress: float = 3  # a step that divides the error by less has stalled
+    skew: float = SKEW
+
+
+def refinement(dtype: torch.dtype, rule: RankRule, cut: float, wanted: str) -> Refinement:
+    """For an operator's result, or any "gradient". No eigenvalue may be near `cut` times the largest."""
+    # The error counts in a distance only by its square, and a map has a tighter bound than a root.
+    narrow = {"covariance_distance": 3e-4, "transport_map": 1e-6, "cross_term": 1e-6}.get(wanted, 2e-5)
+    wide = 1e-9 if wanted == "covariance_distance" else 1e-12
+    error, adjoint_error, stalled = (narrow, 1e-6, 0.0) if dtype == F32 else (wide, 1e-12, 1e-9)
+    least, span = max(2.5e-6, 2 * rule.sure), max(1e-6, (2 * cut) ** 0.5)
+    return Refinement(error, adjoint_error, stalled, measuring(dtype).near, least, span)
+
+
 # ---- The moving average G of the Fréchet loss.
 
 # Its diagonal is raised by this share, so that it is definite at any rank.

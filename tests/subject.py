@@ -20,7 +20,8 @@ from bures_ops.selection.table import load
 # Multiplies the number of Hypothesis examples, for a deeper search.
 DEPTH = float(os.environ.get("BURES_TEST_DEPTH", "1"))
 CARD = torch.device("cuda")
-KERNELS, EIGENSOLVERS = ("lanes", "threads", "library", "native"), ("eigenvalues", "eigenvectors")
+KERNELS = ("lanes", "threads", "programs", "library", "native")
+EIGENSOLVERS = ("eigenvalues", "eigenvectors")
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ from ..linalg.factor import inverse_of
 from ..linalg.route import Route, Spec, Task, Tensors
 from ..linalg.symmetric import deviations, diagonal, identity, outer, product, symmetric_part
 from ..tolerances import FAINTEST, Cutoff, measuring
-from . import definite, leftover
+from . import definite, leftover, on_card
 from .turns import measured
 
 
@@ -62,6 +62,8 @@ class Transport(Route):
         if task.kernel is None:
             found: Tensors = task.solve(self, *inputs)
             return found
+        if task.kernel in on_card.KERNELS:
+            return on_card.forward(task, self, self.is_map, inputs)
         return blockwise(by_kernel, joint(*(t.shape[:-2] for t in inputs)), _elements(inputs[0]), inputs)
 
     def outputs(self, result: Tensor, is_definite: bool) -> list[Tensor]:
@@ -88,6 +90,8 @@ class Transport(Route):
             )
             return [(z * (1 + shares.double().diag_embed())).to(a.dtype) for z, shares in found]
 
+        if task.kernel in on_card.KERNELS:
+            return on_card.backward(task, self, self.is_map, upstream, inputs, state)
         backend, by_factors = task.backend, functools.partial(self._gradients, task)
         if task.kernel is None and not state[1].any():
             return by_factors(upstream, *inputs)

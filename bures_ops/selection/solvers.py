@@ -4,7 +4,8 @@ A solver takes the problems that it can vouch for, and hands the rest to the nex
 last takes anything. Each is right at any size, so a condition that is a matter of speed may be only a guess.
 
 Some are kernels that run a whole operator in one call, and only the first of those that applies is tried.
-"lanes" gives each problem one lane of a vector, "threads" one thread of a GPU, and "native" the CPU's cores.
+"lanes" gives each problem one lane of a vector, "native" the CPU's cores, "threads" one thread of a GPU, and
+"programs" one of its programs.
 "library" is torch's own Cholesky and eigensolver, checked. It refuses everything while a graph is captured.
 """
 
@@ -17,7 +18,7 @@ import torch
 from ..backends.cpp_plans import LARGEST_IN_LANES, MOST_DIMENSIONS
 from ..backends.reference import Backend
 from ..geometry import mean, newton, transport
-from ..kernels.common.tuning import THREAD_SIZES
+from ..kernels.common.tuning import LARGEST_IN_A_PROGRAM, THREAD_SIZES
 from ..linalg import covariance, few_rows, roots, rows, running, running_library, spectral
 from ..linalg.route import Route, Spec, Task
 from ..tolerances import F32, F64
@@ -96,6 +97,10 @@ def _fits_threads(call: Call) -> bool:
     return call.backend in ("triton", "cupy") and call.d in THREAD_SIZES
 
 
+def _fits_programs(call: Call) -> bool:
+    return call.backend in ("triton", "cupy") and call.d <= LARGEST_IN_A_PROGRAM
+
+
 def _rows_fit_lanes(call: Call) -> bool:
     is_tall = call.options.features and call.d < min(call.heights) and max(call.heights) <= MOST_ROWS_IN_LANES
     return _fits_lanes(call) and is_tall and not (call.broadcasts or call.options.keeps)
@@ -129,10 +134,11 @@ def _on_a_cpu_from(sizes: dict[str, int]) -> Callable[[Call], bool]:
     return lambda c: c.device.type == "cpu" and c.backend in sizes and c.d >= sizes[c.backend]
 
 
-# The first two keep no state, since they work it out again more quickly than they could fetch it.
+# Only the last keeps state. The others work it out again.
 _KERNELS = (
     Solver("lanes", lambda c: _fits_lanes(c) and not c.options.keeps),
     Solver("threads", lambda c: _fits_threads(c) and not c.options.keeps),
+    Solver("programs", lambda c: _fits_programs(c) and not c.options.keeps),
     Solver("library", lambda c: _suits_library(c) and not c.broadcasts),
     Solver("native", lambda c: _on_cpp(c) and not c.broadcasts),
 )
@@ -154,6 +160,7 @@ SOLVERS: dict[str, Sequence[Solver]] = {
     "pairwise": (
         Solver("lanes", lambda c: _fits_lanes(c, more_dimensions=1)),
         Solver("threads", _fits_threads),
+        Solver("programs", _fits_programs),
         *_BETWEEN_FACTORS,
     ),
     "sqrtm": (
@@ -169,6 +176,8 @@ SOLVERS: dict[str, Sequence[Solver]] = {
     # Also geodesic. A kernel factors a matrix again for each of its pairs.
     "transport_map": (
         Solver("lanes", _is_tiny_on_cpp),
+        Solver("threads", _fits_threads),
+        Solver("programs", _fits_programs),
         Solver("library", lambda c: _suits_library(c) and (not c.broadcasts or c.is_cheap_to_copy)),
         Solver("native", lambda c: _on_cpp(c) and (not c.broadcasts or c.is_cheap_to_copy)),
         Solver("polar factor", _always, transport.by_factors),
@@ -177,7 +186,9 @@ SOLVERS: dict[str, Sequence[Solver]] = {
     "barycenter": (
         Solver("newton", lambda c: c.d <= newton.LARGEST, mean.by_newton),
         Solver("lanes", _is_tiny_on_cpp),
-        Solver("rational steps", lambda c: _on_cpp(c) or _suits_library(c), mean.by_quick_steps),
+        Solver("threads", _fits_threads),
+        Solver("programs", _fits_programs),
+        Solver("rational steps", _always, mean.by_quick_steps),
         Solver("iterated steps", _always, mean.by_exact_steps),
     ),
     # frechet_distance of Moments and one batch, where nothing traces the call. It hands on to "distance".

@@ -6,7 +6,7 @@ from bench import oracle
 from bures_ops.selection import solvers
 from bures_ops.selection.table import load
 
-from ..subject import gradients
+from ..subject import gradients, steer
 from . import cases
 from .cases import F32, F64, gaussian
 
@@ -84,6 +84,7 @@ def test_the_null_null_block_of_the_gradient_is_zero(backend):
 
 def test_all_pairs_factor_each_matrix_once(backend, monkeypatch):
     monkeypatch.setattr(solvers, "COPIED_ELEMENTS", 0)
+    steer(monkeypatch, without=["programs"])  # those factor a pair on the chip
     adapter, factored = load(backend.name), []
     original = adapter.checked_cholesky
 
