@@ -79,7 +79,7 @@ def covariance_distance(
 
     Args:
         a: Symmetric or Hermitian, and positive semi-definite, shape (..., d, d).
-        b: Likewise. Leading dimensions broadcast, and each matrix is factored once.
+        b: Likewise. Leading dimensions broadcast.
         squared: False gives the metric itself, whose gradient at 0 is zero.
         backend: "auto" takes the fastest that works on the device.
 
