@@ -37,6 +37,7 @@ from ..tolerances import (
     cuts,
     rank_rule,
     reach,
+    rooting,
 )
 from .factor import factor_matrix, shortest_row, stays_definite
 from .route import Route, Spec, Task, Tensors
@@ -66,7 +67,7 @@ class RootRoute(Route):
         ((shape, dtype),), inverse = inputs, isinstance(self, InverseRoute)
         limits = reach(dtype, shape[-1], inverse, options.rtol)
         rule = rank_rule(dtype, shape[-1], inverse, options.rtol)
-        return Problem("roots", (shape,), dtype, rule, reach=limits)
+        return Problem("roots", (shape,), dtype, rule, rooting(dtype), limits)
 
 
 def root_of(backend: Backend, r: Tensor, rank: Tensor) -> tuple[Tensor, Tensor]:

@@ -7,6 +7,7 @@ stored in the same tensor, behind a first number of 1.
 import copy
 import math
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from ..backends.plans import Plan
 from ..tolerances import F64
+from .blocks import blockwise
 from .pairs import are_matched
 from .route import Route, Spec, Task, Tensors, specs_of
 
@@ -68,10 +70,15 @@ class Shortcut(Route):
             parts = (t.reshape(*leading, -1).double() for t in outputs)
             return [outputs[0], torch.cat([state.new_ones(*leading, _head(first)), *parts], -1)]
 
-        if plan is None or not are_matched(first, inputs[-1]):
+        def amended(result: Tensor, state: Tensor, *inputs: Tensor) -> Tensors:
+            refused = (result if len(inputs) == 2 else result[..., 0, 0]).isnan()
+            return task.backend.amend(refused, [result, state], generally, *inputs)
+
+        if plan is not None and are_matched(first, inputs[-1]):
+            return amended(result, state, *inputs)
+        if not _goes_by_pair(task):
             return generally(*inputs)
-        refused = (result if len(inputs) == 2 else result[..., 0, 0]).isnan()
-        return task.backend.amend(refused, [result, state], generally, *inputs)
+        return blockwise(amended, result_shape, _elements(first), (result, state, *inputs))
 
     def backward(self, task: Task, upstream: Tensor, inputs: Tensors, state: Tensors) -> Tensors:
         (kept,), plan, keeps = state, self.plan, task.options.keeps
@@ -91,10 +98,26 @@ class Shortcut(Route):
             outputs = _unpacked(kept[..., _head(inputs[0]) :], general.layout(specs, told.options))
             return general.backward(told, upstream, inputs, outputs[1:])
 
-        if plan is None or not are_matched(inputs[0], inputs[-1]):
+        def by_pair(upstream: Tensor, *pairs: Tensor) -> Tensors:
+            nothing = kept.new_empty(*upstream.shape, 0)
+            return self.planned(task, specs_of(pairs)).backward(task, upstream, pairs, [nothing])
+
+        if plan is not None and are_matched(inputs[0], inputs[-1]):
+            refused = kept[..., 0] != 0 if keeps else gradients[0][..., 0, 0].isnan()
+            return task.backend.amend(refused, gradients, generally, upstream, kept, *inputs)
+        if not _goes_by_pair(task):
             return generally(upstream, kept, *inputs)
-        refused = kept[..., 0] != 0 if keeps else gradients[0][..., 0, 0].isnan()
-        return task.backend.amend(refused, gradients, generally, upstream, kept, *inputs)
+        leading = [t.shape[:-2] for t in compress(inputs, task.needs)]
+        return blockwise(by_pair, upstream.shape, _elements(inputs[0]), (upstream, *inputs), leading)
+
+
+def _goes_by_pair(task: Task) -> bool:
+    """Whether broadcast pairs are cheap enough to copy, so that only the refused ones go the general route."""
+    return task.kernel == "lanes"
+
+
+def _elements(first: Tensor) -> int:
+    return 4 * first.shape[-2] * first.shape[-1]
 
 
 def _head(first: Spec | Tensor) -> int:

@@ -1,5 +1,6 @@
 // The distance between two covariances and its gradients, by the mathematics of linalg/covariance.py.
 #pragma once
+#include "live.h"
 #include "meeting.h"
 
 namespace bures {
@@ -23,25 +24,20 @@ class DirectCovariances {
         meeting_(scratch_, pieces_, d_, operands.state) {}
 
   bool forward() {
-    double* traces = scratch_.array<double>(2);
+    double *traces = scratch_.array<double>(4), *tilts = traces + 2;
     const bool finished = team_.both_sides(are_worked_apart(team_, job_), [&](const Team& team, int side) {
-      MatrixInput input(operands_.inputs[side]);
-      const Factor factor = meeting_.factor(side);
-      double trace = 0;
-      for (Index j = 0; j < d_; j++) trace += input.variance(j);
-      const Index rank = input.plain_factor(team, job_.rule, 1 / std::sqrt(trace), factor).rank;
-      if (!team.leads()) return;
-      sizes_[side] = std::sqrt(trace * input.scale);
-      traces[side] =
-          rank < (job_.only_definite ? d_ : 1)
-              ? std::nan("")
-              : trace * input.scale * (rank < d_ ? dot(factor.r, factor.r, rank * d_) : 1);
+      double tilt = 0;
+      const double trace = factor_side(team, side, tilt);
+      if (team.leads()) traces[side] = trace, tilts[side] = tilt;
     });
     if (!finished || !std::isfinite(traces[0] + traces[1])) return false;
-    const double overlap = meeting_.meet(team_, job_.gives_maps ? 0 : weight_of(sizes_[0], sizes_[1]), job_.aim);
+    // A value alone has no use for singular values that all together are below its least error.
+    Aim aim = job_.aim;
+    if (!operands_.state) aim.floor = std::max(aim.floor, aim.allowed(least_share()) / d_);
+    const double overlap = meeting_.meet(team_, job_.gives_maps ? 0 : weight_of(sizes_[0], sizes_[1]), aim);
     const double value = distance_or_nan(job_, operands_, traces[0] + traces[1], 2 * sizes_[0] * sizes_[1] * overlap);
     if (team_.leads() && !job_.gives_maps) set_first(operands_.result, value);
-    return !std::isnan(value);
+    return !std::isnan(value) && (!job_.gives_maps || keeps_rank(tilts[0] + tilts[1]));
   }
 
   void backward() {
@@ -53,6 +49,54 @@ class DirectCovariances {
   }
 
  private:
+  // The trace of what its factor holds, or NaN if it is refused. Rounding can turn its range by about `tilt`.
+  double factor_side(const Team& team, int side, double& tilt) {
+    Scratch scratch(team);
+    const LiveVariables live(team, scratch, operands_.inputs[side]);
+    const Index n = live.count, least_rank = job_.only_definite ? d_ : 1;
+    if (n < least_rank) return std::nan("");
+    MatrixInput input(live.gathered(scratch));
+    if (n < d_ && input.least_variance(job_.rule.faintest) < job_.rule.least_variance) return std::nan("");
+    if (job_.only_definite && input.begins_singular(team, job_.rule)) return std::nan("");
+    double trace = 0;
+    for (Index j = 0; j < n; j++) trace += input.variance(j);
+    const double gain = 1 / std::sqrt(trace);
+    const Factor whole = meeting_.factor(side);
+    const Factor factor = n == d_ ? whole : Factor{scratch.array<double>(n * n), scratch.array<int32_t>(n), n};
+    Findings found = input.ranked_factor(team, job_.rule, gain, factor);
+    if (input.is_indefinite) found = input.nearest_factor(team, job_.rule, gain, factor);
+    if (found.rank < least_rank) return std::nan("");
+    if (operands_.state) input.grade(team, job_.rule, gain, factor, found.rank);
+    if (n < d_) live.spread(factor, found.rank, whole);
+    if (team.leads()) sizes_[side] = std::sqrt(trace * input.scale);
+    tilt = job_.rule.range_noise / std::sqrt(trace * found.least_pivot);
+    return trace * input.scale * (found.rank < d_ ? dot(factor.r, factor.r, found.rank * n) : 1);
+  }
+
+  // The distance is at least that between the two diagonals. This is its share of the traces.
+  double least_share() const {
+    double gaps = 0, traces = 0;
+    for (Index j = 0; j < d_; j++) {
+      const double a = std::abs(diagonal_entry(operands_.inputs[0], j)), b = std::abs(diagonal_entry(operands_.inputs[1], j));
+      gaps += std::pow(std::sqrt(a) - std::sqrt(b), 2), traces += a + b;
+    }
+    return gaps / traces;
+  }
+
+  // Whether M has the lower of the two ranks, with no singular value that `noise` could have made. Where both sides are
+  // singular it may not, and geometry/turns.py has to measure it.
+  bool keeps_rank(double noise) {
+    const Index ranks[2] = {meeting_.factor(0).rank(), meeting_.factor(1).rank()}, k = std::min(ranks[0], ranks[1]);
+    if (ranks[0] == d_ || ranks[1] == d_) return true;
+    const int side = ranks[1] < ranks[0];
+    Scratch scratch(team_);
+    const Source aligned = source_of(meeting_.aligned(team_, scratch, side).block(0, 0, k, d_));
+    const Source own{meeting_.factor(side).rows(k)};
+    const Matrix<double> h = multiply<double>(team_, scratch, aligned, own.flipped(), Shape::kUpper);
+    for (Index i = 0; team_.leads() && i < k; i++) h[i][i] -= noise;
+    return cholesky(team_, h, {job_.rule.regraded, 0}, {nullptr, scratch.array<int32_t>(k), k}).rank == k;
+  }
+
   void gradient(const Team& team, int side) {
     const Factor own = meeting_.factor(side);
     const Index rank = own.rank();

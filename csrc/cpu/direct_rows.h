@@ -2,6 +2,7 @@
 #pragma once
 #include "gradient.h"
 #include "meeting.h"
+#include "refine.h"
 
 namespace bures {
 
@@ -97,9 +98,11 @@ class DirectRows {
       prepare(team, sides_[side]);
       team.barrier();
       const Findings found = factor_batch(team, sides_[side], job_.rows.cutoff, meeting.factor(side));
-      if (!team.leads()) return;
-      is_sound[side] =
-          job_.rows.least_pivot == 0 || (found.rank == found.live && found.least_pivot >= job_.rows.least_pivot);
+      const auto& rows = job_.rows;
+      const bool has_digits =
+          rows.least_pivot == 0 || (found.rank == found.live && found.least_pivot >= rows.least_pivot) ||
+          Refinement(team, sides_[side], meeting.factor(side), rows.trusted_pivot, rows.noise).run(rows.cutoff);
+      if (team.leads()) is_sound[side] = has_digits;
     });
     if (!finished || !is_sound[0] || !is_sound[1]) return std::nan("");
     return meeting.meet(team_, weight(), job_.aim);

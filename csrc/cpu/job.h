@@ -17,7 +17,8 @@ struct Job {
   struct {
     // `Reach` in bures_ops/tolerances.py.
     double inverse, definite_cut, singular_cut, most_left_out;
-    double least_share, least_even, least_singular, least_narrow, least_rotated, even;
+    double least_share, least_even, least_singular, quiet, misfit, own_misfit, projector_misfit, like_units;
+    double least_whitened, least_narrow, least_rotated, even;
 
     // A singular matrix's inverse must cut between the two parts of its spectrum, and magnifies what its factor left
     // out. The range's eigenvalues lie between `least` and `top`.
@@ -29,6 +30,7 @@ struct Job {
   struct {
     double features, center, eps, weights[2], means, least_pivot;
     Cutoff cutoff;
+    double trusted_pivot, noise;
   } rows;
 
   // The distance's gradient is I - T. A map is wanted without that I, which would cost a small T its digits.

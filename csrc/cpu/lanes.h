@@ -125,6 +125,10 @@ struct Square {
   BURES_INLINE void take(Mask where, const Square& other) {
     for (int e = 0; e < d * d; e++) elements[e] = where ? other.elements[e] : elements[e];
   }
+  BURES_INLINE void exchange(Mask where, Square& other) {
+    const Square before = *this;
+    take(where, other), other.take(where, before);
+  }
   BURES_INLINE Wide dot_rows(int i, int j) const {
     return sum_to(d, [&](int k) { return (*this)[i][k] * (*this)[j][k]; });
   }
@@ -174,10 +178,15 @@ BURES_INLINE Mask definite_factor(const Square<Size>& a, double margin, Square<S
   return is_definite;
 }
 
+struct Shortfall {
+  Wide left_out = {};               // the norm of A - R^T R
+  Wide least_pivot = broadcast(1);  // as a share of its variance
+};
+
 // The pivoted factor of an A that is not definite, with zero rows past its rank. True where that rank is plain by
-// the rules of linalg/factor.py. A becomes what the factor leaves out, whose norm is `left_out`.
+// the rules of linalg/factor.py. A becomes what the factor leaves out.
 template <class Size>
-BURES_INLINE Mask singular_factor(Square<Size>& a, const RankRule& rule, Square<Size>& r, Wide& left_out) {
+BURES_INLINE Mask singular_factor(Square<Size>& a, const RankRule& rule, Square<Size>& r, Shortfall& found) {
   const Size d = a.d;
   auto norm = [&] { return root_of(sum_to(d, [&](int i) { return a.dot_rows(i, i); })); };
   const Wide whole = norm();
@@ -201,13 +210,14 @@ BURES_INLINE Mask singular_factor(Square<Size>& a, const RankRule& rule, Square<
       for (int k = 0; k < d; k++) a[j][k] -= r[i][j] * r[i][k];
       weights[j] = place == j ? Wide{} : weights[j];
     }
+    found.least_pivot = best > 0 ? best : found.least_pivot;
     // Beside a dead variable the others may be definite, and only large pivots settle that.
     largest = has_dead & (best > 0) & (best < rule.plain_pivot) ? Wide{} : largest;
   }
   Mask is_plain = largest > 0;
   for (int j = 0; j < d; j++) is_plain &= ~has_dead | (weights[j] == 0);
-  left_out = norm();
-  return is_plain & (left_out <= rule.skew * whole);
+  found.left_out = norm();
+  return is_plain & (found.left_out <= rule.skew * whole);
 }
 
 // Rotates the rows of X until they are orthogonal (one-sided Jacobi), and those of any `twins` with them.
@@ -241,6 +251,33 @@ BURES_INLINE Mask orthogonalize(Square<Size>& x, bool is_exact, Wide* squares, T
       }
   }
   return ~moved;
+}
+
+// A symmetric Z loses its block on the null space of R, in the lanes that have one. R is destroyed.
+template <class Size>
+BURES_INLINE void drop_null_block(Mask is_singular, Square<Size>& r, Square<Size>& z) {
+  if (!any(is_singular)) return;
+  const Size d = r.d;
+  Square null(d), half(d);
+  Wide weights[kRoom<Size>];
+  for (int i = 0; i < d; i++) {
+    for (int pass = 0; pass < 2; pass++)
+      for (int k = 0; k < i; k++) {
+        const Wide along = r.dot_rows(i, k) * weights[k];
+        for (int j = 0; j < d; j++) r[i][j] += along * r[k][j];
+      }
+    const Wide square = r.dot_rows(i, i);
+    weights[i] = square > 0 ? -1 / square : Wide{};
+  }
+  weigh_rows(r, weights, null);
+  for (int i = 0; i < d; i++) null[i][i] += 1;
+  for (int i = 0; i < d; i++)
+    for (int j = 0; j < d; j++) half[i][j] = sum_to(d, [&](int k) { return null[i][k] * z[k][j]; });
+  for (int i = 0; i < d; i++)
+    for (int j = 0; j <= i; j++) {
+      const Wide block = sum_to(d, [&](int k) { return half[i][k] * null[k][j]; });
+      z[i][j] = z[j][i] = is_singular ? z[i][j] - block : z[i][j];
+    }
 }
 
 // The least and the largest of the squares. Zeros do not count in lanes that may have them.

@@ -49,18 +49,18 @@ BURES_INLINE Mask rotated_root(const Job& job, Mask is_taken, Square<Size>& a, S
   Square r(d), half(d);
   Wide squares[kRoom<Size>], inverses[kRoom<Size>], weights[kRoom<Size>];
   const Mask is_singular = is_taken & ~definite_factor(a, job.rule.sure, r);
-  Wide left_out = {};
+  Shortfall shortfall;
   if (any(is_singular)) {
     // Between the two margins it takes a count of eigenvalues to tell a ridge from noise.
     if (job.rule.sure > job.rule.margin) is_taken &= ~is_singular | ~cholesky(a, job.rule.margin, half);
     if (job.only_definite) is_taken &= ~is_singular;
-    is_taken &= ~is_singular | singular_factor(a, job.rule, half, left_out);
+    is_taken &= ~is_singular | singular_factor(a, job.rule, half, shortfall);
     r.take(is_singular, half);
   }
   is_taken &= orthogonalize(r, job.is_double, squares);
   const Extremes range(squares, d, is_singular);
   is_taken &= range.are_within(least_share(job));
-  if (job.root.inverse) is_taken &= ~is_singular | job.root.inverts(range.least, range.largest, left_out);
+  if (job.root.inverse) is_taken &= ~is_singular | job.root.inverts(range.least, range.largest, shortfall.left_out);
   for (int i = 0; i < d; i++) inverses[i] = kept_or_nan(is_taken, squares[i] > 0 ? 1 / root_of(squares[i]) : Wide{});
   if constexpr (!Backward) {
     for (int i = 0; i < d; i++) weights[i] = job.root.inverse ? inverses[i] * inverses[i] * inverses[i] : inverses[i];
@@ -124,10 +124,7 @@ BURES_INLINE Mask tiny_root(const Job& job, const Operands& operands, const Grou
 
 // At 2 x 2, the product of M's singular values is a determinant and the sum of their squares a trace.
 template <bool Backward, class Size>
-BURES_INLINE Mask closed_form(const Job& job, Square<Size>& a, Square<Size>& b, Wide& value) {
-  const double margin = job.rule.margin;
-  const Mask is_taken =
-      (a[0][0] > 0) & (b[0][0] > 0) & (determinant(a, 1 - margin) > 0) & (determinant(b, 1 - margin) > 0);
+BURES_INLINE void closed_form(const Job& job, Square<Size>& a, Square<Size>& b, Wide& value) {
   const Wide product = root_of(determinant(a) * determinant(b)), traces = a[0][0] + a[1][1] + b[0][0] + b[1][1];
   const Wide nuclear = root_of(a[0][0] * b[0][0] + 2 * (a[0][1] * b[0][1] + product) + a[1][1] * b[1][1]);
   auto slope = [&](const Square<Size>& own, const Square<Size>& other) __attribute__((always_inline)) {
@@ -148,32 +145,82 @@ BURES_INLINE Mask closed_form(const Job& job, Square<Size>& a, Square<Size>& b, 
     const Mask agrees = larger(residual - value, value - residual) < job.aim.residual_error * traces;
     value = larger(is_near & agrees ? residual : value, Wide{});
   }
-  return is_taken;
 }
 
-// Turning Rb makes the rows of Rb Ra^T orthogonal, and their directions turn Ra. The distance is the gap between
+// Turning Rb makes the rows of M = Rb Ra^T orthogonal, and their directions turn Ra. The distance is the gap between
 // the two turned factors, and each side's transport map weighs the other's rows by the singular values.
-template <bool Backward, class Size>
-BURES_INLINE Mask by_rotations(const Job& job, Square<Size>& a, Square<Size>& b, Wide& value) {
-  const Size d = a.d;
-  Square ra(d), rb(d), m(d), turned(d);
-  Wide squares[kRoom<Size>], inverses[kRoom<Size>];
-  Mask is_taken = definite_factor(a, job.rule.margin, ra) & definite_factor(b, job.rule.margin, rb);
+// With `Singular`, Rb has no more rows than Ra, and what M's rows do not reach of Ra adds to the distance.
+template <bool Backward, bool Singular, class Size>
+BURES_INLINE Mask meet_factors(const Job& job, const Square<Size>& ra, Square<Size>& rb, Square<Size>& for_a,
+                               Square<Size>& for_b, Wide* squares, Wide& value) {
+  const Size d = ra.d;
+  Square m(d), turned(d);
+  Wide inverses[kRoom<Size>];
   for (int i = 0; i < d; i++)
     for (int j = 0; j < d; j++) m[i][j] = sum_to(d, [&](int k) { return rb[i][k] * ra[j][k]; });
   // A gradient divides by the short rows, and so magnifies what they keep of the long ones.
-  is_taken &= orthogonalize(m, job.is_double || Backward, squares, rb);
-  is_taken &= Extremes(squares, d).are_within(job.aim.rotated_span);
+  Mask is_taken = orthogonalize(m, job.is_double || Backward, squares, rb);
+  is_taken &= Extremes(squares, d, Singular ? ~Mask{} : Mask{}).are_within(job.aim.rotated_span);
   value = Wide{};
   for (int i = 0; i < d; i++) {
     inverses[i] = 1 / root_of(squares[i]);
+    if constexpr (Singular) inverses[i] = squares[i] > 0 ? inverses[i] : Wide{};
     for (int j = 0; j < d; j++) turned[i][j] = sum_to(d, [&](int k) { return m[i][k] * ra[k][j]; }) * inverses[i];
     value += sum_to(d, [&](int j) { return (turned[i][j] - rb[i][j]) * (turned[i][j] - rb[i][j]); });
   }
+  for (int i = 0; i < d && Singular; i++)
+    for (int j = 0; j < d; j++) {
+      const Wide rest = ra[i][j] - sum_to(d, [&](int k) { return m[k][i] * inverses[k] * turned[k][j]; });
+      value += rest * rest;
+    }
   if constexpr (Backward) {
     for (int i = 0; i < d; i++) inverses[i] = -inverses[i];
-    weigh_rows(rb, inverses, a), weigh_rows(turned, inverses, b);
-    for (int i = 0; i < d; i++) a[i][i] += job.identity(), b[i][i] += job.identity();
+    weigh_rows(rb, inverses, for_a), weigh_rows(turned, inverses, for_b);
+    for (int i = 0; i < d; i++) for_a[i][i] += job.identity(), for_b[i][i] += job.identity();
+  }
+  return is_taken;
+}
+
+// One side of a pair, at any rank.
+template <class Size>
+struct RankedSide {
+  Square<Size> r;
+  Mask is_singular, is_plain = ~Mask{};
+  Wide rank = {}, trace = {};
+  Shortfall shortfall;
+
+  BURES_INLINE RankedSide(const RankRule& rule, Square<Size> a) : r(a.d), is_singular(~definite_factor(a, rule.margin, r)) {
+    Wide variances[kRoom<Size>] = {};
+    for (int j = 0; j < a.d; j++) trace += variances[j] = a[j][j];
+    if (any(is_singular)) {
+      Square pivoted(a.d);
+      const Mask is_even = Extremes(variances, a.d, is_singular).are_within(rule.least_variance);
+      is_plain = ~is_singular | (is_even & singular_factor(a, rule, pivoted, shortfall));
+      r.take(is_singular, pivoted);
+    }
+    for (int i = 0; i < a.d; i++) rank += r.dot_rows(i, i) > 0 ? broadcast(1) : Wide{};
+  }
+};
+
+// Pairs with a singular side. They stay out of the loop over definite ones.
+template <bool Backward, class Size>
+__attribute__((noinline)) Mask singular_pairs(const Job& job, Square<Size>& a, Square<Size>& b, Wide& value) {
+  RankedSide first(job.rule, a), second(job.rule, b);
+  const Mask is_swapped = second.rank > first.rank;
+  Square ra = first.r, rb = second.r;
+  Wide squares[kRoom<Size>];
+  ra.exchange(is_swapped, rb);
+  Mask is_taken = first.is_plain & second.is_plain & meet_factors<Backward, true>(job, ra, rb, a, b, squares, value);
+  if (job.gives_maps) {
+    // As `keeps_rank` in direct_covariances.h.
+    const Wide tilt = 1 / root_of(first.shortfall.least_pivot) + 1 / root_of(second.shortfall.least_pivot);
+    const Wide noise = job.rule.range_noise * tilt * root_of(first.trace * second.trace);
+    const Wide count = sum_to(a.d, [&](int i) { return squares[i] > noise * noise ? broadcast(1) : Wide{}; });
+    is_taken &= ~(first.is_singular & second.is_singular) | (count == smaller(first.rank, second.rank));
+  }
+  if constexpr (Backward) {
+    a.exchange(is_swapped, b);
+    drop_null_block(first.is_singular, first.r, a), drop_null_block(second.is_singular, second.r, b);
   }
   return is_taken;
 }
@@ -184,10 +231,28 @@ BURES_INLINE Mask tiny_distance(const Job& job, Square<Size>& a, Square<Size>& b
   Mask is_taken = symmetrize(a, job.rule.skew) & symmetrize(b, job.rule.skew), are_equal = is_taken;
   for (int i = 0; i < a.d; i++)
     for (int j = 0; j <= i; j++) are_equal &= a[i][j] == b[i][j];
-  if constexpr (kRoom<Size> == 2)
-    is_taken &= closed_form<Backward>(job, a, b, value);
-  else
-    is_taken &= by_rotations<Backward>(job, a, b, value);
+  Square ra(a.d), rb(a.d);
+  auto is_definite = [&](const Square<Size>& x, Square<Size>& r) __attribute__((always_inline)) {
+    if constexpr (kRoom<Size> == 2) return (x[0][0] > 0) & (determinant(x, 1 - job.rule.margin) > 0);
+    return definite_factor(x, job.rule.margin, r);
+  };
+  auto meet_definite = [&]() __attribute__((always_inline)) {
+    Wide squares[kRoom<Size>];
+    if constexpr (kRoom<Size> == 2) return closed_form<Backward>(job, a, b, value), ~Mask{};
+    return meet_factors<Backward, false>(job, ra, rb, a, b, squares, value);
+  };
+  const Mask are_definite = is_definite(a, ra) & is_definite(b, rb), rest = is_taken & ~are_definite;
+  const bool has_rest = any(rest) && job.rule.least_variance < 1;
+  Square first(a.d), second(a.d);
+  if (has_rest) first = a, second = b;
+  is_taken &= are_definite;
+  value = Wide{};
+  if (any(is_taken)) is_taken &= meet_definite();
+  if (has_rest) {
+    Wide other;
+    is_taken |= rest & singular_pairs<Backward>(job, first, second, other);
+    a.take(rest, first), b.take(rest, second), value = rest ? other : value;
+  }
   value = kept_or_nan(is_taken, are_equal ? Wide{} : value);
   return is_taken;
 }

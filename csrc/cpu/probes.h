@@ -1,0 +1,73 @@
+// Checks of a root on a few vectors, for O(d^2) operations. A NaN fails them.
+#pragma once
+#include "job.h"
+
+namespace bures {
+
+class Probes {
+ public:
+  static constexpr Index kCount = 8;
+
+  Probes(const Team& team, Index d) : team_(team), d_(d), scratch_(team) {}
+
+  // Fixed numbers of either sign, with a variance of about 1, times scale(row, column).
+  template <class Scale>
+  Matrix<double> draw(Scale scale) {
+    const Matrix<double> z = scratch_.matrix<double>(d_, kCount);
+    uint64_t state = 1;
+    for (Index i = 0; team_.leads() && i < z.rows; i++)
+      for (Index j = 0; j < kCount; j++) {
+        state = state * 6364136223846793005u + 1442695040888963407u;
+        z[i][j] = i < d_ ? (double(state >> 40) / (1 << 24) - 0.5) * 3.5 * scale(i, j) : 0;
+      }
+    team_.barrier();
+    return z;
+  }
+
+  Matrix<double> times(Matrix<double> a, Matrix<double> z, double gain = 1) {
+    const Matrix<double> out = scratch_.matrix<double>(d_, kCount);
+    product(team_, plain(a), z.block(0, 0, d_, kCount), out, {gain});
+    team_.barrier();
+    return out;
+  }
+
+  template <class Limit>
+  bool agree(Matrix<double> a, Matrix<double> b, Limit limit) const {
+    for (Index i = 0; i < d_; i++)
+      for (Index j = 0; j < kCount; j++)
+        if (!(std::abs(a[i][j] - b[i][j]) <= limit(i, j))) return false;
+    return true;
+  }
+
+ private:
+  const Team& team_;
+  const Index d_;
+  Scratch scratch_;
+};
+
+// Whether S S is R^T R, on each variable's own scale and in norm. Alternate probes test each.
+inline bool squares_back(const Team& team, Matrix<double> s, Factor factor, Index rank, const MatrixInput& input,
+                         double own_misfit, double misfit) {
+  const Index d = input.d;
+  Probes probes(team, d);
+  auto deviation = [&](Index i) { return std::sqrt(std::abs(input.variance(i))); };
+  const Matrix<double> z = probes.draw([&](Index i, Index j) { return j % 2 ? 1 : reciprocal_or_zero(deviation(i)); });
+  const Matrix<double> found = probes.times(s, probes.times(s, z));
+  Scratch scratch(team);
+  const Source r{factor.rows(rank)};
+  const Matrix<double> half = multiply<double>(team, scratch, r, source_of(z.block(0, 0, d, Probes::kCount)));
+  const Matrix<double> expected = multiply<double>(team, scratch, r.flipped(), source_of(half.block(0, 0, rank, Probes::kCount)));
+  return probes.agree(found, expected, [&](Index i, Index j) {
+    return j % 2 ? misfit * input.norm / std::sqrt(d) : own_misfit * deviation(i);
+  });
+}
+
+// Whether `gain` W A W is a projector.
+inline bool projects(const Team& team, Matrix<double> w, Matrix<double> a, Index d, double gain, double misfit) {
+  Probes probes(team, d);
+  auto whitened = [&](Matrix<double> z) { return probes.times(w, probes.times(a, probes.times(w, z)), gain); };
+  const Matrix<double> once = whitened(probes.draw([](Index, Index) { return 1.0; }));
+  return probes.agree(whitened(once), once, [&](Index, Index) { return misfit; });
+}
+
+}  // namespace bures
