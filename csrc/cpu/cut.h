@@ -88,25 +88,25 @@ class Cut {
     BURES_INLINE Complex operator*(double b) const { return {re * b, im * b}; }
     BURES_INLINE Complex operator+(const Complex& b) const { return {re + b.re, im + b.im}; }
     BURES_INLINE Complex operator-(const Complex& b) const { return {re - b.re, im - b.im}; }
-    BURES_INLINE Complex plus(const Complex& a, const Complex& b) const {
-      return {re + a.re * b.re - a.im * b.im, im + a.re * b.im + a.im * b.re};
-    }
     BURES_INLINE Complex inverse() const {
       const Wide shrink = 1 / (re * re + im * im);
       return {re * shrink, -im * shrink};
     }
   };
 
-  // `Width` entries of a column of a weighted (T - z)^-1, for a vector of poles. Above the diagonal, each entry is a sum
-  // of those below it times the steps -L[i + 1..., i] of T - z = L D L^T (Takahashi).
+  // `Width` entries of a column of a weighted (T - z)^-1, for a vector of poles. Above the diagonal, each entry is a
+  // sum of those below it times the steps -L[i + 1..., i] of T - z = L D L^T (Takahashi).
   template <int Width>
   struct Window {
     Complex entries[Width];
 
     BURES_INLINE Complex dot(const Window& other) const {
-      Complex sum;
-      for (int m = Width; m-- > 0;) sum = sum.plus(entries[m], other.entries[m]);
-      return sum;
+      Wide sums[4] = {};
+      for (int m = Width; m-- > 0;) {
+        const Complex &a = entries[m], &b = other.entries[m];
+        sums[0] += a.re * b.re, sums[1] += a.im * b.im, sums[2] += a.re * b.im, sums[3] += a.im * b.re;
+      }
+      return {sums[0] - sums[1], sums[2] + sums[3]};
     }
     BURES_INLINE Complex climb(const Window& steps) {
       const Complex above = dot(steps);
@@ -135,7 +135,8 @@ class Cut {
     const Matrix<double> flipped = scratch.matrix<double>(depth, height);
     auto windows = [](Matrix<double> m, Index row) { return reinterpret_cast<Window<Width>*>(m[row]); };
     for (Index v = team.rank; v < count; v += team.size) tabulate(halves, table + v * k, v * kWide);
-    for (Index j = k; team.leads() && j < f.rows; j++) std::fill_n(below[j], depth, 0.0), std::fill_n(f[j], f.columns, 0.0);
+    for (Index j = k; team.leads() && j < f.rows; j++)
+      std::fill_n(below[j], depth, 0.0), std::fill_n(f[j], f.columns, 0.0);
     team.barrier();
     const double constant = constant_term(halves);
     for (Index top = (k - 1) / height * height; top >= 0; top -= height) {
@@ -180,12 +181,9 @@ class Cut {
       for (Index up = 0; halves == 2 && up <= std::min<Index>(Width, j); up++) f[j][j - up] += t_.at(j - up, up) / 2;
     }
     team.barrier();
-    constexpr Index pad = kPad<double>;
-    for (Index top = team.rank * pad; top < f.rows; top += team.size * pad) {
-      for (Index i = top; i < top + pad; i++)
-        for (Index j = top; j < i; j++) f[j][i] = f[i][j];
-      transpose(team.alone(), f.block(top, 0, pad, top), f.block(0, top, top, pad));
-    }
+    for (Index i = 0; team.leads() && i < f.rows; i++)
+      for (Index j = i / kPad<double> * kPad<double>; j < i; j++) f[j][i] = f[i][j];
+    mirror(team, f, Half::kLower);
   }
 
   // Half of what the power, or the step, tends to far from every pole.

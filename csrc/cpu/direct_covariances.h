@@ -77,7 +77,8 @@ class DirectCovariances {
   double least_share() const {
     double gaps = 0, traces = 0;
     for (Index j = 0; j < d_; j++) {
-      const double a = std::abs(diagonal_entry(operands_.inputs[0], j)), b = std::abs(diagonal_entry(operands_.inputs[1], j));
+      const double a = std::abs(diagonal_entry(operands_.inputs[0], j));
+      const double b = std::abs(diagonal_entry(operands_.inputs[1], j));
       gaps += std::pow(std::sqrt(a) - std::sqrt(b), 2), traces += a + b;
     }
     return gaps / traces;
@@ -92,8 +93,10 @@ class DirectCovariances {
     Scratch scratch(team_);
     const Source aligned = source_of(meeting_.aligned(team_, scratch, side).block(0, 0, k, d_));
     const Source own{meeting_.factor(side).rows(k)};
-    const Matrix<double> h = multiply<double>(team_, scratch, aligned, own.flipped(), Shape::kUpper);
-    for (Index i = 0; team_.leads() && i < k; i++) h[i][i] -= noise;
+    const Matrix<double> h = multiply<double>(team_, scratch, aligned, own.flipped());
+    // However rough P is, the symmetric part of P^T M has no eigenvalue above the matching singular value.
+    for (Index i = 0; team_.leads() && i < k; i++)
+      for (Index j = 0; j <= i; j++) h[i][j] = h[j][i] = (h[i][j] + h[j][i]) / 2 - (i == j) * noise;
     return cholesky(team_, h, {job_.rule.regraded, 0}, {nullptr, scratch.array<int32_t>(k), k}).rank == k;
   }
 

@@ -1,31 +1,23 @@
-// The root or the inverse root of a matrix and its gradient, by the mathematics of linalg/roots.py.
-// A's rank comes from its factor. What is kept for the gradient is A = B^T G B, with orthonormal rows B and G in
-// reduced form. G is A itself, or its live variables, and is then cut at a gap if it is singular. Or else it is
-// R R^T for the factor R, with B = G^(-1/2) R: that is quicker at a low rank, and keeps variables in small units.
+// The root or the inverse root of a matrix, by the mathematics of linalg/roots.py.
+// The G of root_state.h is A's live variables, or else R R^T for their factor R, with B = G^(-1/2) R. The second is
+// quicker at a low rank, and keeps variables in very small units.
 #pragma once
 #include "live.h"
 #include "probes.h"
+#include "root_state.h"
 
 namespace bures {
 
-class DirectRoots {
+class DirectRoots : public RootState {
  public:
   static constexpr int kInputs = 1;
 
-  static Index state_size(const Job& job) { return kHead + std::max(Reduced::doubles(job.d), 2 * job.d * job.d); }
   static double work(const Job& job) { return 10.0 * job.d * job.d * (job.d + 30) + 1e5; }
   // A small matrix is worked on one thread throughout.
   static double phases(const Job& job) { return job.d < 160 ? job.d : 4; }
 
   DirectRoots(const Team& team, const Job& job, const Operands& operands)
-      : team_(team),
-        job_(job),
-        operands_(operands),
-        d_(job.d),
-        inverse_(job.root.inverse),
-        scratch_(team),
-        memory_(operands.state ? operands.state + 1 : scratch_.array<double>(kHead + Reduced::doubles(d_))),
-        live_(team, scratch_, operands.inputs[0]) {}
+      : RootState(team, job, operands), live_(team, scratch_, operands.inputs[0]) {}
 
   bool forward() {
     if (live_.count < (job_.only_definite ? d_ : 1)) return false;
@@ -52,25 +44,10 @@ class DirectRoots {
     return inverse_ ? inverse_root(input, factor, found) : root(input, factor, found.rank);
   }
 
-  void backward() {
-    // Nothing in a state is trusted as a size.
-    auto whole = [](double kept, Index most) { return kept >= 1 && kept <= most ? Index(kept) : most; };
-    scale_ = memory_[0], top_ = memory_[1], depth_ = whole(memory_[2], kRungs), size_ = whole(memory_[3], d_);
-    gap_ = {memory_[4], memory_[5]};
-    memory_[6] == 1 && !job_.is_double ? gradient<float>() : gradient<double>();
-  }
-
  private:
-  static constexpr Index kHead = 7;
   // Below this size float32 reflections are no quicker.
   static constexpr int kSmallestNarrow = 48;
 
-  Reduced reduced() const { return Reduced::in(memory_ + kHead, size_); }
-  Source basis() const { return {{memory_ + kHead + Reduced::doubles(size_), true, false, d_, size_}}; }  // B^T
-  Accuracy accuracy() const { return job_.is_double ? kDouble : kSingle; }
-  const Rule& rule() const { return rule_down_to(depth_, accuracy()); }
-  double least() const { return top_ * rung(depth_); }
-  bool is_cut() const { return gap_.half > 0; }
   bool keeps() const { return operands_.state; }
   // Whether R R^T is so much smaller than A that it pays for the products with R.
   bool is_low(Index rank) const { return 10 * rank < 7 * live_.count; }
@@ -88,9 +65,9 @@ class DirectRoots {
     const double variance = input.least_variance(), floor = input.is_indefinite * job_.rule.sign_floor * input.norm;
     if (counts.below(job_.rule.margin * variance) == 0 || !input.is_near(job_.rule)) return false;
     const Index null = counts.below(std::max(job_.rule.level * variance, floor));
-    if (!inverse_) return split(null);
+    if (!inverse_) return input.is_indefinite ? split(null) : splits_quietly(null);
     const Index dropped = counts.below_share(job_.root.singular_cut);
-    return (dropped == null || !is_mixed(input)) && splits_inverse(counts, dropped);
+    return (dropped == null || !is_mixed(input)) && splits_quietly(dropped);
   }
 
   bool root(MatrixInput& input, Factor factor, Index rank) {
@@ -113,7 +90,7 @@ class DirectRoots {
   // The root of G without its lowest eigenvalues, times `gain`, if it passes a check.
   template <class Check>
   bool cut_root(Index null, double gain, Check passes) {
-    if (!split(null)) return false;
+    if (!splits_quietly(null)) return false;
     Scratch scratch(team_);
     const Matrix<double> s = scratch.matrix<double>(size_, size_);
     power(false, s);
@@ -140,11 +117,10 @@ class DirectRoots {
     // A truncated factor would move rounding into the small eigenvalues, so A itself is cut.
     size_ = n;
     if (!input.reduce(team_, job_.rule)) return false;
-    const Counts counts(reduced());
-    const Index null = counts.below_share(share);
+    const Index null = Counts(reduced()).below_share(share);
     if (n - null < rank && may_lose) return whiten(input, share);
     if (n - null < rank && share < job_.root.least_share) return false;
-    return splits_inverse(counts, null) && by_reduction(input);
+    return splits_quietly(null) && by_reduction(input);
   }
 
   // The root of D^-1 C^+ D^-1, for the correlations C and deviations D. Its gradient is left to the next solver.
@@ -169,7 +145,7 @@ class DirectRoots {
     const Matrix<double> a = scratch_.matrix<double>(n, n);
     auto projects = [&](Matrix<double> w) {
       input.pack(team_, a);
-      for (Index top = team_.rank * kPad<double>; top < a.rows; top += team_.size * kPad<double>) mirror_strip(a, top);
+      mirror(team_, a, Half::kUpper);
       return bures::projects(team_, w, a, n, 1 / (shrink * shrink), job_.root.projector_misfit);
     };
     if (input.least_variance() > job_.root.least_whitened) {
@@ -186,25 +162,13 @@ class DirectRoots {
     return graded_root(reduce_gram(factor, rank), 1 / shrink, projects);
   }
 
-  // Finds the range of the eigenvalues above the lowest `null`. False if it ends below that share of the largest.
-  bool survey(Index null, double least_share) {
-    const int deepest = rung_of_share(least_share);
-    Census census(reduced());
-    top_ = census.top, depth_ = census.depth(null, deepest), gap_ = {};
-    return depth_ <= deepest && top_ > 0;
-  }
-
-  bool split(Index null) {
-    if (null == size_ || !survey(null, job_.root.least_share)) return false;
-    if (null > 0) gap_ = Counts(reduced()).gap_above(null, least());
-    return null == 0 || is_cut();
-  }
-
-  // An inverse's gradient takes the dropped eigenvalues for zero.
-  bool splits_inverse(const Counts& counts, Index null) {
+  // A gradient takes the dropped eigenvalues for zero, so they must be far below the others.
+  bool splits_quietly(Index null) {
     if (!split(null)) return false;
+    if (!keeps()) return true;
+    const Counts counts(reduced());
     const double noise = job_.root.quiet * least();
-    return !keeps() || (counts.below(-noise) == 0 && counts.below(noise) == null);
+    return counts.below(-noise) == 0 && counts.below(noise) == null;
   }
 
   // Whether an inverse may have to be cut at unit variances.
@@ -216,28 +180,8 @@ class DirectRoots {
 
   // A float32 result in like units is rounded by about as much as float32 reflections would move it.
   bool is_narrow(const MatrixInput& input) const {
-    return !job_.is_double && input.d >= kSmallestNarrow && rung(depth_) >= job_.root.least_narrow && has_like_units(input);
-  }
-
-  // The power of G or, if it is cut, of its upper part.
-  template <class T>
-  void power(bool inverse, Matrix<T> f) {
-    if (!is_cut()) return original_power(team_, reduced(), top_, rule(), inverse, f);
-    cut_power(inverse ? -1 : 1, f);
-    change_basis(team_, reduced(), f, Basis::kOriginal);
-  }
-
-  template <class T>
-  void cut_power(int halves, Matrix<T> f) {
-    const Cut cut(reduced(), top_, gap_, rule(), accuracy());
-    if constexpr (sizeof(T) == 8) {
-      cut.power(team_, halves, f);
-    } else {
-      Scratch scratch(team_);
-      const Matrix<double> wide = scratch.matrix<double>(size_, size_);
-      cut.power(team_, halves, wide);
-      pack(team_, source_of(wide), size_, size_, f);
-    }
+    return !job_.is_double && input.d >= kSmallestNarrow && rung(depth_) >= job_.root.least_narrow &&
+           has_like_units(input);
   }
 
   bool by_reduction(const MatrixInput& input) {
@@ -304,119 +248,13 @@ class DirectRoots {
   }
 
   template <class T>
-  void gradient() {
-    Source upstream{operands_.result};
-    const double size = sizeof(T) == 4 ? safe_norm(static_cast<const float*>(upstream.data), d_ * d_) : 1;
-    upstream.scale = reciprocal_or_zero(size);
-    const Matrix<T> g = scratch_.matrix<T>(d_, d_);
-    pack(team_, upstream, d_, d_, g);
-    add_twins(g);
-    const double gain = std::pow(scale_, inverse_ ? -1.5 : -0.5) * size / 2;
-    write_symmetric(size_ == d_ ? slope(g) : singular_slope(g), operands_.gradients[0], gain);
-  }
-
-  // With C = B U B^T and H the power -1/2 or -3/2 of G, it is the symmetric part of B^T (slope(C) B + 2 H (B U - C B)).
-  template <class T>
-  Matrix<T> singular_slope(Matrix<T> u) {
-    const Source b = basis();
-    const Matrix<T> turned = multiply<T>(team_, scratch_, b.flipped(), source_of(u.block(0, 0, d_, d_)));
-    const Matrix<T> core = symmetric_product<T>(team_, scratch_, source_of(turned.block(0, 0, size_, d_)), b);
-    const Matrix<T> padded = scratch_.matrix<T>(size_, d_), rows = padded.block(0, 0, size_, padded.columns);
-    const Matrix<T> h = scratch_.matrix<T>(size_, size_);
-    pack(team_, b.flipped(), size_, d_, padded);
-    product(team_, plain(core), rows, turned, {-1, 1, turned.data});
-    power(true, h);
-    Matrix<T> from = turned, to = scratch_.matrix<T>(size_, d_);
-    for (int times = 0; times < (inverse_ ? 3 : 1); times++, std::swap(from, to)) {
-      team_.barrier();
-      product(team_, plain(h), from.block(0, 0, size_, from.columns), to);
-    }
-    add_twins(core);
-    product(team_, plain(slope(core)), rows, from, {0.5, 2, from.data});
-    team_.barrier();
-    product(team_, transposed(rows), from.block(0, 0, size_, from.columns), u);
-    team_.barrier();
-    return u;
-  }
-
-  template <class T>
   bool finish(Matrix<T> f, double gain = 1) {
     gain *= inverse_ ? 1 / std::sqrt(scale_) : std::sqrt(scale_);
     live_.write(operands_.result, [&](const Tensor& out) { write_symmetric(f, out, gain); });
-    const double head[kHead] = {scale_, top_, double(depth_), double(size_), gap_.middle, gap_.half, sizeof(T) == 4};
-    if (team_.leads()) std::copy_n(head, kHead, memory_);
-    return true;
+    return save(sizeof(T) == 4), true;
   }
 
-  // The derivative of the power of G along a symmetric U, which is destroyed.
-  template <class T>
-  Matrix<T> slope(Matrix<T> u) {
-    const Matrix<T> z = scratch_.matrix<T>(size_, size_);
-    change_basis(team_, reduced(), u, Basis::kReduced);
-    const Terms terms{reduced(), top_, rule(), inverse_};
-    if (is_cut()) {
-      // With H the upper part's power -1/2 or -3/2, it is slope(Pi U Pi) + H U (I - Pi) and that term's transpose.
-      const Matrix<T> f = scratch_.matrix<T>(size_, size_), across = scratch_.matrix<T>(size_, size_);
-      auto rows = [&](Matrix<T> m) { return m.block(0, 0, size_, m.columns); };
-      cut_power(0, f);
-      product(team_, plain(u), rows(f), z);
-      team_.barrier();
-      add_to(u, z, -1);
-      product(team_, plain(f), rows(z), across, {}, Shape::kSymmetric);
-      team_.barrier();
-      power_derivative(team_, terms, across, z);
-      cut_power(inverse_ ? -3 : -1, f);
-      product(team_, plain(f), rows(u), across);
-      team_.barrier();
-      add_twins(across);
-      add_to(z, across, 1);
-    } else {
-      power_derivative(team_, terms, u, z);
-    }
-    change_basis(team_, reduced(), z, Basis::kOriginal);
-    return z;
-  }
-
-  template <class T>
-  void add_to(Matrix<T> a, Matrix<T> b, int sign) const {
-    const Range mine = team_.share(a.rows);
-    for (Index i = mine.begin; i < mine.end; i++)
-      for (Index j = 0; j < a.columns; j += kLanes<T>) store(a[i] + j, load(a[i] + j) + T(sign) * load(b[i] + j));
-    team_.barrier();
-  }
-
-  // A becomes A + A^T.
-  template <class T>
-  void add_twins(Matrix<T> a) const {
-    constexpr Index lanes = kLanes<T>;
-    for (Index top = team_.rank * lanes; top < a.rows; top += team_.size * lanes)
-      for (Index j = top; j < a.columns; j += lanes) {
-        alignas(64) T twins[lanes * lanes];
-        transpose_block(a[j] + top, a.stride, twins, lanes);
-        for (Index i = 0; i < lanes; i++) store(a[top + i] + j, load(a[top + i] + j) + load(twins + i * lanes));
-        transpose_block(a[top] + j, a.stride, a[j] + top, a.stride);
-      }
-    team_.barrier();
-  }
-
-  template <class T>
-  void write_symmetric(Matrix<T> f, const Tensor& out, double gain) const {
-    write_with_twins<T>(team_, source_of(f), out,
-                        [=](Index, Index, Wide entry, Wide twin) { return (entry + twin) * (gain / 2); });
-  }
-
-  const Team& team_;
-  const Job& job_;
-  const Operands operands_;
-  const Index d_;
-  const bool inverse_;
-  Scratch scratch_;
-  double* const memory_;
   const LiveVariables live_;
-  double scale_ = 0, top_ = 0;
-  Gap gap_ = {};
-  int depth_ = 0;
-  Index size_ = 0;  // of G
 };
 
 }  // namespace bures

@@ -67,7 +67,8 @@ class MatrixInput {
         const Index count = std::clamp<Index>(d - left, 0, kWide);
 #pragma GCC unroll 8
         for (Index i = 0; i < kWide; i++)
-          block[i] = top + i < d && count ? load_wide(data + (top + i) * matrix_.columns + left, count) * shrink_ : Wide{};
+          block[i] =
+              top + i < d && count ? load_wide(data + (top + i) * matrix_.columns + left, count) * shrink_ : Wide{};
       };
       // Tiles, so that the columns' cache lines are used whole.
       constexpr Index tile = 32;
@@ -211,7 +212,8 @@ class MatrixInput {
   // The graded factor of the nearest semi-definite matrix, if that is near.
   Findings nearest_factor(const Team& team, const RankRule& rule, double gain, Factor out) {
     Scratch scratch(team);
-    if (!room_) return MatrixInput(matrix_, scratch.array<double>(Reduced::doubles(d))).nearest_factor(team, rule, gain, out);
+    if (!room_)
+      return MatrixInput(matrix_, scratch.array<double>(Reduced::doubles(d))).nearest_factor(team, rule, gain, out);
     if (!reduce(team, rule) || !is_near(rule)) return refused();
     const Reduced t = Reduced::in(room_, d);
     const Matrix<double> a = scratch.matrix<double>(d, d);

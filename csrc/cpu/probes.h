@@ -56,7 +56,8 @@ inline bool squares_back(const Team& team, Matrix<double> s, Factor factor, Inde
   Scratch scratch(team);
   const Source r{factor.rows(rank)};
   const Matrix<double> half = multiply<double>(team, scratch, r, source_of(z.block(0, 0, d, Probes::kCount)));
-  const Matrix<double> expected = multiply<double>(team, scratch, r.flipped(), source_of(half.block(0, 0, rank, Probes::kCount)));
+  const Matrix<double> expected =
+      multiply<double>(team, scratch, r.flipped(), source_of(half.block(0, 0, rank, Probes::kCount)));
   return probes.agree(found, expected, [&](Index i, Index j) {
     return j % 2 ? misfit * input.norm / std::sqrt(d) : own_misfit * deviation(i);
   });

@@ -61,7 +61,7 @@ class Refinement {
     if (team_.leads()) {
       std::iota(others_, others_ + d_, 0);
       for (Index i = 0; i < k; i++) others_[factor_.pivots[i]] = -1;
-      std::stable_partition(others_, others_ + d_, [](Index j) { return j >= 0; });
+      std::fill(std::remove(others_, others_ + d_, -1), others_ + d_, 0);
       for (Index i = 0; i < k; i++) {
         for (Index j = 0; j < m; j++) given[i][j] = -factor_.r[i * d_ + others_[j]];
         std::fill_n(identity[i], k, 0.0), identity[i][i] = 1;

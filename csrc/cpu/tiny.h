@@ -189,13 +189,15 @@ struct RankedSide {
   Wide rank = {}, trace = {};
   Shortfall shortfall;
 
-  BURES_INLINE RankedSide(const RankRule& rule, Square<Size> a) : r(a.d), is_singular(~definite_factor(a, rule.margin, r)) {
+  BURES_INLINE RankedSide(const RankRule& rule, Square<Size> a)
+      : r(a.d), is_singular(~definite_factor(a, rule.margin, r)) {
     Wide variances[kRoom<Size>] = {};
     for (int j = 0; j < a.d; j++) trace += variances[j] = a[j][j];
     if (any(is_singular)) {
       Square pivoted(a.d);
       const Mask is_even = Extremes(variances, a.d, is_singular).are_within(rule.least_variance);
-      is_plain = ~is_singular | (is_even & singular_factor(a, rule, pivoted, shortfall));
+      is_plain = is_even & singular_factor(a, rule, pivoted, shortfall);
+      is_plain = ~is_singular | (is_plain & (shortfall.left_out <= rule.level * trace));
       r.take(is_singular, pivoted);
     }
     for (int i = 0; i < a.d; i++) rank += r.dot_rows(i, i) > 0 ? broadcast(1) : Wide{};
