@@ -6,7 +6,7 @@ give the same through 2 Ra Z, which fixes W = Pi Z = Ra^+ (Ra - P Rb), where Pi 
 With the null-null block zero, Z = W + W^T - W Pi.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -100,14 +100,25 @@ class Covariances(PairRoute):
         return [lifted(task.backend, side, slope[..., :-1, :], slope[..., -1, :]) for side, slope in pairs]
 
 
-def lifted(backend: Backend, a: Factored, rows: Tensor, lengths: Tensor) -> Tensor:
+def range_projector(backend: Backend, r: Tensor, rank: Tensor) -> Tensor:
+    basis = backend.resolved_polar(r, rank, FAINTEST**0.5)
+    return product(backend, basis.mT, basis)
+
+
+def lifted(
+    backend: Backend,
+    a: Factored,
+    rows: Tensor,
+    lengths: Tensor,
+    projector_of: Callable[[Backend, Tensor, Tensor], Tensor] = range_projector,
+) -> Tensor:
     """The symmetric Z with R Z = `rows` and no null-null block, for the factor R of A at its true size.
 
     The rounding in each column of `rows` is in proportion to its entry of `lengths`.
     """
 
     def on_the_range(sizes: Tensor, w: Tensor, r: Tensor, rank: Tensor) -> list[Tensor]:
-        projector = range_projector(backend, r, rank)
+        projector = projector_of(backend, r, rank)
         w = product(backend, projector, w)
         inside = product(backend, w, projector)
         return [graded_symmetric_part(inside, sizes) + 2 * symmetric_part(w - inside)]
@@ -122,11 +133,6 @@ def lifted(backend: Backend, a: Factored, rows: Tensor, lengths: Tensor) -> Tens
         return [z.to(a.values.dtype).contiguous()]
 
     return blockwise(lift, a.size.shape, 4 * rows.shape[-1] ** 2, (rows, lengths, *a))[0]
-
-
-def range_projector(backend: Backend, r: Tensor, rank: Tensor) -> Tensor:
-    basis = backend.resolved_polar(r, rank, FAINTEST**0.5)
-    return product(backend, basis.mT, basis)
 
 
 COVARIANCES = Covariances()

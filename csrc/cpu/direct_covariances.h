@@ -37,7 +37,7 @@ class DirectCovariances {
     const double overlap = meeting_.meet(team_, job_.gives_maps ? 0 : weight_of(sizes_[0], sizes_[1]), aim);
     const double value = distance_or_nan(job_, operands_, traces[0] + traces[1], 2 * sizes_[0] * sizes_[1] * overlap);
     if (team_.leads() && !job_.gives_maps) set_first(operands_.result, value);
-    return !std::isnan(value) && (!job_.gives_maps || keeps_rank(tilts[0] + tilts[1]));
+    return !std::isnan(value) && (!job_.gives_maps || keeps_rank(tilts));
   }
 
   void backward() {
@@ -84,12 +84,13 @@ class DirectCovariances {
     return gaps / traces;
   }
 
-  // Whether M has the lower of the two ranks, with no singular value that `noise` could have made. Where both sides are
-  // singular it may not, and geometry/turns.py has to measure it.
-  bool keeps_rank(double noise) {
+  // Whether M has the lower of the two ranks, with no singular value that the `tilts` could have made. Where both sides
+  // are singular it may not, and geometry/turns.py has to measure it.
+  bool keeps_rank(const double* tilts) {
     const Index ranks[2] = {meeting_.factor(0).rank(), meeting_.factor(1).rank()}, k = std::min(ranks[0], ranks[1]);
     if (ranks[0] == d_ || ranks[1] == d_) return true;
     const int side = ranks[1] < ranks[0];
+    const double noise = tilts[0] / std::sqrt(ranks[1]) + tilts[1] / std::sqrt(ranks[0]);
     Scratch scratch(team_);
     const Source aligned = source_of(meeting_.aligned(team_, scratch, side).block(0, 0, k, d_));
     const Source own{meeting_.factor(side).rows(k)};
