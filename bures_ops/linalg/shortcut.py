@@ -112,7 +112,7 @@ class Shortcut(Route):
 
 
 def _goes_by_pair(task: Task) -> bool:
-    """Whether broadcast pairs are cheap enough to copy, so that only the refused ones go the general route."""
+    """Whether broadcast pairs are cheap to copy, so that only the refused ones go the general route."""
     return task.kernel == "lanes"
 
 

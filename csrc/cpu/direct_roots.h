@@ -226,7 +226,7 @@ class DirectRoots : public RootState {
   template <class Check>
   bool graded_root(Matrix<double> columns, double gain, Check passes) {
     const Index n = live_.count;
-    if (survey(0, rung(kRungs))) {
+    if (survey(0, rung(kRoundingRung))) {
       const Matrix<double> b = orthonormal(columns, scratch_.matrix<double>(size_, size_), kDouble);
       const Matrix<double> s = symmetric_product<double>(team_, scratch_, trimmed(b), trimmed(columns).flipped());
       if (passes(s)) return finish(s, gain);

@@ -37,7 +37,13 @@ def exact_distance(x, y):
 @pytest.mark.parametrize("name", POWERS)
 @pytest.mark.parametrize(
     ("d", "rank", "dtype", "count"),
-    [(17, 16, F64, 1), (67, 55, F32, 1), (200, 189, F64, 3), (BANDED + 3, 600, F32, 2), (BANDED, 540, F64, 3)],
+    [
+        (17, 16, F64, 1),
+        (67, 55, F32, 1),
+        (200, 189, F64, 3),
+        (BANDED + 3, 600, F32, 2),
+        (BANDED, 540, F64, 3),
+    ],
 )
 def test_roots_of_nearly_full_rank(cpp, threads, solvers_run, name, d, rank, dtype, count):
     recipe, upstream = Matrix(0, d, rank, 100, "geometric", 3), gaussian(1, d, d)
@@ -123,7 +129,8 @@ def flat_rows(seed, count, rank, d):
 
 @pytest.mark.parametrize("dtype", [F32, F64])
 @pytest.mark.parametrize(
-    ("d", "ranks"), [(2, (1, 1)), (2, (2, 1)), (3, (2, 2)), (3, (1, 2)), (3, (3, 2)), (3, (2, 3)), (7, (5, 3))]
+    ("d", "ranks"),
+    [(2, (1, 1)), (2, (2, 1)), (3, (2, 2)), (3, (1, 2)), (3, (3, 2)), (3, (2, 3)), (7, (5, 3))],
 )
 def test_flat_stacks_stay_in_the_lanes(cpp, solvers_run, dtype, d, ranks):
     x, y = (flat_rows(side, 9, rank, d) for side, rank in enumerate(ranks))
@@ -179,7 +186,9 @@ def test_float64_rows_whose_spectrum_falls_to_the_rounding(cpp, solvers_run):
 
 
 @pytest.mark.parametrize("dtype", [F32, F64])
-@pytest.mark.parametrize(("d", "ranks"), [(3, (2, 2)), (3, (2, 3)), (6, (4, 2)), (30, (20, 20)), (70, (9, 50))])
+@pytest.mark.parametrize(
+    ("d", "ranks"), [(3, (2, 2)), (3, (2, 3)), (6, (4, 2)), (30, (20, 20)), (70, (9, 50))]
+)
 def test_maps_between_singular_matrices(cpp, solvers_run, dtype, d, ranks):
     a, b = (gram(flat_rows(side, 2, rank, d)).to(dtype) for side, rank in enumerate(ranks))
     found = cpp.transport_map(a, b)
