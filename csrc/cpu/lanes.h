@@ -259,7 +259,7 @@ BURES_INLINE void drop_null_block(Mask is_singular, Square<Size>& r, Square<Size
   if (!any(is_singular)) return;
   const Size d = r.d;
   Square null(d), half(d);
-  Wide weights[kRoom<Size>];
+  Wide weights[kRoom<Size>] = {};
   for (int i = 0; i < d; i++) {
     for (int pass = 0; pass < 2; pass++)
       for (int k = 0; k < i; k++) {
