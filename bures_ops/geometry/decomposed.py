@@ -20,8 +20,8 @@ def transport_map(backend: Backend, x: Factored, y: Factored) -> Tensor:
     size = max(int(rank.max()) for rank in ranks)
     ra, rb, places = x.r[..., :size, :], y.r[..., :size, :], torch.arange(size)
     u, values, v = _svd(ra @ rb.mT)
-    padded = (torch.nn.functional.pad(t, (0, d - size)).contiguous() for t in (u.mT, v))
-    noise = rounding_noise(backend, x.factor, y.factor, Slope(*padded, values), x.values.dtype)
+    left, right = (torch.nn.functional.pad(t, (0, d - size)).contiguous() for t in (u.mT, v))
+    noise = rounding_noise(backend, x.factor, y.factor, Slope(left, right, values), x.values.dtype)
     kept = (values > noise.maximum(SVD_NOISE * values[..., :1]))[..., None, :]
     aligned, count = (u * kept) @ (v @ rb), torch.minimum(*ranks) - kept.sum((-2, -1))
     if (count > 0).any():
