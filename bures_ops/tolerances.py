@@ -29,6 +29,8 @@ EVEN = {F32: 256, F64: 2e4}
 REBUILT_NOISE = 1e-11
 # In the factor's column for a dependent variable, a smaller share of its deviation is rounding.
 STRAY = {F32: 1e-5, F64: 1e-13}
+# The native gradient of a singular matrix's distance is not graded, so small variances cost it digits.
+LEAST_UNGRADED = 1e-5
 # Where two sizes differ by more than this factor, what was computed beside the larger has the more digits.
 GRADE = 4
 
@@ -53,6 +55,11 @@ class RankRule(NamedTuple):
     lift: float = LIFT
     skew: float = SKEW
     grade: float = GRADE
+    negative: float = NEGATIVE
+    sign_floor: float = SIGN_FLOOR
+    stray: float = 0
+    range_noise: float = 0
+    least_variance: float = 0  # a kernel hands on a singular matrix with a smaller share of the largest
 
 
 def noise_level(dtype: torch.dtype, d: int) -> float:
@@ -64,15 +71,19 @@ def rank_rule(dtype: torch.dtype, d: int, inverse: bool = False, rtol: float | N
     margin = (8 if dtype == F64 else 4 if inverse else min(max(d - 2, 1), 4)) * torch.finfo(dtype).eps
     sure = cuts(dtype, d, None)[1] if inverse and rtol is None else margin
     # The last pivot is at most about d times the least eigenvalue.
-    return RankRule(
-        noise_level(dtype, d), margin, sure, 4 * d * sure, min(REBUILT_NOISE, margin / 2), EVEN[dtype]
-    )
+    plain_pivot, regraded = 4 * d * sure, min(REBUILT_NOISE, margin / 2)
+    rule = RankRule(noise_level(dtype, d), margin, sure, plain_pivot, regraded, EVEN[dtype])
+    return rule._replace(stray=STRAY[dtype], range_noise=RANGE_NOISE[dtype])
 
 
 # ---- Factors of rows, whose covariance is formed in float64.
 
-# A covariance serves float64 rows while its pivots keep this share of their variances. Others need a QR.
+# A covariance serves float64 rows while its pivots keep this share of their variances. Others need more work.
 LEAST_PIVOT = {F32: 0, F64: 1e-12}
+# The native kernel keeps their pivots above this share, and factors what those leave of the rows.
+TRUSTED_PIVOT = 1e-8
+# There, a column whose square is below this share of its terms' squares is rounding.
+RESIDUAL_NOISE = 1e-24
 # The same for a kernel that tests a tiny covariance for definiteness, and does not pivot.
 LANE_MARGIN = {F32: 1e-11, F64: 1e-8}
 # A QR's row is rounding if no entry has this share of its column's length.
@@ -195,6 +206,12 @@ class Reach(NamedTuple):
     least: float
     least_even: float
     least_singular: float
+    quiet: float  # a gradient takes dropped eigenvalues for zero, up to this share of the least that is kept
+    misfit: float  # how far S S may be from A in norm, where only a check can vouch for a root
+    own_misfit: float = 3e-5  # the same on each variable's own scale
+    projector_misfit: float = 1e-3  # and how far W A W may be from a projector
+    like_units: float = LIKE_UNITS
+    least_whitened: float = 1e-8  # with a smaller variance, only the factor of K K^T has digits enough
     least_narrow: float = 4.0**-9  # for reflections in float32, which round as much as the result does
     least_rotated: float = 1e-12
     even: float = 16  # the ratio of variances up to which `least_even` and `least_narrow` hold
@@ -209,7 +226,14 @@ def cuts(dtype: torch.dtype, d: int, rtol: float | None) -> tuple[float, float]:
 
 def reach(dtype: torch.dtype, d: int, inverse: bool, rtol: float | None) -> Reach:
     left_out, least_singular = (2e-4, 4.0**-18) if dtype == F32 else (1e-10, 4.0**-11)
-    return Reach(inverse, *cuts(dtype, d, rtol), left_out, 4.0**-18, 4.0**-23, least_singular)
+    quiet, misfit = (2e-3, 1e-7) if dtype == F32 else (1e-6, 3e-13)
+    return Reach(inverse, *cuts(dtype, d, rtol), left_out, 4.0**-18, 4.0**-23, least_singular, quiet, misfit)
+
+
+def rooting(dtype: torch.dtype) -> Aim:
+    """For the polar factor of a graded factor, whose nuclear norm is not wanted."""
+    span = 2.0**-17 if dtype == F32 else 2.0**-11
+    return Aim(1, 0, 0, floor=FAINTEST**0.5, last_span=span, rough_span=span, is_double=True)
 
 
 # ---- A GPU program's float32 steps towards X A X = B, which float64 residuals correct.
@@ -289,6 +313,8 @@ MAP_BOUND = 1e-2
 FAINT_SINGULAR_VALUE = 1e-8
 # Below this ratio of singular values, a gradient needs each entry of P to have its own digits.
 WIDE_SPAN = 1e-6
+# Down to the first ratio an SVD of M has digits enough for a map. Below the second its values are rounding.
+SVD_SPAN, SVD_NOISE = {F32: 1e-12, F64: WIDE_SPAN}, 1e-15
 
 
 class Goal(NamedTuple):

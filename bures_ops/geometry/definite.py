@@ -18,17 +18,17 @@ from . import on_card
 
 
 @functools.lru_cache(maxsize=256)
-def _maps(backend: Backend, kernel: str, dtype: torch.dtype, *shapes: tuple[int, ...]) -> Plan:
-    problem = Problem(
-        "maps", shapes, F64, rank_rule(dtype, shapes[0][-1]), measuring(dtype), only_definite=True
-    )
-    plan = backend.plan(kernel, problem)
+def _maps(
+    backend: Backend, kernel: str, dtype: torch.dtype, any_rank: bool, *shapes: tuple[int, ...]
+) -> Plan:
+    problem = Problem("maps", shapes, F64, rank_rule(dtype, shapes[0][-1]), measuring(dtype))
+    plan = backend.plan(kernel, problem._replace(only_definite=not any_rank))
     assert plan is not None
     return plan
 
 
 def weighted_maps(
-    task: Task, a: Tensor, b: Tensor, slopes: Tensor, dtype: torch.dtype
+    task: Task, a: Tensor, b: Tensor, slopes: Tensor, dtype: torch.dtype, any_rank: bool = False
 ) -> tuple[Tensor, bool]:
     """The sum of -slopes T over each A's pairs, and whether any is NaN because it was refused.
 
@@ -37,7 +37,7 @@ def weighted_maps(
     if task.kernel in on_card.KERNELS:
         maps, any_refused = on_card.results(task, True, a.expand_as(b).contiguous(), b)
         return maps.mul_(-slopes[..., None, None]).sum_to_size(a.shape), any_refused
-    found, plan = torch.empty_like(a), _maps(task.backend, task.kernel, dtype, a.shape, b.shape)
+    found, plan = torch.empty_like(a), _maps(task.backend, task.kernel, dtype, any_rank, a.shape, b.shape)
     return found, plan.backward(slopes, (a, b), a.new_empty(0), [found, None])
 
 

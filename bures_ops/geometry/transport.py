@@ -22,11 +22,11 @@ from ..backends.operands import Factor
 from ..backends.reference import Backend
 from ..linalg.blocks import blockwise, joint
 from ..linalg.covariance import Factored, Options, factored, lifted, range_projector
-from ..linalg.factor import inverse_of
+from ..linalg.factor import inverse_of, span
 from ..linalg.route import Route, Spec, Task, Tensors
 from ..linalg.symmetric import deviations, diagonal, identity, outer, product, symmetric_part
 from ..tolerances import FAINTEST, Cutoff, measuring
-from . import definite, leftover, on_card
+from . import decomposed, definite, leftover, on_card
 from .turns import measured
 
 
@@ -142,20 +142,33 @@ def _elements(a: Tensor) -> int:
     return 4 * a.shape[-1] ** 2  # a pair has some tens of temporaries
 
 
+def by_kernel_at_rank(task: Task, route: Transport, a: Tensor, b: Tensor) -> Tensors | None:
+    """The maps between singular matrices whose M plainly has the lower of their ranks."""
+    if task.kernel is None or not route.is_map:
+        return None
+    slopes = a.new_full(a.shape[:-2], -1, dtype=torch.float64)
+    t = definite.weighted_maps(task, a.double(), b.double(), slopes, a.dtype, any_rank=True)[0].to(a.dtype)
+    refused = t[..., 0, 0].isnan()
+    found = _mended(task.backend, route, t, a, b, ~refused, diagonal(a) > 0)
+    later = task._replace(solvers=task.solvers[1:])
+    return task.backend.amend(refused, found, functools.partial(later.solve, route), a, b)
+
+
 def by_factors(task: Task, route: Transport, a: Tensor, b: Tensor) -> Tensors:
     def meet(*sides: Tensor) -> Tensors:
         x, y = Factored(*sides[:4]), Factored(*sides[4:])
         if not route.is_map:
             half = product(backend, x.r.mT, _aligned(backend, x, y, False)).mul_(x.size[..., None, None])
             return route.outputs((half + half.mT).to(a.dtype), is_definite=False)
-        t, is_definite, ridges = route.outputs(_map(backend, x, y), is_definite=False)
-        variances = diagonal(x.values)
-        is_small = x.r.any(-2) & (variances * tolerances.LIKE_UNITS < variances.amax(-1, keepdim=True))
-        is_mixed = x.factor.is_singular & is_small.any(-1)
-        t, ridges = backend.amend(
-            is_mixed, (t, ridges), functools.partial(_checked, backend), t, ridges, x.values, y.values
+        return _mended(
+            backend,
+            route,
+            _map(backend, x, y, a.dtype),
+            x.values,
+            y.values,
+            x.factor.is_singular,
+            x.r.any(-2),
         )
-        return t, is_definite, ridges
 
     backend = task.backend
     sides = (*factored(backend, a), *factored(backend, b))
@@ -186,8 +199,32 @@ def _aligned(backend: Backend, x: Factored, y: Factored, is_map: bool) -> Tensor
     return product(backend, p, y.r).mul_(y.size[..., None, None])
 
 
-def _map(backend: Backend, x: Factored, y: Factored) -> Tensor:
-    return lifted(backend, x, _aligned(backend, x, y, True), deviations(y.values))
+def _map(backend: Backend, x: Factored, y: Factored, dtype: torch.dtype) -> Tensor:
+    """To the accuracy that input of `dtype` needs."""
+
+    def in_steps(*sides: Tensor) -> Tensors:
+        x, y = Factored(*sides[:4]), Factored(*sides[4:])
+        return [lifted(backend, x, _aligned(backend, x, y, True), deviations(y.values))]
+
+    def at_once(*sides: Tensor) -> Tensors:
+        return [decomposed.transport_map(backend, Factored(*sides[:4]), Factored(*sides[4:]))]
+
+    if not (x.r.is_cpu and backend.can_look(x.r)):
+        return in_steps(*x, *y)[0]
+    is_narrow = span(x.r) * span(y.r) >= tolerances.SVD_SPAN[dtype]
+    is_quick = x.factor.is_singular & y.factor.is_singular & is_narrow
+    return backend.amend(~is_quick, backend.amend(is_quick, [x.values], at_once, *x, *y), in_steps, *x, *y)[0]
+
+
+def _mended(
+    backend: Backend, route: Transport, t: Tensor, a: Tensor, b: Tensor, in_doubt: Tensor, is_live: Tensor
+) -> Tensors:
+    """The route's outputs for maps T. Those that are in doubt are checked if A is in mixed units."""
+    (t, is_definite, ridges), variances = route.outputs(t, is_definite=False), diagonal(a)
+    is_small = is_live & (variances * tolerances.LIKE_UNITS < variances.amax(-1, keepdim=True))
+    check = functools.partial(_checked, backend)
+    t, ridges = backend.amend(in_doubt & is_small.any(-1), (t, ridges), check, t, ridges, a, b)
+    return t, is_definite, ridges
 
 
 def _checked(backend: Backend, t: Tensor, ridges: Tensor, a: Tensor, b: Tensor) -> Tensors:
@@ -207,7 +244,12 @@ def _checked(backend: Backend, t: Tensor, ridges: Tensor, a: Tensor, b: Tensor) 
 
     def again(t: Tensor, a: Tensor, b: Tensor, missed: Tensor) -> Tensors:
         ridges = torch.stack([dependent(a), dependent(b)], -2).to(a.dtype) * tolerances.MAP_RIDGE[a.dtype]
-        other = _map(backend, *(factored(backend, side) for side in raised(ridges, a, b))).to(a.dtype)
+        null_a, null_b = ridges.count_nonzero(-1).unbind(-1)  # no map can raise the rank
+        return backend.amend(null_a <= null_b, (t, 0 * ridges), with_ridges, t, a, b, missed, ridges)
+
+    def with_ridges(t: Tensor, a: Tensor, b: Tensor, missed: Tensor, ridges: Tensor) -> Tensors:
+        x, y = (factored(backend, side) for side in raised(ridges, a, b))
+        other = _map(backend, x, y, a.dtype).to(a.dtype)
         is_better = (misfit(other, a, b) < missed.clamp_max(tolerances.MAP_BOUND))[..., None, None]
         return torch.where(is_better, other, t), ridges * is_better
 

@@ -91,7 +91,7 @@ def measured(backend: Backend, x: Factor, y: Factor, dtype: torch.dtype) -> tupl
 
     def without_noise(p: Tensor, *fields: Tensor) -> Tensors:
         x, y, slope = Factor(*fields[:2]), Factor(*fields[2:4]), Slope(*fields[4:])
-        kept = slope.values > _noise(backend, x, y, slope, dtype)
+        kept = slope.values > rounding_noise(backend, x, y, slope, dtype)
         dropped = slope.right * ~kept[..., None]
         return p - product(backend, p, dropped.mT, dropped), *slope.within(kept)
 
@@ -100,7 +100,7 @@ def measured(backend: Backend, x: Factor, y: Factor, dtype: torch.dtype) -> tupl
     return p, Slope(*fields)
 
 
-def _noise(backend: Backend, x: Factor, y: Factor, slope: Slope, dtype: torch.dtype) -> Tensor:
+def rounding_noise(backend: Backend, x: Factor, y: Factor, slope: Slope, dtype: torch.dtype) -> Tensor:
     """How large rounding alone can make each singular value, which is the product of X^T u and Y^T v.
 
     A change dA tilts A's range, and moves that product by (X^+ u) dA (Y^T v) over the variables that are no

@@ -180,6 +180,7 @@ SOLVERS: dict[str, Sequence[Solver]] = {
         Solver("programs", _fits_programs),
         Solver("library", lambda c: _suits_library(c) and (not c.broadcasts or c.is_cheap_to_copy)),
         Solver("native", lambda c: _on_cpp(c) and (not c.broadcasts or c.is_cheap_to_copy)),
+        Solver("any rank", _on_cpp, transport.by_kernel_at_rank),
         Solver("polar factor", _always, transport.by_factors),
     ),
     # These are kinds of step. Each goes on from where the one before it stalled.

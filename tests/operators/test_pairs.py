@@ -15,7 +15,7 @@ from bures_ops.linalg import blocks, pairs
 from bures_ops.selection import solvers
 from bures_ops.selection.table import load
 
-from ..subject import gradients
+from ..subject import KERNELS, gradients, steer
 from .cases import F32, F64, gaussian
 
 # name: (function, the shape of one problem's input)
@@ -78,6 +78,7 @@ def test_nested_vmap_gives_all_pairs(small_blocks, monkeypatch, name):
 
 
 def test_a_large_stack_of_matrices_is_factored_a_block_at_a_time(cpp, monkeypatch):
+    steer(monkeypatch, without=KERNELS)
     a, b = (rows.mT @ rows for rows in (gaussian(0, 3, 5, 7, 4), gaussian(1, 3, 4)))
     expected, adapter, seen = gradients(cpp.covariance_distance, a, b), load("cpp"), []
     monkeypatch.setattr(blocks, "BLOCK_ELEMENTS", 256)
