@@ -34,7 +34,8 @@ inline void reduce_to_band(const Team& team, Matrix<double> a, const Reduced& t)
     if (top % (8 * kBand) == 0 && team.all_interrupted()) return;
     if (top > 0) strips.cross(top, top);
     const Matrix<double> columns = strips.part(top, top), posted{post, size - top, kBand, kBand};
-    for (Index i = 0; strips.owns(top) && i < posted.rows; i++) std::memcpy(posted[i], columns[i], kBand * sizeof(double));
+    for (Index i = 0; strips.owns(top) && i < posted.rows; i++)
+      std::memcpy(posted[i], columns[i], kBand * sizeof(double));
     top > 0 ? strips.form_term(top, top, false) : team.barrier();
     const Matrix<double> panel = v.block(0, top, kBand, size - top);
     strips.bring_up_to_date(top, posted, strips.next_block(top));

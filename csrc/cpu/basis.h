@@ -12,7 +12,7 @@ void load_reflectors(const Reduced& t, Index top, Range columns, Matrix<T> v) {
   for (Index i = top; i < top + v.rows; i++)
     for (Index j = columns.begin; j < columns.end; j += kWide) {
       const bool is_stored = i + t.width < t.k && j >= i / kPad<double> * kPad<double> && j < t.k;
-      const Wide entries = !is_stored       ? Wide{}
+      const Wide entries = !is_stored         ? Wide{}
                            : j + kWide <= t.k ? load(t.reflectors[i] + j)
                                               : load_wide(t.reflectors[i] + j, t.k - j);
       store_wide(v[i - top] + j, entries);

@@ -110,7 +110,8 @@ class DirectCovariances {
     if (!meeting_.has_turn()) {
       meeting_.transport(team, side, job_.aim, static_cast<double*>(w.data));
       return write_with_twins(team, w, operands_.gradients[side], [&](Index i, Index j, Wide entry, Wide twin) {
-        return ((indices_from(j) == double(i) ? broadcast(job_.identity()) : Wide{}) - (entry + twin) * (ratio / 2)) * upstream;
+        return ((indices_from(j) == double(i) ? broadcast(job_.identity()) : Wide{}) - (entry + twin) * (ratio / 2)) *
+               upstream;
       });
     }
     {

@@ -212,7 +212,7 @@ BURES_INLINE Mask singular_factor(Square<Size>& a, const RankRule& rule, Square<
     }
     found.least_pivot = best > 0 ? best : found.least_pivot;
     // Beside a dead variable the others may be definite, and only large pivots settle that.
-    largest = has_dead & (best > 0) & (best < rule.plain_pivot) ? Wide{} : largest;
+    largest = (has_dead & (best > 0) & (best < rule.plain_pivot)) ? Wide{} : largest;
   }
   Mask is_plain = largest > 0;
   for (int j = 0; j < d; j++) is_plain &= ~has_dead | (weights[j] == 0);
@@ -286,7 +286,7 @@ struct Extremes {
 
   BURES_INLINE Extremes(const Wide* squares, int count, Mask has_zeros = Mask{}) {
     for (int i = 0; i < count; i++) {
-      least = has_zeros & (squares[i] == 0) ? least : smaller(least, squares[i]);
+      least = (has_zeros & (squares[i] == 0)) ? least : smaller(least, squares[i]);
       largest = larger(largest, squares[i]);
     }
   }

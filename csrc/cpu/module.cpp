@@ -1,8 +1,7 @@
 // The Python entry points. They take addresses and sizes, so the build needs no torch; bures_ops/backends/cpp.py
 // is their only caller. Each begins with the number of threads and of batch entries.
-#include "operators.h"
-
 #include "moments.h"
+#include "operators.h"
 #include "sylvester.h"
 
 namespace {
@@ -185,7 +184,8 @@ PyObject* py_reduce(PyObject*, PyObject* args) {
     Census census(spectrum.t);
     const int deepest = rung_of_share(least), depth = census.depth(0, deepest);
     spectrum.top = census.top, spectrum.depth = depth, out[Spectrum::doubles(d)] = input.scale;
-    if (depth <= deepest) trace = trace_of_root(spectrum.t, census.top, rule_down_to(depth, kDouble)) * std::sqrt(input.scale);
+    if (depth <= deepest)
+      trace = trace_of_root(spectrum.t, census.top, rule_down_to(depth, kDouble)) * std::sqrt(input.scale);
   });
   return finished ? PyFloat_FromDouble(trace) : nullptr;
 }

@@ -195,9 +195,8 @@ class Solves {
           store(sums[i] + j, constant_ * load(given[i] + j));
         }
       for (Index n = 0; n < count_ && !team.interrupted(); n++)
-        solve(n, given, strip, vectors, first, first, [sums, w = weight(n)](Index i, Index j, Vec<T> x) {
-          store(sums[i] + j, load(sums[i] + j) + w * x);
-        });
+        solve(n, given, strip, vectors, first, first,
+              [sums, w = weight(n)](Index i, Index j, Vec<T> x) { store(sums[i] + j, load(sums[i] + j) + w * x); });
       for (Index i = first; i < out.rows; i++) std::copy_n(sums[i], vectors * kLanes<T>, out[i] + left);
     });
   }
@@ -296,7 +295,8 @@ inline void rows_times_power(const Team& team, const Terms& terms, const Tensor&
       reflect_columns(alone, terms.t, x, Basis::kReduced);
       solves.multiply(alone, x);
       reflect_columns(alone, terms.t, x, Basis::kOriginal);
-      const Tensor part{static_cast<double*>(out.data) + mine.begin * out.columns, true, false, mine.size(), out.columns};
+      const Tensor part{static_cast<double*>(out.data) + mine.begin * out.columns, true, false, mine.size(),
+                        out.columns};
       unpack(alone, transposed_copy(alone, scratch, source_of(x)), part, gain);
     });
   });

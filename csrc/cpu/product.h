@@ -125,7 +125,8 @@ Left<T> interleaved(Left<T> a, Index rows, Index depth, T* room) {
 
 // Some rows of C, on one thread. With `room`, blocks of A are interleaved there first.
 template <class T, bool Far>
-void product_rows(const Team& team, Range rows, Left<T> a, Matrix<T> b, Matrix<T> c, Blend<T> blend, bool full, T* room) {
+void product_rows(const Team& team, Range rows, Left<T> a, Matrix<T> b, Matrix<T> c, Blend<T> blend, bool full,
+                  T* room) {
   constexpr Index lanes = kLanes<T>, strip = kPad<T>;
   const Index step = b.rows <= kBlockDepth ? b.rows : ceil_div(b.rows, ceil_div(b.rows, kBlockDepth));
   const bool is_long = double(b.rows) * c.rows * c.columns > kWorkPerPoll;
@@ -135,7 +136,8 @@ void product_rows(const Team& team, Range rows, Left<T> a, Matrix<T> b, Matrix<T
       if (is_long && team.interrupted()) return;
       const Left<T> block = Far && room ? interleaved(a.at(first, k), last - first, depth, room) : a.at(first, k);
       auto run = [&](Index i, Index height, Index j, Index width) {
-        static constexpr std::array kernels{panel_product<T, 1, Far>, panel_product<T, 2, Far>, panel_product<T, 3, Far>};
+        static constexpr std::array kernels{panel_product<T, 1, Far>, panel_product<T, 2, Far>,
+                                            panel_product<T, 3, Far>};
         const T* d = blend.d ? blend.d + i * c.stride + j : nullptr;
         Left<T> part = block;
         part.data += (i - first) / kTileRows * block.tile_stride;

@@ -42,7 +42,8 @@ class Substitution {
     transpose(team, f, out);
     const Index width = std::clamp<Index>(f.columns / 8 / 24 * 24, 24, kStrip);
     for (Index left = 0; left < f.columns && !team.interrupted(); left += width)
-      if (team.snake(left / width) == team.rank) solve(out.block(0, left, f.rows, std::min(width, f.columns - left)), left);
+      if (team.snake(left / width) == team.rank)
+        solve(out.block(0, left, f.rows, std::min(width, f.columns - left)), left);
     team.barrier();
     mirror(team, out, Half::kLower);
   }

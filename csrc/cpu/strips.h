@@ -1,7 +1,7 @@
 // A symmetric matrix A that is reflected on both sides, by one block of reflections after another.
-// A block I - V^T Z takes V^T Y + Y^T V off A, for Y = Z A - (Z A Z^T) V / 2. One pass over A takes off the last block's
-// term and forms V A for the next. The lower triangle is held in tall strips, each of which stays with one member, and
-// V and Y are held transposed, so that a pass reads everything in order.
+// A block I - V^T Z takes V^T Y + Y^T V off A, for Y = Z A - (Z A Z^T) V / 2. One pass over A takes off the last
+// block's term and forms V A for the next. The lower triangle is held in tall strips, each of which stays with one
+// member, and V and Y are held transposed, so that a pass reads everything in order.
 #pragma once
 #include "reduced.h"
 
