@@ -235,7 +235,9 @@ BURES_INLINE Mask tiny_distance(const Job& job, Square<Size>& a, Square<Size>& b
     for (int j = 0; j <= i; j++) are_equal &= a[i][j] == b[i][j];
   Square ra(a.d), rb(a.d);
   auto is_definite = [&](const Square<Size>& x, Square<Size>& r) __attribute__((always_inline)) {
-    if constexpr (kRoom<Size> == 2) return (x[0][0] > 0) & (determinant(x, 1 - job.rule.margin) > 0);
+    if constexpr (kRoom<Size> == 2)
+      return (smaller(x[0][0], x[1][1]) > job.rule.faintest * larger(x[0][0], x[1][1])) &
+             (determinant(x, 1 - job.rule.margin) > 0);
     return definite_factor(x, job.rule.margin, r);
   };
   auto meet_definite = [&]() __attribute__((always_inline)) {

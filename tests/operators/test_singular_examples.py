@@ -216,3 +216,11 @@ def test_a_float64_mean_far_above_the_spread(backend, n, m, d):
     for sides in [(x, y), (Moments().update(x), y), (Moments().update(x), Moments().update(y))]:
         found = backend.frechet_distance(*sides, squared=False)
         assert abs(found - expected) <= 1e-11 * oracle.terms(x, y, **UNBIASED)[0].sqrt()
+
+
+@pytest.mark.parametrize("d", [2, 3, 9])
+def test_a_variance_below_the_faintest_counts_as_none(shipped, d):
+    faint, dead = (torch.tensor([first] + [1] * (d - 1), dtype=F64).diag() for first in (1e-36, 0))
+    b = 2 * torch.eye(d, dtype=F64)
+    torch.testing.assert_close(shipped.transport_map(faint, b), 2**0.5 * dead)
+    torch.testing.assert_close(*(gradients(shipped.covariance_distance, a, b) for a in (faint, dead)))
