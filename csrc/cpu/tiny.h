@@ -221,6 +221,8 @@ __attribute__((noinline)) Mask singular_pairs(const Job& job, Square<Size>& a, S
     is_taken &= ~(first.is_singular & second.is_singular) | (count == smaller(first.rank, second.rank));
   }
   if constexpr (Backward) {
+    // Between perpendicular ranges all of M is rounding, which its own span does not show.
+    is_taken &= Extremes(squares, a.d, ~Mask{}).least > job.aim.rotated_span * first.trace * second.trace;
     a.exchange(is_swapped, b);
     drop_null_block(first.is_singular, first.r, a), drop_null_block(second.is_singular, second.r, b);
   }

@@ -224,3 +224,16 @@ def test_a_variance_below_the_faintest_counts_as_none(shipped, d):
     b = 2 * torch.eye(d, dtype=F64)
     torch.testing.assert_close(shipped.transport_map(faint, b), 2**0.5 * dead)
     torch.testing.assert_close(*(gradients(shipped.covariance_distance, a, b) for a in (faint, dead)))
+
+
+@pytest.mark.parametrize("dtype", [F32, F64])
+@pytest.mark.parametrize(("d", "rank"), [(2, 1), (3, 1), (8, 3), (12, 5)])
+def test_the_gradient_between_perpendicular_ranges(shipped, dtype, d, rank):
+    """The distance is Tr A + Tr B, also for any multiple of A. Whole numbers keep the ranges exact."""
+    v = (3 * gaussian(0, 20, d, 1)).abs().ceil()
+    axes = torch.eye(d) * v.square().sum(1, keepdim=True) - 2 * v @ v.mT
+    a, b = ((rows.mT @ rows).to(dtype) for rows in (axes[:, :rank], axes[:, rank : 2 * rank]))
+    for matrix, slope in zip((a, b), gradients(shipped.covariance_distance, a, b)[1:], strict=True):
+        torch.testing.assert_close(
+            (slope * matrix).sum((1, 2)), matrix.diagonal(0, 1, 2).sum(1), rtol=1e-3, atol=0
+        )
