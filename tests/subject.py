@@ -94,6 +94,12 @@ def steer(monkeypatch, without=(), always=()):
     forget_decisions()
 
 
+def without_the_library(monkeypatch):
+    """Until the test ends, `torch` takes the pivoted factor and the iteration, which keep the most digits."""
+    steer(monkeypatch, without=("library", *EIGENSOLVERS))
+    monkeypatch.setattr(load("torch"), "most_iterated", 10**6)
+
+
 def task_of(route, backend, options, *inputs):
     """What a route is handed when it is called directly, as on a card."""
     return task_for(route.operator, backend, CARD, specs_of(inputs), options)

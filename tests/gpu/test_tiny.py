@@ -19,7 +19,7 @@ from bures_ops.selection.first_use import FirstUse
 
 from ..operators import exact
 from ..operators.test_units import Units, assert_columns, is_sound
-from ..subject import DEPTH, gradients, run_route
+from ..subject import DEPTH, gradients, run_route, without_the_library
 from .ahead_of_time import recording, run_every_plan, run_plan
 from .edges import F32, F64, gaussian
 from .memory_checker import checking_memory
@@ -76,7 +76,9 @@ def both_ways(subject, operator, *inputs):
     upstream = gaussian(1, *(inputs[0].shape if len(inputs) == 1 else pairs), seed=3)[0]
     with checking_memory():
         found = gradients(functools.partial(subject.call, function), *inputs, upstream=upstream)
-    return found, gradients(function, *inputs, upstream=upstream, backend="torch")
+    with pytest.MonkeyPatch.context() as patch:
+        without_the_library(patch)
+        return found, gradients(function, *inputs, upstream=upstream, backend="torch")
 
 
 def assert_near(found, expected, names, tolerance):

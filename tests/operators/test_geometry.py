@@ -23,6 +23,7 @@ from bench.cases import covariances
 from bench.oracle import relative_error
 from bures_ops.geometry import fixed_point, table
 from bures_ops.linalg import blocks
+from bures_ops.linalg.symmetric import eigenpairs
 from bures_ops.selection import solvers
 from bures_ops.selection.table import load
 
@@ -506,8 +507,9 @@ def test_errors_name_the_cause(name, arguments, error, message):
 
 
 def test_no_eigensolver_gets_more_matrices_than_a_card_takes(monkeypatch):
-    eigh, counts, a = torch.linalg.eigh, [], covariances(2, 20_000, 10)
+    """A CPU's stacks are not cut, so tensors without data stand in for a card's."""
+    eigh, counts = torch.linalg.eigh, []
     monkeypatch.setattr(torch.linalg, "eigh", lambda a: counts.append(len(a)) or eigh(a))
-    found = gradients(bures_ops.transport_map, a, a.flip(0), backend="torch")
+    values, vectors = eigenpairs(torch.empty(4, 5000, 10, 10, dtype=F64, device="meta"))
     assert counts == [16384, 20_000 - 16384]
-    close(found, gradients(bures_ops.transport_map, a, a.flip(0)))
+    assert (values.shape, vectors.shape) == ((4, 5000, 10), (4, 5000, 10, 10))

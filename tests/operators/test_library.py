@@ -12,7 +12,7 @@ from bures_ops.backends.reference import Backend
 from bures_ops.selection import rehearsal, solvers
 from bures_ops.selection.table import load
 
-from ..subject import EIGENSOLVERS, KERNELS, forget_decisions, gradients, steer
+from ..subject import forget_decisions, gradients, without_the_library
 from .cases import F32, F64, gaussian
 
 
@@ -33,8 +33,7 @@ def by_both(monkeypatch, solvers_run, function, *inputs, **options):
     run = functools.partial(gradients, function, *inputs, upstream=gaussian(9, *shape or [1]).view(shape))
     solvers_run.clear()
     found, names = run(backend="torch", **options), list(solvers_run)
-    steer(monkeypatch, without=KERNELS + EIGENSOLVERS)
-    monkeypatch.setattr(load("torch"), "most_iterated", 10**6)
+    without_the_library(monkeypatch)
     return found, names, run(backend="torch", **options)
 
 
