@@ -67,9 +67,7 @@ class CppBackend(Backend):
     def describe(self) -> str:
         return f"C++ kernels, {self.instruction_set}"
 
-    def plan(self, kernel: str, problem: Problem) -> Plan | None:
-        if kernel == "library":
-            return super().plan(kernel, problem)
+    def own_plan(self, kernel: str, problem: Problem) -> Plan:
         return CppPlan(self, problem, in_lanes=kernel == "lanes")
 
     def matmul(self, a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:

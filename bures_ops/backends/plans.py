@@ -34,9 +34,7 @@ class Problem(NamedTuple):
     rows: RowTerms | None = None
     only_definite: bool = False
     state_size: int = 0  # float64 numbers for each problem; 0 where nothing is kept for backward
-    is_table: bool = (
-        False  # whether a stack meets itself, so that `forward` need fill only the upper triangle
-    )
+    is_table: bool = False  # a stack meets itself, so `forward` need fill only the upper triangle
 
     @property
     def operator(self) -> str:

@@ -61,7 +61,7 @@ class Backend:
     def plan(self, kernel: str, problem: Problem) -> Plan | None:
         """The named kernel for a whole operator, unless it cannot index such a problem."""
         if kernel != "library":
-            return None
+            return self.own_plan(kernel, problem)
         if problem.kind == "maps":
             return Maps(problem, self.can_look)
         if problem.shapes[0][:-2] != problem.shapes[-1][:-2]:
@@ -72,6 +72,10 @@ class Backend:
             closed = library_2x2.Roots if problem.kind == "roots" else library_2x2.Covariances
             return closed(problem, self.can_look)
         return (Roots if problem.kind == "roots" else Covariances)(problem, self.can_look)
+
+    def own_plan(self, kernel: str, problem: Problem) -> Plan | None:
+        """`plan` for any kernel but the library, which all backends share."""
+        return None
 
     def repeated(self, kernel: Kernel) -> Kernel:
         """`kernel`, or a quicker equal, for many calls on contiguous tensors of like shapes and dtypes."""

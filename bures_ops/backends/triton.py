@@ -53,9 +53,7 @@ class TritonBackend(Backend):
     def describe(self) -> str:
         return f"Triton {launch.triton.__version__}" + ", interpreted on the CPU" * launch.INTERPRETED
 
-    def plan(self, kernel: str, problem: Problem) -> Plan | None:
-        if kernel == "library":
-            return super().plan(kernel, problem)
+    def own_plan(self, kernel: str, problem: Problem) -> Plan | None:
         return triton_plans.plan(problem, self)
 
     def taped(

@@ -125,9 +125,8 @@ class ProgramEach(Stateless):
         with summed_sides(a, b, gradients, self.pairing, workers) as sides:
             refusals = operators.run(self.kind, sides, self.limits[1], False, upstream, (outs[0], None))
         if (is_refused := self.any_of(refusals)) and len(outs) == 2 and not self.broadcasts:
-            outs[0].add_(
-                0 * outs[1][..., :1, :1]
-            )  # each side is solved apart, and a NaN is sought only in the first
+            # Each side is solved apart, and a NaN is sought only in the first.
+            outs[0].add_(0 * outs[1][..., :1, :1])
         return is_refused
 
 

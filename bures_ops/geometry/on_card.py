@@ -52,10 +52,8 @@ def backward(
 ) -> Tensors:
     def by_kernel(upstream: Tensor, a: Tensor, b: Tensor, *state: Tensor) -> Tensors:
         room = [torch.empty_like(a) if is_needed else None for is_needed in task.needs]
-        found, plan = (
-            [t for t in room if t is not None],
-            _plan(task.backend, task.kernel, is_map, Spec(a.shape, a.dtype)),
-        )
+        found = [t for t in room if t is not None]
+        plan = _plan(task.backend, task.kernel, is_map, Spec(a.shape, a.dtype))
         if not plan.backward(upstream, (a, b), a.new_empty(0), room):
             return found
         return task.backend.amend(found[0][..., 0, 0].isnan(), found, generally, upstream, a, b, *state)

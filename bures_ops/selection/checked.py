@@ -33,9 +33,7 @@ class Checked(Backend):
     def describe(self) -> str:
         return self.candidates[0].backend.describe()
 
-    def plan(self, kernel: str, problem: Problem) -> Plan | None:
-        if kernel == "library":
-            return super().plan(kernel, problem)
+    def own_plan(self, kernel: str, problem: Problem) -> Plan | None:
         plan = self.candidates[0].backend.plan(kernel, problem)
         return None if plan is None else CheckedPlan(plan, problem, self.admits)
 

@@ -119,7 +119,7 @@ def test_a_trial_leaves_the_random_stream_alone():
 
 def test_every_primitive_that_has_kernels_has_a_trial():
     overridden = {*vars(TritonBackend), *vars(CupyBackend)} & {n for n in vars(Backend) if n[0] != "_"}
-    assert overridden - {"name", "decline", "obstacle", "describe", "plan"} == set(trial.PROBLEMS)
+    assert overridden - {"name", "decline", "obstacle", "describe", "own_plan"} == set(trial.PROBLEMS)
 
 
 def builds_tried(monkeypatch, run):

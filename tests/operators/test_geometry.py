@@ -23,7 +23,6 @@ from bench.cases import covariances
 from bench.oracle import relative_error
 from bures_ops.geometry import fixed_point, table
 from bures_ops.linalg import blocks
-from bures_ops.linalg.symmetric import eigenpairs
 from bures_ops.selection import solvers
 from bures_ops.selection.table import load
 
@@ -504,12 +503,3 @@ ONE, THREE = torch.eye(2), torch.eye(2).expand(3, 2, 2)
 def test_errors_name_the_cause(name, arguments, error, message):
     with pytest.raises(error, match=message):
         getattr(bures_ops, name)(*arguments)
-
-
-def test_no_eigensolver_gets_more_matrices_than_a_card_takes(monkeypatch):
-    """A CPU's stacks are not cut, so tensors without data stand in for a card's."""
-    eigh, counts = torch.linalg.eigh, []
-    monkeypatch.setattr(torch.linalg, "eigh", lambda a: counts.append(len(a)) or eigh(a))
-    values, vectors = eigenpairs(torch.empty(4, 5000, 10, 10, dtype=F64, device="meta"))
-    assert counts == [16384, 20_000 - 16384]
-    assert (values.shape, vectors.shape) == ((4, 5000, 10), (4, 5000, 10, 10))

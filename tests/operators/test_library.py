@@ -9,6 +9,7 @@ import bures_ops
 from bures_ops import FrechetLoss, Moments
 from bures_ops.backends import lapack
 from bures_ops.backends.reference import Backend
+from bures_ops.linalg.symmetric import eigenpairs
 from bures_ops.selection import rehearsal, solvers
 from bures_ops.selection.table import load
 
@@ -147,3 +148,12 @@ def test_a_warm_up_also_runs_once_as_if_captured(monkeypatch):
         monkeypatch.setattr(rehearsal, "is_warming_up", lambda _, answer=is_warming_up: answer)
         run([torch.ones(1)])
     assert looks == [True, False, True, True]
+
+
+def test_no_eigensolver_gets_more_matrices_than_a_card_takes(monkeypatch):
+    """A CPU's stacks are not cut, so tensors without data stand in for a card's."""
+    eigh, counts = torch.linalg.eigh, []
+    monkeypatch.setattr(torch.linalg, "eigh", lambda a: counts.append(len(a)) or eigh(a))
+    values, vectors = eigenpairs(torch.empty(4, 5000, 10, 10, dtype=F64, device="meta"))
+    assert counts == [16384, 20_000 - 16384]
+    assert (values.shape, vectors.shape) == ((4, 5000, 10), (4, 5000, 10, 10))
