@@ -157,6 +157,10 @@ class Aim(NamedTuple):
     residual_error: float = 10 * ITERATED_ERROR
     rotated_span: float = 1e-20
     root_bound_span: float = ROOT_BOUND_SPAN
+    # A large value is first sought in float32. These are the noise of that reduction, and the error in an
+    # entry of a float32 covariance, whose roundings may share a sign.
+    narrow_noise: float = 2e-7
+    narrow_sums: float = 5e-7
 
 
 LOSS = {

@@ -32,6 +32,7 @@ def instruction_sets() -> list[str]:
 
 class CppBackend(Backend):
     name = "cpp"
+    gains_by_float32 = True
 
     def __init__(self) -> None:
         self.instruction_set = os.environ.get("BURES_CPU_ISA", "")
@@ -131,15 +132,15 @@ class CppBackend(Backend):
 
     def reduce(self, g: Tensor, least: float) -> tuple[Tensor, float]:
         """A float64 G in reduced form, and Tr G^(1/2), or NaN if G's eigenvalues span more than `least`."""
-        reduced = g.new_empty(len(g) + 5, len(g))
+        reduced = g.new_empty(self.native.reduced_rows(len(g)), len(g))
         return reduced, self.native.reduce(torch.get_num_threads(), _tensor(g), least, reduced.data_ptr())
 
-    def inverse_root(self, reduced: Tensor, rows: Tensor | None = None) -> Tensor:
-        """G^(-1/2), or float64 rows times it, for a reduced G whose trace was not NaN."""
+    def inverse_root(self, reduced: Tensor, dtype: torch.dtype, rows: Tensor | None = None) -> Tensor:
+        """G^(-1/2), or float64 rows times it, to the digits of `dtype`. G's trace must not have been NaN."""
         d = reduced.shape[1]
         out = reduced.new_empty(d if rows is None else len(rows), d)
         given = _tensor(reduced[:0] if rows is None else rows)
-        self.native.inverse_root(torch.get_num_threads(), reduced.data_ptr(), given, _tensor(out))
+        self.native.inverse_root(torch.get_num_threads(), reduced.data_ptr(), dtype is F64, given, _tensor(out))
         return out
 
     def accumulator(self, count: ctypes.c_double, *sums: Tensor) -> Callable[[Tensor], bool]:

@@ -43,6 +43,8 @@ class Backend:
     name = "torch"
     # Whether one problem gets all of torch's threads.
     is_threaded = True
+    # Whether `matmul` of float64 operands is quicker for a float32 result.
+    gains_by_float32 = False
     # Up to this size `turn` iterates, which a card does on chip. Above it, it tries the library first.
     most_iterated = 64
 

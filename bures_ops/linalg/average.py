@@ -36,6 +36,8 @@ SMOOTHING, MOST_DOUBT = 0.02, 0.25
 WILD = 16
 # A float32 batch of this many entries, and rows per feature, is taken in parts to save memory.
 LARGE, TALL, PARTS = 2**22, 4, 8
+# From this many features on, float32 products pay for their casts.
+NARROW_FROM = 128
 
 
 class Options(NamedTuple):
@@ -84,7 +86,9 @@ def step(task: Task, features: Tensor, r: Tensor, target_mean: Tensor, *state: T
     cross, turned = task.solve(gram, w, features.dtype)
     growth, mean = torch.dot(rows.view(-1), rows.view(-1)), earlier_mean.lerp(own_mean, share)
 
-    change, fourths = Change(r, earlier_gram, gram, n, share) if training else None, []
+    # Past the root nothing magnifies rounding, so the features' own digits are enough.
+    dtype = features.dtype if backend.gains_by_float32 and d >= NARROW_FROM else F64
+    change, fourths = Change(r, earlier_gram, gram, n, share, dtype) if training else None, []
     if order is not None:
         for_rows = torch.linalg.solve_triangular(rows[:, order], turned, upper=True)[order.argsort()]
     # By chance alone a batch's mean adds its trace / n, which would reward a smaller variance. The average's
@@ -97,7 +101,7 @@ def step(task: Task, features: Tensor, r: Tensor, target_mean: Tensor, *state: T
             fourths.append(
                 change.steer(backend, w if order is None else product(backend, part, r.mT), turned)
             )
-        add_(part, product(backend, turned, r), -1 / kept)
+        add_(part, backend.matmul(turned, r, dtype), -1 / kept)
 
     gaps = torch.pdist(torch.stack([earlier_mean, target_mean, own_mean, mean]))
     sums = [] if change is None else [*change.sums, _total(fourths)]

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from ..backends.reference import Backend
+from ..tolerances import F32
 from .numbers import Number, add_, functions_for
 from .symmetric import product
 
@@ -23,6 +24,10 @@ from .symmetric import product
 LEAP = 4
 # The cube of this s is still a number.
 LEAST_ROOT = 1e-100
+# The same in float32, for an s between this and its reciprocal.
+LEAST_NARROW_ROOT = 1e-11
+# A difference on its way to float32 is taken so many rows at a time, which spares a float64 matrix.
+STRIP = 128
 # An average is stale once a batch is further from it than chance explains, by a MARGIN and then by STALE
 # deviations. Lower numbers drop sound averages, and higher ones let deep generators swing.
 MARGIN, STALE = 0.1, 1.65
@@ -34,19 +39,27 @@ SURE = 2.5
 
 
 class Change:
-    """From the `earlier` G to `gram`, in which a batch of n rows has this `share`."""
+    """From the `earlier` G to `gram`, in which a batch of n rows has this `share`. It may work in `dtype`."""
 
-    def __init__(self, r: Tensor, earlier: Tensor, gram: Tensor, n: int, share: Number) -> None:
+    def __init__(
+        self, r: Tensor, earlier: Tensor, gram: Tensor, n: int, share: Number, dtype: torch.dtype
+    ) -> None:
         self.n, self.share, variances = n, share, gram.diagonal()
         target = torch.linalg.vector_norm(r, dim=1).square_()
         larger = earlier.diagonal().lerp(variances, 1 / share).div_(LEAP).clamp_min_(variances)
         # s is taken halfway to the target, which bounds the term where the average has no variance.
         squares = larger.addcmul_(target, target).div_(2).clamp_min_(LEAST_ROOT**2)
         s = squares.sqrt()
+        if dtype == F32 and LEAST_NARROW_ROOT < s.min() and s.max() < 1 / LEAST_NARROW_ROOT:
+            s, squares, gaps = s.float(), squares.float(), torch.empty_like(gram, dtype=F32)
+            for strip, new, old in zip(*(t.split(STRIP) for t in (gaps, gram, earlier)), strict=True):
+                torch.sub(new, old, out=strip)
+        else:
+            gaps = gram - earlier
         self.weights = torch.outer(squares, s).addr_(s, squares).reciprocal_()
-        gaps = (gram - earlier).square_()
-        distance = torch.dot(gaps.view(-1), self.weights.view(-1))
-        self.others = torch.lerp(earlier, gram, (n - 1) / share, out=gaps).mul_(self.weights)
+        pulls = gaps * self.weights
+        distance = torch.dot(gaps.view(-1), pulls.view(-1))
+        self.others = pulls.mul_((n - 1) / share).addcmul_(earlier.to(s.dtype), self.weights)
         chances, normal = (
             variances.square().mul_(self.weights.diagonal()),
             self.weights.mv(squares).dot(squares),
@@ -56,6 +69,7 @@ class Change:
 
     def steer(self, backend: Backend, w: Tensor, turned: Tensor) -> Tensor:
         """Takes the lag off `turned` = W G^(-1/2) for some rows W, and gives their fourth powers."""
+        w = w.to(self.weights.dtype)
         itself = product(backend, w.square(), self.weights).mul_(w)
         pull = add_(product(backend, w, self.others), itself, -self.n / self.share)
         # With fewer rows than directions the batch's change is mostly noise, and counts in proportion.

@@ -31,25 +31,25 @@ def by_inverse_root(task: Task, g: Tensor, w: Tensor, dtype: torch.dtype) -> tup
     diagonal(g).copy_(variances)
     if math.isnan(lifted_trace):
         return None
+    noise, times_f = _noise(len(g)), functools.partial(backend.inverse_root, reduced, dtype)
     if on_rows := len(w) <= len(g) - ROWS_SHORT_BY:
         # Tr G F is the lifted trace less lift Tr diag(G) F, which is small enough to sample for a sound G.
-        sampled = _noise(len(g)) * variances.sqrt()
-        turned, sample = backend.inverse_root(reduced, torch.cat([w, sampled])).split([len(w), PROBES])
+        sampled = noise * variances.sqrt()
+        rows = times_f(torch.cat([w, sampled, noise]))
+        turned, sample, thin = rows.split([len(w), PROBES, PROBES])
         surplus = lift * inner(sample, sampled) / PROBES
         on_rows = surplus <= tolerances.VALUE_ERROR[dtype] * lifted_trace / 2
     if on_rows:
-        value, times_f = lifted_trace - surplus, functools.partial(backend.inverse_root, reduced)
+        value = lifted_trace - surplus
     else:
-        f = backend.inverse_root(reduced)
-        value, turned = torch.dot(g.flatten(), f.flatten()), product(backend, w, f)
+        f = backend.inverse_root(reduced, dtype)
         times_f = functools.partial(backend.matmul, b=f, dtype=F64)
-    used = product(backend, _noise(len(w)), turned)
-    probes = torch.cat([used, _noise(len(g))])
-    thin = times_f(probes)
-    spread = product(backend, thin, g).addcmul_(thin, variances, value=lift)
-    on_used, on_any = (times_f(spread) - probes).view(2, -1).norm(dim=1).tolist()
-    along, anywhere = tolerances.RUNNING_MISFIT[dtype]
-    return (value, turned) if on_used <= along * used.norm() and on_any <= anywhere * PROBES**0.5 else None
+        value, turned, thin = torch.dot(g.flatten(), f.flatten()), times_f(w), times_f(noise)
+    # F G F - I is symmetric, so its rows for the noise also show what it does to the batch's.
+    misfit = times_f(product(backend, thin, g).addcmul_(thin, variances, value=lift)).sub_(noise)
+    on_batch = product(backend, turned, misfit.mT).norm() / turned.norm().clamp_min(FAINTEST)
+    along, anywhere = (limit * PROBES**0.5 for limit in tolerances.RUNNING_MISFIT[dtype])
+    return (value, turned) if on_batch <= along and misfit.norm() <= anywhere else None
 
 
 @functools.lru_cache(maxsize=8)

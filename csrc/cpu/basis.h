@@ -48,7 +48,7 @@ void reflect_in_strips(const Team& team, const Reduced& t, Matrix<T> f, Basis to
   const Index blocks = ceil_div(t.k - t.width - 1, b);
   const bool back = to == Basis::kOriginal;
   Scratch scratch(team);
-  Strips<T, b> strips(team, scratch, f, t.k, Half::kLower);
+  Strips<T, b> strips(team, scratch, source_of(f), t.k);
   const Matrix<T> rows = scratch.matrix<T>(team.size * b, strips.size).block(team.rank * b, 0, b, strips.size);
   Index last = strips.size;
   for (Index turn = 0; turn < blocks; turn++) {

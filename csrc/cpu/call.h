@@ -4,7 +4,7 @@
 #include <Python.h>
 
 #include "polar.h"
-#include "turn.h"
+#include "factors.h"
 
 namespace bures {
 

@@ -13,6 +13,7 @@ struct Factor {
   Index d;
   Factor entry(Index i) const { return {r + i * d * d, pivots + i * d, d}; }
   Tensor rows(Index count) const { return {r, true, false, count, d}; }
+  double pivot(Index i) const { return r[i * d + pivots[i]]; }
 
   // Pivots may come from the caller and become addresses, so any that is no column ends the rank.
   Index rank() const {
@@ -210,10 +211,21 @@ inline Findings cholesky(const Team& team, Matrix<double> a, Cutoff cutoff, Fact
   return *findings;
 }
 
-inline Findings factor_batch(const Team& team, const Batch& x, Cutoff cutoff, Factor out) {
+// The covariance is summed as T. It is also left in `whole`, unless that is null.
+template <class T = double>
+Findings factor_batch(const Team& team, const Batch& x, Cutoff cutoff, Factor out, const Tensor& whole = {}) {
   Scratch scratch(team);
   const Source rows = unit_rows(team, scratch, x);
-  return cholesky(team, multiply<double>(team, scratch, rows.flipped(), rows, Shape::kUpper), cutoff, out);
+  const Matrix<T> a = multiply<T>(team, scratch, rows.flipped(), rows, Shape::kUpper);
+  if (whole.data || sizeof(T) == 4) mirror(team, a, Half::kUpper);
+  if (whole.data) unpack(team, a, whole), team.barrier();
+  if constexpr (sizeof(T) == 8) {
+    return cholesky(team, a, cutoff, out);
+  } else {
+    const Matrix<double> wide = scratch.matrix<double>(out.d, out.d);
+    pack(team, source_of(a), out.d, out.d, wide);
+    return cholesky(team, wide, cutoff, out);
+  }
 }
 
 inline void factor_matrix(const Team& team, const Tensor& matrix, Cutoff cutoff, Factor out) {

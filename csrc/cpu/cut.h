@@ -17,11 +17,7 @@ class Counts {
  public:
   explicit Counts(const Reduced& t) : k_(t.k), fresh_(t) {}
 
-  Index below(double level) const {
-    Census census = fresh_;
-    census.top = level / rung(1);
-    return census.below(1);
-  }
+  Index below(double level) const { return fresh_.below_level(level); }
 
   // Below a share of the largest, which is found to half a percent if that matters.
   Index below_share(double share) const {

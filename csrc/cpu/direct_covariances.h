@@ -24,17 +24,19 @@ class DirectCovariances {
         meeting_(scratch_, pieces_, d_, operands.state) {}
 
   bool forward() {
-    double *traces = scratch_.array<double>(4), *tilts = traces + 2;
+    double *traces = scratch_.array<double>(6), *tilts = traces + 2, *shrinks = traces + 4;
     const bool finished = team_.both_sides(are_worked_apart(team_, job_), [&](const Team& team, int side) {
-      double tilt = 0;
-      const double trace = factor_side(team, side, tilt);
-      if (team.leads()) traces[side] = trace, tilts[side] = tilt;
+      double tilt = 0, shrink = 0;
+      const double trace = factor_side(team, side, tilt, shrink);
+      if (team.leads()) traces[side] = trace, tilts[side] = tilt, shrinks[side] = shrink;
     });
     if (!finished || !std::isfinite(traces[0] + traces[1])) return false;
     // A value alone has no use for singular values that all together are below its least error.
     Aim aim = job_.aim;
     if (!operands_.state) aim.floor = std::max(aim.floor, aim.allowed(least_share()) / d_);
-    const double overlap = meeting_.meet(team_, job_.gives_maps ? 0 : weight_of(sizes_[0], sizes_[1]), aim);
+    Source first{shrinks[0] ? operands_.inputs[0] : Tensor{}};
+    first.scale = shrinks[0];
+    const double overlap = meeting_.meet(team_, job_.gives_maps ? 0 : weight_of(sizes_[0], sizes_[1]), aim, first);
     const double value = distance_or_nan(job_, operands_, traces[0] + traces[1], 2 * sizes_[0] * sizes_[1] * overlap);
     if (team_.leads() && !job_.gives_maps) set_first(operands_.result, value);
     return !std::isnan(value) && (!job_.gives_maps || keeps_rank(tilts));
@@ -50,7 +52,8 @@ class DirectCovariances {
 
  private:
   // The trace of what its factor holds, or NaN if it is refused. Rounding can turn its range by about `tilt`.
-  double factor_side(const Team& team, int side, double& tilt) {
+  // `shrink` takes the input to R^T R, and is 0 if no number does.
+  double factor_side(const Team& team, int side, double& tilt, double& shrink) {
     Scratch scratch(team);
     const LiveVariables live(team, scratch, operands_.inputs[side]);
     const Index n = live.count, least_rank = job_.only_definite ? d_ : 1;
@@ -70,6 +73,7 @@ class DirectCovariances {
     if (n < d_) live.spread(factor, found.rank, whole);
     if (team.leads()) sizes_[side] = std::sqrt(trace * input.scale);
     tilt = job_.rule.range_noise / std::sqrt(trace * found.least_pivot);
+    shrink = input.is_whole && input.skew == 0 ? reciprocal_or_zero(trace * input.scale) : 0;
     return trace * input.scale * (found.rank < d_ ? dot(factor.r, factor.r, found.rank * n) : 1);
   }
 

@@ -34,6 +34,9 @@ class DirectRows {
   }
 
   bool forward() {
+    if (!team_.both_sides(are_worked_apart(team_, job_),
+                          [&](const Team& team, int side) { prepare(team, sides_[side]); }))
+      return false;
     const double overlap = job_.rows.features ? meet_factors() : meet_rows(), a = sides_[0].size(),
                  b = sides_[1].size();
     double value = distance_or_nan(job_, operands_, a * a + b * b, 2 * a * b * overlap);
@@ -70,9 +73,6 @@ class DirectRows {
   Tensor seen_from(int side, Tensor p) const { return p.is_transposed = side != longer(), p; }
 
   double meet_rows() {
-    if (!team_.both_sides(are_worked_apart(team_, job_),
-                          [&](const Team& team, int side) { prepare(team, sides_[side]); }))
-      return std::nan("");
     double* overlaps[2] = {kept(job_.n), kept(job_.m)};
     const Tensor p = tall_turn();
     const Source left = unit_rows(team_, scratch_, sides_[longer()]);
@@ -93,19 +93,38 @@ class DirectRows {
 
   double meet_factors() {
     const Meeting meeting(scratch_, pieces_, job_.d, operands_.state);
-    bool* is_sound = scratch_.array<bool>(2);
+    const double narrow = !operands_.state && may_be_narrow(job_.d, job_.aim) ? meet_as<float>(meeting) : std::nan("");
+    return std::isnan(narrow) ? meet_as<double>(meeting) : narrow;
+  }
+
+  // With the covariances summed as T. NaN if that leaves too few digits.
+  template <class T>
+  double meet_as(const Meeting& meeting) {
+    const Index d = job_.d;
+    Scratch scratch(team_);
+    const Source first{{d >= kSandwichedFrom ? scratch.array<T>(d * d) : nullptr, sizeof(T) == 8, false, d, d}};
+    double* doubts = scratch.array<double>(2);
+    bool* is_refined = scratch.array<bool>(2);
     const bool finished = team_.both_sides(are_worked_apart(team_, job_), [&](const Team& team, int side) {
-      prepare(team, sides_[side]);
-      team.barrier();
-      const Findings found = factor_batch(team, sides_[side], job_.rows.cutoff, meeting.factor(side));
+      const Factor factor = meeting.factor(side);
       const auto& rows = job_.rows;
-      const bool has_digits =
-          rows.least_pivot == 0 || (found.rank == found.live && found.least_pivot >= rows.least_pivot) ||
-          Refinement(team, sides_[side], meeting.factor(side), rows.trusted_pivot, rows.noise).run(rows.cutoff);
-      if (team.leads()) is_sound[side] = has_digits;
+      const Findings found = factor_batch<T>(team, sides_[side], rows.cutoff, factor, side ? Source{} : first);
+      const bool is_whole = found.rank == found.live;
+      double doubt = sizeof(T) == 8 ? 0 : is_whole && found.rank > 0 ? narrow_doubt(factor, found) : INFINITY;
+      const bool refines = rows.least_pivot != 0 && !(is_whole && found.least_pivot >= rows.least_pivot);
+      if (refines && !Refinement(team, sides_[side], factor, rows.trusted_pivot, rows.noise).run(rows.cutoff))
+        doubt = INFINITY;
+      if (team.leads()) doubts[side] = doubt, is_refined[side] = refines;
     });
-    if (!finished || !is_sound[0] || !is_sound[1]) return std::nan("");
-    return meeting.meet(team_, weight(), job_.aim);
+    if (!finished || !(doubts[0] + doubts[1] <= job_.aim.value_error)) return std::nan("");
+    const double nuclear = meeting.meet(team_, weight(), job_.aim, is_refined[0] ? Source{} : first);
+    return doubts[0] + doubts[1] <= job_.aim.allowed(1 - weight() * nuclear) ? nuclear : std::nan("");
+  }
+
+  // How far float32 sums may move the distance: through the faintest direction, and through a trace that should be 1.
+  double narrow_doubt(Factor factor, const Findings& found) const {
+    const double trace = dot(factor.r, factor.r, found.rank * factor.d);
+    return job_.aim.narrow_sums * factor.pivot(0) / std::sqrt(found.least_pivot) + std::abs(trace - 1) / 2;
   }
 
   void feature_gradients() {

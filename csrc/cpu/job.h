@@ -1,7 +1,7 @@
 // What the whole-operator kernels share. They take the problems that are plainly sound, and refuse the rest.
 #pragma once
+#include "factors.h"
 #include "matrix_input.h"
-#include "turn.h"
 
 namespace bures {
 

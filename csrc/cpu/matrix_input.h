@@ -124,6 +124,7 @@ class MatrixInput {
 
   // Whether the live variables stay definite when their variances are lowered by a share.
   bool is_definite(const Team& team, const RankRule& rule, double margin) {
+    if (has_singular_corner_ && margin >= rule.margin) return false;
     if (margin == tested_margin_) return was_definite_;
     Scratch scratch(team);
     const Matrix<double> a = scratch.matrix<double>(d, d);
@@ -140,10 +141,10 @@ class MatrixInput {
   }
 
   // Whether its first variables alone are singular, which is a cheap sign of a low rank.
-  bool begins_singular(const Team& team, const RankRule& rule) const {
+  bool begins_singular(const Team& team, const RankRule& rule) {
     Tensor corner = matrix_;
     corner.rows = d * 2 / 5;
-    return d >= kSmallestCornered && !MatrixInput(corner).is_definite(team, rule, rule.margin);
+    return has_singular_corner_ = d >= kSmallestCornered && !MatrixInput(corner).is_definite(team, rule, rule.margin);
   }
 
   bool fits(const Findings& found, double gain, double limit) const {
@@ -235,7 +236,7 @@ class MatrixInput {
   const Tensor matrix_;
   double* const room_;
   double shrink_ = 0, tested_margin_ = -1;
-  bool was_definite_ = false;
+  bool was_definite_ = false, has_singular_corner_ = false;
 };
 
 inline void checked_cholesky(const Team& team, const Tensor& matrix, Cutoff cutoff, double lift, double limit,

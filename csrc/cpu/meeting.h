@@ -22,16 +22,16 @@ class Meeting {
 
   Factor factor(int side) const { return factors_[side]; }
 
-  // |M|_*, for factors with norms of about 1.
-  double meet(const Team& team, double weight, const Aim& aim) const {
-    if (!memory_) return bures::meet(team, factors_[0], factors_[1], weight, aim, turn());
+  // |M|_*, for factors with norms of about 1. `first` is Ra^T Ra, if that is at hand.
+  double meet(const Team& team, double weight, const Aim& aim, const Source& first) const {
+    if (!memory_) return bures::meet(team, factors_[0], factors_[1], weight, aim, turn(), first);
     if (team.leads()) {
       // A state is all float64, so that no change of dtype on the way to backward garbles it.
       for (int side = 0; side < 2; side++) std::copy_n(factors_[side].pivots, d_, pivots_[side]);
       spectrum().depth = 0;
     }
     double* room = is_invertible(factors_[1], aim) ? memory_ : nullptr;
-    const double nuclear = bures::meet(team, factors_[0], factors_[1], weight, aim, turn(), room);
+    const double nuclear = bures::meet(team, factors_[0], factors_[1], weight, aim, turn(), first, room);
     if (team.leads()) *share_ = 1 - weight * nuclear;
     return nuclear;
   }
@@ -68,7 +68,7 @@ class Meeting {
     } else {
       Substitution(team, scratch, factors_[1]).sandwich(team, f, map);
     }
-    reorder(team, map, places_of(team, scratch, factors_[1]), d_, {out, d_, d_, d_});
+    reorder(team, source_of(map), places_of(team, scratch, factors_[1]), d_, Matrix<double>{out, d_, d_, d_});
   }
 
  private:
@@ -77,7 +77,7 @@ class Meeting {
 
   bool is_invertible(Factor factor, const Aim& aim) const {
     bool is_large = factor.rank() == d_;
-    for (Index i = 0; i < d_ && is_large; i++) is_large = factor.r[i * d_ + factor.pivots[i]] >= aim.least_pivot;
+    for (Index i = 0; i < d_ && is_large; i++) is_large = factor.pivot(i) >= aim.least_pivot;
     return is_large;
   }
 

@@ -164,7 +164,8 @@ PyObject* py_meet(PyObject*, PyObject* args) {
   });
 }
 
-// G in reduced form, as a Spectrum and then G's scale. Gives Tr G^(1/2), or NaN if an eigenvalue is below that share.
+// A symmetric G in reduced form, as a Spectrum and then its scale.
+// Gives Tr G^(1/2), or NaN if an eigenvalue is below that share.
 PyObject* py_reduce(PyObject*, PyObject* args) {
   Call call{0, 1};
   Tensor g;
@@ -173,34 +174,41 @@ PyObject* py_reduce(PyObject*, PyObject* args) {
   const Index d = g.rows;
   call.expect(Tensor{out, true, false, d, d});
   const bool finished = call.finishes(4 * elements(g) * (d + kPass), d < 320 ? d : 4, [&](const Team& team, Index) {
-    Scratch scratch(team);
-    MatrixInput input(g);
-    const Matrix<double> a = scratch.matrix<double>(d, d);
+    const MatrixInput input(g);
     const Spectrum spectrum = Spectrum::in(out, d);
-    input.pack(team, a);
-    if (!(input.norm > 0 && input.norm <= d + 1)) return;
-    reduce(team, a, spectrum.t);
+    Source unit{g};
+    unit.scale = reciprocal_or_zero(input.scale);
+    reduce(team, unit, spectrum.t);
+    team.barrier();
     if (!team.leads()) return;
     Census census(spectrum.t);
     const int deepest = rung_of_share(least), depth = census.depth(0, deepest);
     spectrum.top = census.top, spectrum.depth = depth, out[Spectrum::doubles(d)] = input.scale;
-    if (depth <= deepest)
+    if (depth <= deepest && census.top > 0 && census.top <= 3 * d)
       trace = trace_of_root(spectrum.t, census.top, rule_down_to(depth, kDouble)) * std::sqrt(input.scale);
   });
   return finished ? PyFloat_FromDouble(trace) : nullptr;
+}
+
+// How many rows of d numbers hold what py_reduce writes.
+PyObject* py_reduced_rows(PyObject*, PyObject* size) {
+  const Index d = PyLong_AsLongLong(size);
+  return PyErr_Occurred() ? nullptr : PyLong_FromLongLong(ceil_div(Spectrum::doubles(d) + 1, std::max<Index>(d, 1)));
 }
 
 // Rows times G^(-1/2), for a G that py_reduce has taken. Without rows, G^(-1/2) itself.
 PyObject* py_inverse_root(PyObject*, PyObject* args) {
   Call call{0, 1};
   double* reduced;
+  int is_double;
   Tensor rows, out;
-  if (!PyArg_ParseTuple(args, "iO&O&O&", &call.threads, to_address, &reduced, to_tensor, &rows, to_tensor, &out))
+  if (!PyArg_ParseTuple(args, "iO&pO&O&", &call.threads, to_address, &reduced, &is_double, to_tensor, &rows, to_tensor,
+                        &out))
     return nullptr;
   call.expect(out);
   const Index d = out.columns;
   const Spectrum g = Spectrum::in(reduced, d);
-  const Terms terms{g.t, g.top, rule_down_to(g.depth, kDouble), true};
+  const Terms terms{g.t, g.top, rule_down_to(g.depth, is_double ? kDouble : kSingle), true};
   const double gain = 1 / std::sqrt(reduced[Spectrum::doubles(d)]);
   return call.run(6 * elements(out) * (d + kPass) + 1e5, d < 160 ? d : 4, [&](const Team& team, Index) {
     if (rows.rows) return rows_times_power(team, terms, rows, out, gain);
@@ -304,6 +312,7 @@ PyMethodDef methods[] = {
     {"turn", py_turn, METH_VARARGS, nullptr},
     {"meet", py_meet, METH_VARARGS, nullptr},
     {"reduce", py_reduce, METH_VARARGS, nullptr},
+    {"reduced_rows", py_reduced_rows, METH_O, nullptr},
     {"inverse_root", py_inverse_root, METH_VARARGS, nullptr},
     {"accumulate", py_accumulate, METH_VARARGS, nullptr},
     {"rows", py_direct<DirectRows>, METH_VARARGS, nullptr},

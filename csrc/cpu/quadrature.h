@@ -61,7 +61,7 @@ class Census {
 
   explicit Census(const Reduced& t) : t_(t) {
     double squares = 0;
-    t.with_width([&](auto width) {
+    t.with_any_width([&](auto width) {
       for (Index i = 0; i < t.k; i++) {
         double radius = 0;
         for (Index j = 1; j <= width; j++) {
@@ -90,6 +90,12 @@ class Census {
     return j < 1 ? t_.k : Index(counts_[j - 1]);
   }
 
+  Index below_level(double level) const {
+    double shifts[kWide], counts[kWide];
+    std::fill_n(shifts, kWide, level);
+    return count<1>(shifts, counts), counts[0];
+  }
+
   // The first rung, up to `deepest`, with at most `null` eigenvalues below it; past `deepest` if there is none.
   int depth(Index null, int deepest) {
     int j = 1;
@@ -109,10 +115,10 @@ class Census {
  private:
   static constexpr int kAtOnce = 16;
 
+  template <int vectors = kAtOnce / kWide>
   void count(const double* shifts, double* out) const {
-    constexpr int vectors = kAtOnce / kWide;
     Wide negatives[vectors] = {};
-    t_.with_width([&](auto width) {
+    t_.with_any_width([&](auto width) {
       Pivots<width> chains[vectors];
       for (Index i = 0; i < t_.k; i++)
 #pragma GCC unroll 8
@@ -138,7 +144,7 @@ inline double trace_of_root(const Reduced& t, double top, const Rule& rule) {
     const Index second = n + kWide < rule.count ? n + kWide : n;  // two chains hide the divisions' latency
     const Wide shifts[2] = {load(&rule.nodes[n]) * top, load(&rule.nodes[second]) * top};
     Wide traces[2] = {};
-    t.with_width([&](auto width) {
+    t.with_any_width([&](auto width) {
       Pivots<width, Sloped> chains[2];
       for (Index i = 0; i < t.k; i++)
 #pragma GCC unroll 2

@@ -8,6 +8,8 @@ namespace bures {
 // A tridiagonal T is the cheapest to work with, but the way to it crosses the matrix once a column. From this size
 // on the matrix has left the near caches, and a wider band is reached sooner.
 constexpr Index kBand = 8;
+// A reduction in float32 needs a band of whole vectors too. It keeps no reflectors, and so gives only eigenvalues.
+constexpr Index kNarrowBand = 16;
 constexpr Index kBandedFrom = 640;
 
 // Q = H(0) H(1) ..., where H(i) = I - v v^T for row i of `reflectors`. That row is zero before column i + width, and
@@ -30,6 +32,10 @@ struct Reduced {
   template <class Body>
   BURES_INLINE auto with_width(Body body) const {
     return width == 1 ? body(std::integral_constant<int, 1>{}) : body(std::integral_constant<int, kBand>{});
+  }
+  template <class Body>
+  BURES_INLINE auto with_any_width(Body body) const {
+    return width == kNarrowBand ? body(std::integral_constant<int, kNarrowBand>{}) : with_width(body);
   }
 };
 

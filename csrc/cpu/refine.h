@@ -45,7 +45,7 @@ class Refinement {
   Index trusted_rows(Factor part) const {
     Index i = 0;
     for (const Index rank = part.rank(); i < rank; i++)
-      if (!(std::pow(part.r[i * part.d + part.pivots[i]], 2) > floors_[part.pivots[i]])) break;
+      if (!(std::pow(part.pivot(i), 2) > floors_[part.pivots[i]])) break;
     return i;
   }
 

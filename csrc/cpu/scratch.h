@@ -89,12 +89,12 @@ class Scratch {
   }
 
   // Fresh pages cost as much as a pass of arithmetic, so a call uses its large blocks again. If none fits it frees
-  // them all, which leaves its peak as it would be without them.
+  // them all, which leaves its peak near what it would be without them.
   Block large_block(size_t bytes) {
     const std::lock_guard lock(team_.common->spare_lock);
     std::vector<Block>& spare = team_.common->spare;
     const auto fitting = std::find_if(spare.begin(), spare.end(), [&](const Block& block) {
-      return block.memory && block.bytes >= bytes && block.bytes <= bytes + bytes / 8;
+      return block.memory && block.bytes >= bytes && block.bytes <= 2 * bytes;
     });
     if (fitting != spare.end()) return std::move(*fitting);
     if (bytes > kKeptBytes) spare.clear();

@@ -12,8 +12,8 @@ class Strips {
  public:
   const Index size;
 
-  // `a` is read in one half, and in its diagonal blocks of kPad.
-  Strips(const Team& team, Scratch& scratch, Matrix<T> a, Index k, Half known)
+  // `a` is read in its lower half, and in its diagonal blocks of kPad.
+  Strips(const Team& team, Scratch& scratch, const Source& a, Index k)
       : size(round_up(k, b)),
         team_(team),
         strips_(scratch.array<T>(rows_before(ceil_div(size, kWidth)) * kWidth)),
@@ -21,8 +21,7 @@ class Strips {
         own_(scratch.array<T>(team.size * own_size())) {
     for (Index left = 0; left < size; left += kWidth) {
       if (!owns(left)) continue;
-      const Source whole = known == Half::kUpper ? source_of(a).flipped() : source_of(a);
-      pack(whole, {left, k}, {left, std::min(left + kWidth, k)}, part(left, left));
+      pack(a, {left, k}, {left, std::min(left + kWidth, k)}, part(left, left));
       mirror(team.alone(), square(left), Half::kLower);
     }
   }

@@ -19,9 +19,11 @@ inline const int32_t* places_of(const Team& team, Scratch& scratch, Factor facto
   return places;
 }
 
-// Column j of the first rows of R becomes row places[j] of `to`.
-inline void pack_columns(const Team& team, Factor factor, Index rank, const int32_t* places, Matrix<double> to) {
+// Column j of the first rows of R becomes row places[j] of `to`, whose other rows are zeroed.
+template <class T>
+void pack_columns(const Team& team, Factor factor, Index rank, const int32_t* places, Matrix<T> to) {
   const Index d = factor.d;
+  for (Index i = d; team.leads() && i < to.rows; i++) std::fill_n(to[i], to.columns, T{0});
   const Range mine = team.share(d, kWide);
   for (Index band = 0; band < to.columns; band += 32)
     for (Index j = mine.begin; j < mine.end; j += kWide)
@@ -34,46 +36,52 @@ inline void pack_columns(const Team& team, Factor factor, Index rank, const int3
         transpose_registers<double>(block);
 #pragma GCC unroll 8
         for (Index i = 0; i < kWide; i++)
-          if (i < count) store(to[places[j + i]] + top, block[i]);
+          if (i < count) store_wide(to[places[j + i]] + top, block[i]);
       }
 }
 
 // The triangle of R's first rows, as many as `to` holds. The rest of `to` is zero.
-inline void pack_triangle(const Team& team, Factor factor, Matrix<double> to) {
+template <class T>
+void pack_triangle(const Team& team, Factor factor, Matrix<T> to) {
   const Index rank = factor.rank();
-  const Range mine = share_of_triangle(team, to.rows, kPad<double>);
+  const Range mine = share_of_triangle(team, to.rows, kPad<T>);
   for (Index i = mine.begin; i < mine.end; i++) {
-    std::fill_n(to[i], to.columns, 0.0);
+    std::fill_n(to[i], to.columns, T{0});
     for (Index j = i; j < rank; j++) to[i][j] = factor.r[i * factor.d + factor.pivots[j]];
   }
   team.barrier();
 }
 
 // to[i][j] = from[order[i]][order[j]] for d variables, and zero beyond them.
-inline void reorder(const Team& team, Matrix<double> from, const int32_t* order, Index d, Matrix<double> to) {
+template <class T>
+void reorder(const Team& team, const Source& from, const int32_t* order, Index d, Matrix<T> to) {
   const Range mine = team.share(to.rows);
-  for (Index i = mine.begin; i < mine.end; i++) {
-    if (i + 1 < d) prefetch_row(from[order[i + 1]], d);
-    const double* row = i < d ? from[order[i]] : nullptr;
-    for (Index j = 0; row && j < d; j++) to[i][j] = row[order[j]];
-    std::fill(to[i] + (row ? d : 0), to[i] + to.columns, 0.0);
-  }
+  from.visit([&, scale = from.scale](const auto* data) {
+    for (Index i = mine.begin; i < mine.end; i++) {
+      if (i + 1 < d) prefetch_row(data + order[i + 1] * from.stride, d);
+      const auto* row = i < d ? data + order[i] * from.stride : nullptr;
+      T* out = to[i];
+      for (Index j = 0; row && j < d; j++) out[j] = row[order[j]] * scale;
+      std::fill(out + (row ? d : 0), out + to.columns, T{0});
+    }
+  });
   team.barrier();
 }
 
 // A square triangle X. Its products go a strip of rows at a time, which are dealt as a snake.
+template <class T>
 class Triangle {
  public:
-  Triangle(Matrix<double> x, Half filled)
-      : x_(x), is_upper_(filled == Half::kUpper), height_(std::clamp<Index>(x.rows / 16 / 24 * 24, 24, 96)) {}
+  Triangle(Matrix<T> x, Half filled)
+      : x_(x), is_upper_(filled == Half::kUpper), height_(std::clamp<Index>(x.rows / 16 / kUnit * kUnit, kUnit, 96)) {}
 
   // X^T F X for a symmetric F, in the blocks on and above the diagonal for a lower X, and on and below it for an upper.
-  void sandwich(const Team& team, Matrix<double> f, Matrix<double> out) const {
+  void sandwich(const Team& team, Matrix<T> f, Matrix<T> out) const {
     Scratch scratch(team);
-    const Matrix<double> halves = scratch.matrix<double>(team.size * height_, x_.columns);
+    const Matrix<T> halves = scratch.matrix<T>(team.size * height_, x_.columns);
     for_strips(team, [&](Range rows) {
       const Range live = reach(rows);
-      const Matrix<double> half = halves.block(team.rank * height_, 0, rows.size(), x_.columns);
+      const Matrix<T> half = halves.block(team.rank * height_, 0, rows.size(), x_.columns);
       product(team.alone(), transposed(x_).at(rows.begin, live.begin), part(f, live, live),
               part(half, {0, half.rows}, live));
       for (Index left = live.begin; left < live.end; left += height_) {
@@ -84,7 +92,7 @@ class Triangle {
   }
 
   // X^T X, in the blocks that `sandwich` leaves out and those on the diagonal.
-  void gram(const Team& team, Matrix<double> out) const {
+  void gram(const Team& team, Matrix<T> out) const {
     for_strips(team, [&](Range rows) {
       const Range depth = reach(rows), columns = is_upper_ ? Range{rows.begin, x_.rows} : Range{0, rows.end};
       product(team.alone(), transposed(x_).at(rows.begin, depth.begin), part(x_, depth, columns),
@@ -93,7 +101,9 @@ class Triangle {
   }
 
  private:
-  static Matrix<double> part(Matrix<double> m, Range rows, Range columns) {
+  static constexpr Index kUnit = 192 / sizeof(T);  // whole panels at every vector width
+
+  static Matrix<T> part(Matrix<T> m, Range rows, Range columns) {
     return m.block(rows.begin, columns.begin, rows.size(), columns.size());
   }
   Range strip(Index first) const { return {first, std::min(first + height_, x_.rows)}; }
@@ -107,7 +117,7 @@ class Triangle {
     team.barrier();
   }
 
-  const Matrix<double> x_;
+  const Matrix<T> x_;
   const bool is_upper_;
   const Index height_;
 };

@@ -5,7 +5,6 @@
 #include <functional>
 
 #include "powers.h"
-#include "triangles.h"
 
 namespace bures {
 
@@ -14,6 +13,7 @@ struct Aim {
   double value_error, root_error, near, floor, last_span, rough_span, is_double;
   double noise, graded_error, graded_span, small, least_pivot, cancellation, far;
   double residual_below, residual_error, rotated_span, root_bound_span;
+  double narrow_noise, narrow_sums;
 
   // The error that is allowed in a distance which is this share of its traces.
   double allowed(double share, bool bounds_root = true) const {
@@ -73,10 +73,10 @@ inline double trusted_trace(const Reduced& t, Census& census, const Cross& cross
       squares += count * std::min(aim.noise * aim.noise / 4 / rung(j), most * most);
     }
     const Index unresolved = std::max<Index>(census.below(depth) - null, 0);
-    const double doubt = std::sqrt(squares) + unresolved * std::max(0.05 * std::sqrt(rung(depth)), 1e-8);
+    const double doubt = std::sqrt(squares) + unresolved * std::sqrt(std::max(rung(depth) / 400, aim.noise / 4));
     const bool bounds_root = null > 0 || depth <= rung_of_share(aim.root_bound_span);
     const double allowed = aim.allowed(1 - cross.weight * trace, bounds_root);
-    return cross.weight * doubt * std::sqrt(census.top) <= allowed ? trace : std::nan("");
+    return cross.weight * (doubt * std::sqrt(census.top) + aim.noise * trace) <= allowed ? trace : std::nan("");
   };
   const double trace = within(census.safe_depth(census.depth(null, kRoundingRung - 1)), 1);
   if (!std::isnan(trace) || std::isnan(cross.log_determinant)) return trace;
@@ -107,6 +107,7 @@ inline double turn_in_rounds(const Team& team, const Cross& cross, const Aim& ai
   const int graded_rung = rung_of(aim.graded_span);
   Scratch scratch(team);
   const Matrix<double> g = scratch.matrix<double>(k, k);
+  if (cross.gram) cross.gram(team, g);  // first, so that its memory serves again
   const Spectrum spectrum =
       Spectrum::in(cross.spectrum ? cross.spectrum : scratch.array<double>(Spectrum::doubles(k)), k);
   const Reduced& t = spectrum.t;
@@ -126,7 +127,7 @@ inline double turn_in_rounds(const Team& team, const Cross& cross, const Aim& ai
   };
   for (int round = 0;; round++) {
     const bool is_unformed = round == 0 && cross.gram;
-    is_unformed ? (cross.gram(team, g), reduce(team, g, t)) : reduce_gram(team, x, cross.p, g, t);
+    is_unformed ? reduce(team, g, t) : reduce_gram(team, x, cross.p, g, t);
     Census census(t);
     if (!(census.top > 1e-120) || !(census.top < 1e120)) {
       const double zero_or_nan = census.top < 1 ? 0 : std::nan("");
@@ -182,67 +183,6 @@ constexpr double kWorkForTeam = 1e6;
 inline double turn(const Team& team, const Cross& cross, const Aim& aim, const Tensor& out) {
   return team.narrowed(double(cross.p) * cross.k * cross.k < kWorkForTeam,
                        [&](const Team& workers) { return turn_in_rounds(workers, cross, aim, out); });
-}
-
-// M = Ra Rb^T. With the columns in its pivots' order Ra is triangular, which halves the product.
-inline Matrix<double> multiply_factors(const Team& team, Scratch& lasting, Factor a, Factor b, Index p, Index k) {
-  const Matrix<double> m = lasting.matrix<double>(p, k);
-  Scratch scratch(team);
-  const int32_t* places = places_of(team, scratch, a);
-  const Matrix<double> left = scratch.matrix<double>(a.d, p), right = scratch.matrix<double>(a.d, k);
-  pack_columns(team, a, p, places, left), pack_columns(team, b, k, places, right);
-  team.barrier();
-  const Index height = round_up(std::clamp<Index>(p / 8, 1, 96 * team.size), team.size * kPad<double>);
-  for (Index top = 0; top < p; top += height)
-    product(team, transposed(left).at(top, top), right.block(top, 0, a.d - top, right.columns),
-            m.block(top, 0, std::min(height, m.rows - top), right.columns));
-  return m;
-}
-
-// M^T M as Rb A Rb^T, for factors of full rank. That takes two thirds of the operations, but more passes over memory.
-constexpr Index kSandwichedFrom = 256;
-inline void sandwich_factors(const Team& team, Factor a, Factor b, Matrix<double> g) {
-  const Index d = a.d;
-  Scratch scratch(team);
-  const Matrix<double> triangle = scratch.matrix<double>(d, d), filling = scratch.matrix<double>(d, d);
-  const int32_t *in_a = places_of(team, scratch, a), *in_b = places_of(team, scratch, b);
-  int32_t* order = scratch.array<int32_t>(d);
-  for (Index j = 0; team.leads() && j < d; j++) order[in_b[j]] = in_a[j];
-  pack_triangle(team, a, triangle);
-  Triangle(triangle, Half::kUpper).gram(team, g);
-  mirror(team, g, Half::kUpper);
-  reorder(team, g, order, d, filling);
-  pack_columns(team, b, d, in_b, triangle);
-  team.barrier();
-  Triangle(triangle, Half::kLower).sandwich(team, filling, g);
-}
-
-// `turn` of M = Ra Rb^T, for factors with norms of about 1. P is d x d.
-inline double meet(const Team& team, Factor a, Factor b, double weight, const Aim& aim, Tensor out,
-                   double* spectrum = nullptr) {
-  if ((out.is_transposed = a.rank() < b.rank())) std::swap(a, b);
-  const Index d = a.d, p = std::max<Index>(a.rank(), 1), k = std::max<Index>(b.rank(), 1);
-  Scratch scratch(team);
-  Cross cross{{}, p, k, k, weight};
-  auto form = [&](const Team& workers, Scratch& room) { return multiply_factors(workers, room, a, b, p, k); };
-  if (k == d && d >= kSandwichedFrom && (spectrum || !out.data)) {
-    cross.gram = [&](const Team& workers, Matrix<double> g) { sandwich_factors(workers, a, b, g); };
-    cross.form = std::ref(form);
-  } else {
-    cross.m = form(team, scratch);
-  }
-  if (b.rank() == d) {
-    double fraction = 1;
-    int exponents = 0;
-    for (Index i = 0; i < d; i++) {
-      int exponent = 0;
-      fraction *= a.r[i * d + a.pivots[i]] * b.r[i * d + b.pivots[i]];
-      if (fraction < 1e-100) fraction = std::frexp(fraction, &exponent), exponents += exponent;
-    }
-    cross.log_determinant = std::log(fraction) + exponents * std::log(2.0);
-    cross.spectrum = spectrum;
-  }
-  return turn(team, cross, aim, out);
 }
 
 }  // namespace bures

@@ -1,10 +1,10 @@
-"""The C++ kernels at sizes where they reduce a matrix to a band."""
+"""The C++ kernels at sizes where they reduce a matrix to a band, or try float32 first."""
 
 import pytest
 import torch
 
 from bench import bounds, oracle
-from bures_ops import FrechetLoss, Moments
+from bures_ops import FrechetLoss, Moments, frechet_distance
 
 from ..subject import gradients
 from . import cases
@@ -90,3 +90,55 @@ def test_a_value_whose_product_spans_twenty_decades(cpp, solvers_run):
     expected = traces - 2 * torch.linalg.svdvals(torch.linalg.qr(x).R @ torch.linalg.qr(y).R.mT).sum()
     assert abs(cpp.covariance_distance(x.mT @ x, y.mT @ y) - expected) <= 1e-10 * traces
     assert solvers_run == ["native"]
+
+
+def _rows(kind, seed, n=1000, d=391):
+    """Past kNarrowFrom of csrc/cpu/factors.h."""
+    x = gaussian(seed, n, d) @ cases.Matrix(seed, d, d, 10, "geometric", 1).exact(0.5)
+    if kind == "steep":
+        x = gaussian(seed, n, d) @ cases.Matrix(seed, d, d, 1e6, "geometric", 1).exact(0.5)
+    elif kind == "one strong direction":
+        x = x + 3 * gaussian(seed + 2, n, 1)
+    elif kind == "nearly equal":
+        x = _rows("flat", 0) + 1e-3 * x
+    elif kind == "binary":
+        x = (x > 0.5).double()
+    elif kind == "shares of one" and seed:
+        x = x.softmax(1) * d
+    elif kind == "repeated and dead" and seed:
+        x[:, 0], x[:, 1] = x[:, 2], 0
+    elif kind == "mixed units":
+        x = x * torch.logspace(-8, 0, d)
+    return x * {"huge": 1e13, "tiny": 1e-13}.get(kind, 1)
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        *("flat", "steep", "one strong direction", "nearly equal", "binary", "shares of one"),
+        *("repeated and dead", "mixed units", "huge", "tiny"),
+    ],
+)
+def test_a_float32_value_keeps_its_digits_in_whichever_precision_it_is_sought(cpp, threads, kind):
+    x, y = (_rows(kind, seed).float() for seed in (0, 1))
+    a, b = (rows.double().mT.cov() for rows in (x, y))
+    threads(2)
+    from_rows = frechet_distance(x, y, backend=cpp.name)
+    from_matrices = cpp.covariance_distance(a.float(), b.float())
+    threads(1)
+    factors = [torch.linalg.qr(rows.double() - rows.double().mean(0)).R for rows in (x, y)]
+    traces = (a + b).trace()
+    spread = traces - 2 * torch.linalg.svdvals(factors[0] @ factors[1].mT).sum() / (len(x) - 1)
+    allowed = traces * min(1e-6, 1e-5 * (spread / traces) ** 0.5)
+    assert abs(from_rows - spread - (x.double().mean(0) - y.double().mean(0)).square().sum()) <= allowed
+    if kind not in ("shares of one", "repeated and dead"):  # rounding gives those an eigenvalue
+        assert abs(from_matrices - oracle.covariance_distance(a.float(), b.float())) <= allowed
+
+
+@pytest.mark.parametrize("unit", [1e-7, 1e-4, 1e4, 1e7])
+def test_a_float32_frechet_loss_steers_alike_in_any_unit(cpp, unit):
+    real, first, batch = (gaussian(n, n, 130, dtype=F32) * unit for n in (300, 301, 11))
+    loss = FrechetLoss(Moments().update(real), decay=0.999, backend=cpp.name)
+    loss(first)
+    expected = gradients(lambda y: weighted_distance(real, 0.999, first, y), batch)[1]
+    assert oracle.relative_error(gradients(loss, batch)[1], expected.double()) <= 2e-6
