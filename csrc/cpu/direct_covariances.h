@@ -31,12 +31,10 @@ class DirectCovariances {
       if (team.leads()) traces[side] = trace, tilts[side] = tilt, shrinks[side] = shrink;
     });
     if (!finished || !std::isfinite(traces[0] + traces[1])) return false;
-    // A value alone has no use for singular values that all together are below its least error.
-    Aim aim = job_.aim;
-    if (!operands_.state) aim.floor = std::max(aim.floor, aim.allowed(least_share()) / d_);
     Source first{shrinks[0] ? operands_.inputs[0] : Tensor{}};
     first.scale = shrinks[0];
-    const double overlap = meeting_.meet(team_, job_.gives_maps ? 0 : weight_of(sizes_[0], sizes_[1]), aim, first);
+    const double weight = job_.gives_maps ? 0 : weight_of(sizes_[0], sizes_[1]);
+    const double overlap = meeting_.meet(team_, weight, job_.aim, first);
     const double value = distance_or_nan(job_, operands_, traces[0] + traces[1], 2 * sizes_[0] * sizes_[1] * overlap);
     if (team_.leads() && !job_.gives_maps) set_first(operands_.result, value);
     return !std::isnan(value) && (!job_.gives_maps || keeps_rank(tilts));
@@ -52,7 +50,7 @@ class DirectCovariances {
 
  private:
   // The trace of what its factor holds, or NaN if it is refused. Rounding can turn its range by about `tilt`.
-  // `shrink` takes the input to R^T R, and is 0 if no number does.
+  // `shrink` takes its symmetric part to R^T R, and is 0 if no number does.
   double factor_side(const Team& team, int side, double& tilt, double& shrink) {
     Scratch scratch(team);
     const LiveVariables live(team, scratch, operands_.inputs[side]);
@@ -73,19 +71,8 @@ class DirectCovariances {
     if (n < d_) live.spread(factor, found.rank, whole);
     if (team.leads()) sizes_[side] = std::sqrt(trace * input.scale);
     tilt = job_.rule.range_noise / std::sqrt(trace * found.least_pivot);
-    shrink = input.is_whole && input.skew == 0 ? reciprocal_or_zero(trace * input.scale) : 0;
+    shrink = input.is_whole ? reciprocal_or_zero(trace * input.scale) : 0;
     return trace * input.scale * (found.rank < d_ ? dot(factor.r, factor.r, found.rank * n) : 1);
-  }
-
-  // The distance is at least that between the two diagonals. This is its share of the traces.
-  double least_share() const {
-    double gaps = 0, traces = 0;
-    for (Index j = 0; j < d_; j++) {
-      const double a = std::abs(diagonal_entry(operands_.inputs[0], j));
-      const double b = std::abs(diagonal_entry(operands_.inputs[1], j));
-      gaps += std::pow(std::sqrt(a) - std::sqrt(b), 2), traces += a + b;
-    }
-    return gaps / traces;
   }
 
   // Whether M has the lower of the two ranks, with no singular value that the `tilts` could have made. Where both sides

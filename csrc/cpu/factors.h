@@ -21,24 +21,31 @@ inline Matrix<double> multiply_factors(const Team& team, Scratch& lasting, Facto
 }
 
 // M^T M as Rb A Rb^T, for factors of full rank. That takes half the operations, but more passes over memory.
-// A is rebuilt from its factor unless `whole` holds it.
+// A is rebuilt from its factor unless it is the symmetric part of `whole`.
 constexpr Index kSandwichedFrom = 256;
 template <class T>
 void sandwich_factors(const Team& team, Factor a, Factor b, const Source& whole, Matrix<T> g) {
   const Index d = a.d;
   Scratch scratch(team);
   const Matrix<T> triangle = scratch.matrix<T>(d, d), filling = scratch.matrix<T>(d, d);
-  const int32_t *in_b = places_of(team, scratch, b), *order = b.pivots;
-  if (!whole.data) {
+  const int32_t *in_b = places_of(team, scratch, b);
+  if (whole.data) {
+    const Source symmetric{{g.data, sizeof(T) == 8, false, d, d}};
+    whole.visit([&](auto* data) {
+      write_with_twins<std::remove_pointer_t<decltype(data)>>(
+          team, whole, symmetric,
+          [half = whole.scale / 2](Index, Index, Wide entry, Wide twin) { return (entry + twin) * half; });
+    });
+    reorder(team, symmetric, b.pivots, d, filling);
+  } else {
     const int32_t* in_a = places_of(team, scratch, a);
-    int32_t* moved = scratch.array<int32_t>(d);
-    for (Index j = 0; team.leads() && j < d; j++) moved[in_b[j]] = in_a[j];
+    int32_t* order = scratch.array<int32_t>(d);
+    for (Index j = 0; team.leads() && j < d; j++) order[in_b[j]] = in_a[j];
     pack_triangle(team, a, triangle);
     Triangle(triangle, Half::kUpper).gram(team, g);
     mirror(team, g, Half::kUpper);
-    order = moved;
+    reorder(team, source_of(g), order, d, filling);
   }
-  reorder(team, whole.data ? whole : source_of(g), order, d, filling);
   pack_columns(team, b, d, in_b, triangle);
   team.barrier();
   Triangle(triangle, Half::kLower).sandwich(team, filling, g);
@@ -65,7 +72,7 @@ inline double narrow_nuclear_norm(const Team& team, Factor a, Factor b, const So
   team.barrier();
   Census census(t);
   aim.noise = aim.narrow_noise;
-  return trusted_trace(t, census, {{}, d, d, d, weight}, aim);
+  return trusted_trace(t, census, {{}, d, d, d, weight}, aim).value;
 }
 
 // `turn` of M. P is d x d. `whole` is Ra^T Ra, if that is at hand.

@@ -56,12 +56,12 @@ void pack_triangle(const Team& team, Factor factor, Matrix<T> to) {
 template <class T>
 void reorder(const Team& team, const Source& from, const int32_t* order, Index d, Matrix<T> to) {
   const Range mine = team.share(to.rows);
-  from.visit([&, scale = from.scale](const auto* data) {
+  from.visit([&](const auto* data) {
     for (Index i = mine.begin; i < mine.end; i++) {
       if (i + 1 < d) prefetch_row(data + order[i + 1] * from.stride, d);
       const auto* row = i < d ? data + order[i] * from.stride : nullptr;
       T* out = to[i];
-      for (Index j = 0; row && j < d; j++) out[j] = row[order[j]] * scale;
+      for (Index j = 0; row && j < d; j++) out[j] = row[order[j]];
       std::fill(out + (row ? d : 0), out + to.columns, T{0});
     }
   });

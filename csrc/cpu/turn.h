@@ -61,8 +61,13 @@ inline double determinant_error(const Reduced& t, const Cross& cross) {
                                            : std::abs(log_determinant(t) - 2 * cross.log_determinant) + 1e-12;
 }
 
-// Tr T^(1/2), or NaN if it may be less accurate than the aim asks.
-inline double trusted_trace(const Reduced& t, Census& census, const Cross& cross, const Aim& aim) {
+struct Trace {
+  double value;    // NaN if it may be less accurate than the aim asks
+  double allowed;  // the error that the aim allows it
+};
+
+// Tr T^(1/2).
+inline Trace trusted_trace(const Reduced& t, Census& census, const Cross& cross, const Aim& aim) {
   const Index null = cross.k - cross.rank;
   // Roots magnify the noise near zero, up to `most`. Errors take either sign, but what is unresolved is left out.
   auto within = [&](int depth, double most) {
@@ -75,11 +80,11 @@ inline double trusted_trace(const Reduced& t, Census& census, const Cross& cross
     const Index unresolved = std::max<Index>(census.below(depth) - null, 0);
     const double doubt = std::sqrt(squares) + unresolved * std::sqrt(std::max(rung(depth) / 400, aim.noise / 4));
     const bool bounds_root = null > 0 || depth <= rung_of_share(aim.root_bound_span);
-    const double allowed = aim.allowed(1 - cross.weight * trace, bounds_root);
-    return cross.weight * (doubt * std::sqrt(census.top) + aim.noise * trace) <= allowed ? trace : std::nan("");
+    const double allowed = aim.allowed(1 - cross.weight * trace, bounds_root) / cross.weight;
+    return Trace{doubt * std::sqrt(census.top) + aim.noise * trace <= allowed ? trace : std::nan(""), allowed};
   };
-  const double trace = within(census.safe_depth(census.depth(null, kRoundingRung - 1)), 1);
-  if (!std::isnan(trace) || std::isnan(cross.log_determinant)) return trace;
+  const Trace trace = within(census.safe_depth(census.depth(null, kRoundingRung - 1)), 1);
+  if (!std::isnan(trace.value) || std::isnan(cross.log_determinant)) return trace;
   const int depth = census.depth(0, kRungs);
   const double error = determinant_error(t, cross);
   return depth <= kRungs && error < 0.1 ? within(depth, 4 * error * std::sqrt(rung(depth))) : trace;
@@ -103,8 +108,8 @@ inline void unpack_oriented(const Team& team, Matrix<double> x, const Tensor& ou
 
 inline double turn_in_rounds(const Team& team, const Cross& cross, const Aim& aim, const Tensor& out) {
   const Index k = cross.k, null = k - cross.rank;
-  const int last_rung = rung_of(aim.last_span), rough_rung = rung_of(aim.rough_span);
-  const int graded_rung = rung_of(aim.graded_span);
+  const int last_rung = rung_of(aim.last_span), graded_rung = rung_of(aim.graded_span);
+  int rough_rung = rung_of(aim.rough_span);
   Scratch scratch(team);
   const Matrix<double> g = scratch.matrix<double>(k, k);
   if (cross.gram) cross.gram(team, g);  // first, so that its memory serves again
@@ -112,7 +117,7 @@ inline double turn_in_rounds(const Team& team, const Cross& cross, const Aim& ai
       Spectrum::in(cross.spectrum ? cross.spectrum : scratch.array<double>(Spectrum::doubles(k)), k);
   const Reduced& t = spectrum.t;
   Matrix<double> m = cross.m, x = m, places[2] = {};
-  double nuclear = std::nan(""), reached = 1;
+  double nuclear = std::nan(""), reached = 1, allowed = 0;  // the last as a share of the largest singular value
   auto multiply_by_g = [&](Blend<double> blend) {
     std::swap(places[0], places[1]);
     if (!places[0].data) places[0] = scratch.matrix<double>(cross.p, k);
@@ -135,8 +140,13 @@ inline double turn_in_rounds(const Team& team, const Cross& cross, const Aim& ai
       if (out.data) fill(team, out, zero_or_nan);
       return zero_or_nan;
     }
-    if (round == 0) nuclear = trusted_trace(t, census, cross, aim);
-    if (!out.data && !std::isnan(nuclear)) return nuclear;
+    if (round == 0) {
+      const Trace trace = trusted_trace(t, census, cross, aim);
+      nuclear = trace.value, allowed = trace.allowed / std::sqrt(census.top);
+      if (!out.data && !std::isnan(nuclear)) return nuclear;
+      // A turn costs a value only its square, so a value alone can take wider rounds.
+      if (!out.data) rough_rung = std::max(rough_rung, rung_of(std::cbrt(std::pow(k * aim.noise, 2) / allowed)) - 1);
+    }
     // A value that was in doubt is taken from P, and only the rough round's narrower span keeps that accurate.
     int span = round == 0 && std::isnan(nuclear) ? 0 : last_rung, needed = census.depth(null, last_rung);
     if (round == 0 && span && needed > span && census.depth(null, graded_rung) <= graded_rung &&
@@ -147,10 +157,16 @@ inline double turn_in_rounds(const Team& team, const Cross& cross, const Aim& ai
       return nuclear;
     }
     if (is_unformed) x = m = cross.form(team, scratch);
-    const double floor = !std::isnan(nuclear) ? aim.floor : std::min(aim.floor, aim.value_error / k);
-    const bool is_last = needed <= span || reached * std::sqrt(rung(span)) <= floor || round == 15;
+    // A value alone has no use for singular values that all together are below its error.
+    const double floor = !out.data              ? allowed / std::max<Index>(census.below(last_rung) - null, 1)
+                         : !std::isnan(nuclear) ? aim.floor
+                                                : std::min(aim.floor, aim.value_error / k);
+    // Repeated rows leave more zeros than the rank says. They may lie far below all that is left to resolve.
+    const int floor_rung = rung_of(floor / reached);
+    const bool has_gap = round > 0 && floor_rung < kRoundingRung && census.below(floor_rung) == census.below(last_rung);
+    const bool is_last = needed <= span || reached * std::sqrt(rung(span)) <= floor || has_gap || round == 15;
     // The last round goes no deeper than the floor, and than what it can resolve. More would only magnify rounding.
-    if (const int deepest = std::clamp(rung_of(floor / reached), 1, last_rung); is_last && (round > 0 || needed > span))
+    if (const int deepest = std::clamp(floor_rung, 1, last_rung); is_last && (round > 0 || needed > span))
       needed = census.depth(census.below(deepest), deepest);
     const int depth = census.safe_depth(is_last ? needed : std::min(needed, rough_rung));
     const Accuracy accuracy = !is_last              ? kRough
