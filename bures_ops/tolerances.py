@@ -161,6 +161,8 @@ class Aim(NamedTuple):
     # entry of a float32 covariance, whose roundings may share a sign.
     narrow_noise: float = 2e-7
     narrow_sums: float = 5e-7
+    # An error that was measured on random vectors may be this many times larger.
+    probe_margin: float = 3
 
 
 LOSS = {

@@ -140,7 +140,9 @@ class CppBackend(Backend):
         d = reduced.shape[1]
         out = reduced.new_empty(d if rows is None else len(rows), d)
         given = _tensor(reduced[:0] if rows is None else rows)
-        self.native.inverse_root(torch.get_num_threads(), reduced.data_ptr(), dtype is F64, given, _tensor(out))
+        self.native.inverse_root(
+            torch.get_num_threads(), reduced.data_ptr(), dtype is F64, given, _tensor(out)
+        )
         return out
 
     def accumulator(self, count: ctypes.c_double, *sums: Tensor) -> Callable[[Tensor], bool]:

@@ -10,16 +10,13 @@ class Probes {
 
   Probes(const Team& team, Index d) : team_(team), d_(d), scratch_(team) {}
 
-  // Fixed numbers of either sign, with a variance of about 1, times scale(row, column).
+  // Noise times scale(row, column).
   template <class Scale>
   Matrix<double> draw(Scale scale) {
     const Matrix<double> z = scratch_.matrix<double>(d_, kCount);
-    uint64_t state = 1;
+    Noise noise;
     for (Index i = 0; team_.leads() && i < z.rows; i++)
-      for (Index j = 0; j < kCount; j++) {
-        state = state * 6364136223846793005u + 1442695040888963407u;
-        z[i][j] = i < d_ ? (double(state >> 40) / (1 << 24) - 0.5) * 3.5 * scale(i, j) : 0;
-      }
+      for (Index j = 0; j < kCount; j++) z[i][j] = i < d_ ? noise.next() * scale(i, j) : 0;
     team_.barrier();
     return z;
   }

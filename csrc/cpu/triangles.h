@@ -58,7 +58,7 @@ void reorder(const Team& team, const Source& from, const int32_t* order, Index d
   const Range mine = team.share(to.rows);
   from.visit([&](const auto* data) {
     for (Index i = mine.begin; i < mine.end; i++) {
-      if (i + 1 < d) prefetch_row(data + order[i + 1] * from.stride, d);
+      if (i + 1 < d) prefetch_row(data + order[i + 1] * from.stride, from.columns);
       const auto* row = i < d ? data + order[i] * from.stride : nullptr;
       T* out = to[i];
       for (Index j = 0; row && j < d; j++) out[j] = row[order[j]];

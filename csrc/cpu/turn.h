@@ -2,47 +2,9 @@
 // M^T M holds singular values down to about 1e-8 of the largest. For more, a round ends with a rough P, whose
 // singular values are closer together and whose polar factor is still M's, and the next round begins from that.
 #pragma once
-#include <functional>
-
-#include "powers.h"
+#include "trace.h"
 
 namespace bures {
-
-// As in bures_ops/tolerances.py, which explains each number.
-struct Aim {
-  double value_error, root_error, near, floor, last_span, rough_span, is_double;
-  double noise, graded_error, graded_span, small, least_pivot, cancellation, far;
-  double residual_below, residual_error, rotated_span, root_bound_span;
-  double narrow_noise, narrow_sums;
-
-  // The error that is allowed in a distance which is this share of its traces.
-  double allowed(double share, bool bounds_root = true) const {
-    if (near == 0) return value_error;
-    share = std::max(share, near / 2);
-    return std::min({value_error, bounds_root ? 2 * root_error * std::sqrt(share) : 1, small * share});
-  }
-
-  // The gradient of a small distance is a small difference, whose terms need more digits than float32's.
-  Accuracy accuracy(double share) const { return is_double || (near > 0 && !(share > small)) ? kDouble : kSingle; }
-};
-
-// The rung of a ratio of singular values.
-inline int rung_of(double span) { return -std::ilogb(span); }
-// The same for a ratio of eigenvalues, within the ladder.
-inline int rung_of_share(double share) { return std::clamp(rung_of(share) / 2, 1, kRungs); }
-
-// The p x k top left of `m`, with p >= k and a norm of at most about 1.
-struct Cross {
-  Matrix<double> m;
-  Index p, k, rank;
-  double weight = 1;  // the distance is 1 - weight |M|_* of its traces
-  double log_determinant = std::nan("");
-  // If one round resolves every singular value, M^T M is left here as a Spectrum and P is not made.
-  double* spectrum = nullptr;
-  // Where given, M^T M comes from the first, and M from the second only if P is needed after all.
-  std::function<void(const Team&, Matrix<double>)> gram = nullptr;
-  std::function<Matrix<double>(const Team&, Scratch&)> form = nullptr;
-};
 
 // A definite matrix in reduced form, with the range of its eigenvalues. A depth of 0 says that there is none.
 struct Spectrum {
@@ -53,42 +15,6 @@ struct Spectrum {
   static constexpr Index doubles(Index k) { return kHead + Reduced::doubles(k); }
   static Spectrum in(double* memory, Index k) { return {memory[0], memory[1], Reduced::in(memory + kHead, k)}; }
 };
-
-// Pivoted factors grade M, which usually keeps even its least eigenvalues to many digits. The determinant is their
-// product, and shows how many. NaN where it is not known.
-inline double determinant_error(const Reduced& t, const Cross& cross) {
-  return std::isnan(cross.log_determinant) ? cross.log_determinant
-                                           : std::abs(log_determinant(t) - 2 * cross.log_determinant) + 1e-12;
-}
-
-struct Trace {
-  double value;    // NaN if it may be less accurate than the aim asks
-  double allowed;  // the error that the aim allows it
-};
-
-// Tr T^(1/2).
-inline Trace trusted_trace(const Reduced& t, Census& census, const Cross& cross, const Aim& aim) {
-  const Index null = cross.k - cross.rank;
-  // Roots magnify the noise near zero, up to `most`. Errors take either sign, but what is unresolved is left out.
-  auto within = [&](int depth, double most) {
-    const double trace = trace_of_root(t, census.top, rule_down_to(depth, kDouble));
-    double squares = 0;
-    for (int j = 1; j <= depth; j++) {
-      const Index count = census.below(j - 1) - census.below(j) + (j == depth ? 64 * null : 0);
-      squares += count * std::min(aim.noise * aim.noise / 4 / rung(j), most * most);
-    }
-    const Index unresolved = std::max<Index>(census.below(depth) - null, 0);
-    const double doubt = std::sqrt(squares) + unresolved * std::sqrt(std::max(rung(depth) / 400, aim.noise / 4));
-    const bool bounds_root = null > 0 || depth <= rung_of_share(aim.root_bound_span);
-    const double allowed = aim.allowed(1 - cross.weight * trace, bounds_root) / cross.weight;
-    return Trace{doubt * std::sqrt(census.top) + aim.noise * trace <= allowed ? trace : std::nan(""), allowed};
-  };
-  const Trace trace = within(census.safe_depth(census.depth(null, kRoundingRung - 1)), 1);
-  if (!std::isnan(trace.value) || std::isnan(cross.log_determinant)) return trace;
-  const int depth = census.depth(0, kRungs);
-  const double error = determinant_error(t, cross);
-  return depth <= kRungs && error < 0.1 ? within(depth, 4 * error * std::sqrt(rung(depth))) : trace;
-}
 
 // `g` is room for X^T X.
 inline void reduce_gram(const Team& team, Matrix<double> x, Index p, Matrix<double> g, const Reduced& t) {
@@ -141,7 +67,7 @@ inline double turn_in_rounds(const Team& team, const Cross& cross, const Aim& ai
       return zero_or_nan;
     }
     if (round == 0) {
-      const Trace trace = trusted_trace(t, census, cross, aim);
+      const Trace trace = trusted_trace(team, t, census, cross, aim);
       nuclear = trace.value, allowed = trace.allowed / std::sqrt(census.top);
       if (!out.data && !std::isnan(nuclear)) return nuclear;
       // A turn costs a value only its square, so a value alone can take wider rounds.

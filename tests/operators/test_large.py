@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from bench import bounds, oracle
-from bures_ops import FrechetLoss, Moments, frechet_distance
+from bures_ops import FrechetLoss, Moments, frechet_distance, tolerances
 
 from ..subject import gradients
 from . import cases
@@ -14,6 +14,12 @@ from .test_units import Units, assert_both_gradients
 
 # Past kBandedFrom of csrc/cpu/reduced.h, and no multiple of any block.
 D = 643
+
+
+def _exact_spread(x, y):
+    """The distance between the scatters of two batches, and its traces."""
+    traces, (rx, ry) = x.square().sum() + y.square().sum(), (torch.linalg.qr(rows).R for rows in (x, y))
+    return traces - 2 * torch.linalg.svdvals(rx @ ry.mT).sum(), traces
 
 
 @pytest.mark.parametrize(
@@ -86,8 +92,7 @@ def test_a_value_whose_product_spans_twenty_decades(cpp, solvers_run):
     """Both sides are small in the same directions, as the features of one network are."""
     mixing = cases.Matrix(0, D, D, 1e10, "geometric", 1).exact(0.5)
     x, y = (gaussian(seed, 2 * D, D) @ mixing for seed in (1, 2))
-    traces = x.square().sum() + y.square().sum()
-    expected = traces - 2 * torch.linalg.svdvals(torch.linalg.qr(x).R @ torch.linalg.qr(y).R.mT).sum()
+    expected, traces = _exact_spread(x, y)
     assert abs(cpp.covariance_distance(x.mT @ x, y.mT @ y) - expected) <= 1e-10 * traces
     assert solvers_run == ["native"]
 
@@ -126,9 +131,7 @@ def test_a_float32_value_keeps_its_digits_in_whichever_precision_it_is_sought(cp
     from_rows = frechet_distance(x, y, backend=cpp.name)
     from_matrices = cpp.covariance_distance(a.float(), b.float())
     threads(1)
-    factors = [torch.linalg.qr(rows.double() - rows.double().mean(0)).R for rows in (x, y)]
-    traces = (a + b).trace()
-    spread = traces - 2 * torch.linalg.svdvals(factors[0] @ factors[1].mT).sum() / (len(x) - 1)
+    spread, traces = _exact_spread(*((rows.double() - rows.double().mean(0)) / 999**0.5 for rows in (x, y)))
     allowed = traces * min(1e-6, 1e-5 * (spread / traces) ** 0.5)
     assert abs(from_rows - spread - (x.double().mean(0) - y.double().mean(0)).square().sum()) <= allowed
     if kind not in ("shares of one", "repeated and dead"):  # rounding gives those an eigenvalue
@@ -142,3 +145,43 @@ def test_a_float32_frechet_loss_steers_alike_in_any_unit(cpp, unit):
     loss(first)
     expected = gradients(lambda y: weighted_distance(real, 0.999, first, y), batch)[1]
     assert oracle.relative_error(gradients(loss, batch)[1], expected.double()) <= 2e-6
+
+
+@pytest.mark.parametrize(("dtype", "d", "count"), [(F64, 270, 3), (F32, 399, 1), (F64, D + 6, 2)])
+@pytest.mark.parametrize(
+    "dead", [([], []), ([1, 7], [1, 7]), ([], [0, 8]), ([2, 3], [3]), ([4], [5])], ids=str
+)
+def test_a_value_with_one_strong_direction_and_dead_variables(
+    cpp, threads, solvers_run, dtype, d, count, dead
+):
+    mixing = gaussian(2, d, d) / torch.arange(1, d + 1)[:, None] ** (0.8 if dtype == F64 else 0.2)
+    x, y = ((gaussian(seed, 3 * d, d) @ mixing).relu().to(dtype).double() for seed in (0, 1))
+    for rows, columns in zip((x, y), dead, strict=True):
+        rows.sub_(rows.mean(0))[:, columns] = 0
+    expected, traces = _exact_spread(x, y)
+    threads(count)
+    found = cpp.covariance_distance((x.mT @ x).to(dtype), (y.mT @ y).to(dtype))
+    from_rows = frechet_distance(x.to(dtype), y.to(dtype), backend=cpp.name) * (3 * d - 1)
+    threads(1)
+    assert set(solvers_run) == {"native"}
+    allowed = 2 * tolerances.ROOT_ERROR[dtype] * (expected * traces).sqrt()
+    assert max(abs(found - expected), abs(from_rows - expected)) <= allowed
+
+
+@pytest.mark.parametrize("d", [40, 300])
+@pytest.mark.parametrize("faint", [1e-2, 1e-3, 1e-4])
+def test_a_value_whose_roundings_share_a_sign(cpp, d, faint):
+    """Equal correlations give every faint eigenvalue the same error."""
+    identity, common = torch.eye(d, dtype=F64), torch.full((d, d), 1 / d, dtype=F64)
+    a, b = faint**2 * identity + common, 4 * faint**2 * identity + 2 * common
+    expected = (d - 1) * faint**2 + ((1 + faint**2) ** 0.5 - (2 + 4 * faint**2) ** 0.5) ** 2
+    assert abs(cpp.covariance_distance(a, b) - expected) <= tolerances.VALUE_ERROR[F64] * (a + b).trace()
+
+
+@pytest.mark.parametrize("decades", [2, 4, 7])
+def test_a_value_from_few_rows_of_which_some_repeat(cpp, decades):
+    x, y = (gaussian(seed, 90, 200) * torch.logspace(0, -decades, 200, dtype=F64) for seed in (0, 1))
+    x[:3], y[5] = x[3], y[6]
+    expected, traces = _exact_spread(x - x.mean(0), y - y.mean(0))
+    found = frechet_distance(x, y, backend=cpp.name) - (x.mean(0) - y.mean(0)).square().sum()
+    assert abs(89 * found - expected) <= 2 * tolerances.ROOT_ERROR[F64] * (expected * traces).sqrt()
