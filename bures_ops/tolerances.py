@@ -162,7 +162,7 @@ class Aim(NamedTuple):
     narrow_noise: float = 2e-7
     narrow_sums: float = 5e-7
     # An error that was measured on random vectors may be this many times larger.
-    probe_margin: float = 3
+    probe_margin: float = 2
 
 
 LOSS = {

@@ -83,44 +83,68 @@ std::pair<Wide, Wide> solve_in_lanes(const Terms& terms, Index first, Matrix<dou
   return {along - terms.shifts(first) * squares, squares};
 }
 
-// The error of Tr T^(1/2), measured for O(k^2) operations. A change E of T changes that trace by 1 / pi times the
-// integral over log s of s^(3/2) Tr (T + s)^-1 E (T + s)^-1. One random Y samples each term, since M gives Y^T T Y with
-// no such error. No term is taken to cancel another.
-inline double probed_error(const Team& team, const Reduced& t, double top, int depth, const Cross& cross) {
-  constexpr Index count = 16;
+// Measures the error of Tr T^(1/2) in O(k^2) operations. A change E of T changes that trace by 1 / pi times the integral
+// over log s of s^(3/2) Tr (T + s)^-1 E (T + s)^-1. A random Y samples each term, since M gives Y^T T Y with no E.
+class TraceProbe {
+ public:
   // A rule goes on to magnify the noise in a null direction well below its rung.
-  const double least = rung(depth) / (cross.rank < t.k ? 4096 : 16), spacing = -std::log(least) / (count - 1);
-  Rule shifts{count, std::vector<double>(count), {}};
-  for (Index n = 0; n < count; n++) shifts.nodes[n] = least * std::exp(n * spacing);
-  Scratch scratch(team);
-  const Matrix<double> y = scratch.matrix<double>(t.k, count), steps = scratch.matrix<double>(t.k * t.width, count);
-  double *forms = scratch.array<double>(2 * count), *squares = forms + count;
-  const Range mine = team.share(count, kPad<double>);
-  Noise noise;
-  for (Index i = 0; team.leads() && i < y.rows; i++)
-    for (Index n = 0; n < count; n++) y[i][n] = i < t.k ? noise.next() : 0;
-  team.barrier();
-  for (Index n = mine.begin; n < mine.end; n += kWide) {
-    const auto [form, square] =
-        t.with_width([&](auto width) { return solve_in_lanes<width>({t, top, shifts, true}, n, y, steps); });
-    store(forms + n, form), store(squares + n, square);
+  TraceProbe(const Reduced& t, double top, int depth, const Cross& cross) : t_(t), top_(top), cross_(cross) {
+    const double least = rung(depth) / (cross.rank < t.k ? 4096 : 16);
+    spacing_ = -std::log(least) / (kCount - 1);
+    for (Index n = 0; n < kCount; n++) shifts_.nodes[n] = least * std::exp(n * spacing_);
   }
-  if (mine.size())
-    team.guarded([&] { reflect_columns(team.alone(), t, y.block(0, mine.begin, y.rows, mine.size()), Basis::kOriginal); });
-  team.barrier();
-  const Source vectors = source_of(y.block(0, 0, t.k, count)), m = source_of(cross.m.block(0, 0, cross.p, t.k));
-  const Matrix<double> images =
-      cross.times ? cross.times(team, scratch, vectors) : multiply<double>(team, scratch, m, vectors);
-  double error = 0;
-  for (Index n = 0; n < count; n++) {
-    double exact = 0;
-    for (Index i = 0; i < cross.p; i++) exact += images[i][n] * images[i][n];
-    const double s = shifts.nodes[n] * top, gap = std::abs(exact - forms[n]);
-    if (!(gap < 0.1 * s * squares[n])) return INFINITY;  // no small change
-    error += s * std::sqrt(s) * gap;
+
+  // Chance mostly makes the error look too large, so a near miss is sampled again.
+  bool is_within(const Team& team, double allowed) {
+    for (int samples = 1; samples <= kMostSamples; samples++) {
+      const double error = sample(team) / samples;
+      if (!(error > allowed && error * std::sqrt(samples) < allowed * std::sqrt(kMostSamples))) return error <= allowed;
+    }
+    return false;
   }
-  return error * spacing / std::acos(-1.0);
-}
+
+ private:
+  static constexpr Index kCount = 16, kMostSamples = 8;
+
+  // The sum of the samples so far. No term is taken to cancel another.
+  double sample(const Team& team) {
+    Scratch scratch(team);
+    const Index k = t_.k;
+    const Matrix<double> y = scratch.matrix<double>(k, kCount), steps = scratch.matrix<double>(k * t_.width, kCount);
+    double *forms = scratch.array<double>(2 * kCount), *squares = forms + kCount;
+    for (Index i = 0; team.leads() && i < y.rows; i++)
+      for (Index n = 0; n < kCount; n++) y[i][n] = i < k ? noise_.next() : 0;
+    team.barrier();
+    const Range mine = team.share(kCount, kPad<double>);
+    for (Index n = mine.begin; n < mine.end; n += kWide) {
+      const auto [form, square] =
+          t_.with_width([&](auto width) { return solve_in_lanes<width>({t_, top_, shifts_, true}, n, y, steps); });
+      store(forms + n, form), store(squares + n, square);
+    }
+    const Matrix<double> own = y.block(0, mine.begin, y.rows, mine.size());
+    if (mine.size()) team.guarded([&] { reflect_columns(team.alone(), t_, own, Basis::kOriginal); });
+    team.barrier();
+    const Source vectors = source_of(y.block(0, 0, k, kCount)), m = source_of(cross_.m.block(0, 0, cross_.p, k));
+    const Matrix<double> images =
+        cross_.times ? cross_.times(team, scratch, vectors) : multiply<double>(team, scratch, m, vectors);
+    double error = 0;
+    for (Index n = 0; n < kCount; n++) {
+      double gap = forms[n];
+      for (Index i = 0; i < cross_.p; i++) gap -= images[i][n] * images[i][n];
+      const double s = shifts_.nodes[n] * top_;
+      if (!(std::abs(gap) < 0.1 * s * squares[n])) return INFINITY;  // E is no small change
+      error += s * std::sqrt(s) * std::abs(gaps_[n] += gap);
+    }
+    return error * spacing_ / std::acos(-1.0);
+  }
+
+  const Reduced t_;
+  const double top_;
+  const Cross& cross_;
+  Rule shifts_{kCount, std::vector<double>(kCount), {}};
+  double spacing_, gaps_[kCount] = {};
+  Noise noise_;
+};
 
 struct Trace {
   double value;    // NaN if it may be less accurate than the aim asks
@@ -153,7 +177,7 @@ inline Trace trusted_trace(const Team& team, const Reduced& t, Census& census, c
     if (depth != above_rounding) trace = down_to(depth);
     const double error = determinant_error(t, cross);
     if (error < 0.1 && passes(trace, depth, 4 * error * std::sqrt(rung(depth)))) return trace;
-    if (aim.probe_margin * probed_error(team, t, census.top, depth, cross) <= trace.allowed) return trace;
+    if (TraceProbe(t, census.top, depth, cross).is_within(team, trace.allowed / aim.probe_margin)) return trace;
   }
   return {std::nan(""), trace.allowed};
 }
