@@ -220,7 +220,7 @@ class Reach(NamedTuple):
     least_whitened: float = 1e-8  # with a smaller variance, only the factor of K K^T has digits enough
     least_narrow: float = 4.0**-9  # for reflections in float32, which round as much as the result does
     least_rotated: float = 1e-12
-    even: float = 16  # the ratio of variances up to which `least_even` and `least_narrow` hold
+    even: float = 16  # the ratio of variances up to which `least_even` holds
 
 
 def cuts(dtype: torch.dtype, d: int, rtol: float | None) -> tuple[float, float]:

@@ -59,9 +59,7 @@ class DirectCovariances {
     MatrixInput input(live.gathered(scratch));
     if (n < d_ && input.least_variance(job_.rule.faintest) < job_.rule.least_variance) return std::nan("");
     if (job_.only_definite && input.begins_singular(team, job_.rule)) return std::nan("");
-    double trace = 0;
-    for (Index j = 0; j < n; j++) trace += input.variance(j);
-    const double gain = 1 / std::sqrt(trace);
+    const double trace = input.trace(), gain = 1 / std::sqrt(trace);
     const Factor whole = meeting_.factor(side);
     const Factor factor = n == d_ ? whole : Factor{scratch.array<double>(n * n), scratch.array<int32_t>(n), n};
     Findings found = input.ranked_factor(team, job_.rule, gain, factor);

@@ -178,16 +178,23 @@ class DirectRoots : public RootState {
 
   bool has_like_units(const MatrixInput& input) const { return input.least_variance() * job_.root.even >= 1; }
 
-  // A float32 result in like units is rounded by about as much as float32 reflections would move it.
+  // A float32 result with even variances is rounded by about as much as float32 reflections would move it.
+  // The gradient of an inverse magnifies that the most.
   bool is_narrow(const MatrixInput& input) const {
     return !job_.is_double && input.d >= kSmallestNarrow && rung(depth_) >= job_.root.least_narrow &&
-           has_like_units(input);
+           (inverse_ && keeps() ? has_like_units(input) : input.is_even(job_.rule));
   }
 
   bool by_reduction(const MatrixInput& input) {
     if (keeps() && size_ < d_) live_.write_selection(basis());
-    auto in = [&](auto f) { return power(inverse_, f), finish(f); };
-    return is_narrow(input) ? in(scratch_.matrix<float>(size_, size_)) : in(scratch_.matrix<double>(size_, size_));
+    if (is_narrow(input)) {
+      Scratch scratch(team_);
+      const Matrix<float> f = scratch.matrix<float>(size_, size_);
+      power(inverse_, f);
+      if (inverse_ || is_cut() || keeps_variances(team_, f, input, job_.root.own_misfit)) return finish(f);
+    }
+    const Matrix<double> f = scratch_.matrix<double>(size_, size_);
+    return power(inverse_, f), finish(f);
   }
 
   // Makes G = R R^T the reduced matrix, and returns R^T.

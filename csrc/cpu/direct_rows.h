@@ -85,10 +85,42 @@ class DirectRows {
       Scratch narrow(team_);
       pack(team_, source_of(multiply<float>(team_, narrow, left, right)), p.rows, p.columns, cross.m);
     }
-    const double overlap = turn(team_, cross, job_.aim, p);
-    for (int side = 0; side < 2 && p.data && job_.rows.eps != 0; side++)
+    const bool fills = job_.is_double && cross.rank == cross.k - 1 && job_.rows.center;
+    const double* nulls[2] = {};
+    for (int side = 0; side < 2 && fills; side++) nulls[side] = null_vector(sides_[side]);
+    if (fills) fill_null(cross, nulls[longer()], nulls[1 - longer()]);
+    const double overlap = turn(team_, cross, job_.aim, p) - cross.added;
+    for (int side = 0; side < 2 && p.data && job_.rows.eps != 0; side++) {
       row_overlaps(team_, seen_from(side, p), cross.m.data, cross.m.stride, overlaps[side]);
+      for (Index i = 0; fills && team_.leads() && i < job_.height(side); i++)
+        overlaps[side][i] -= cross.added * nulls[side][i] * nulls[side][i];
+    }
     return overlap;
+  }
+
+  // The unit combination of a centred side's unit rows that is zero.
+  const double* null_vector(const Batch& x) {
+    const Index n = x.values.rows;
+    double* v = scratch_.array<double>(n);
+    if (team_.leads()) {
+      for (Index i = 0; i < n; i++) v[i] = reciprocal_or_zero(x.row_scale(i));
+      const double shrink = reciprocal_or_zero(safe_norm(v, n));
+      for (Index i = 0; i < n; i++) v[i] *= shrink;
+    }
+    return team_.barrier(), v;
+  }
+
+  // The root of the noise in the zero that centring leaves would be most of a float64 value's error. So M gets an
+  // ordinary singular value there. P gains a term too, which the unit rows take to zero.
+  void fill_null(Cross& cross, const double* left, const double* right) const {
+    double squares = 0;
+    for (Index i = 0; i < cross.p; i++) squares += dot(cross.m[i], cross.m[i], cross.k);
+    cross.added = std::sqrt(squares / cross.k), cross.rank++;
+    team_.barrier();
+    const Range mine = team_.share(cross.p);
+    for (Index i = mine.begin; i < mine.end; i++)
+      for (Index j = 0; j < cross.k; j++) cross.m[i][j] += cross.added * left[i] * right[j];
+    team_.barrier();
   }
 
   double meet_factors() {

@@ -50,6 +50,12 @@ class MatrixInput {
 
   double variance(Index j) const { return diagonal_entry(matrix_, j) * shrink_; }
 
+  double trace() const {
+    double sum = 0;
+    for (Index j = 0; j < d; j++) sum += variance(j);
+    return sum;
+  }
+
   // Among those above `faintest`.
   double least_variance(double faintest = -INFINITY) const {
     double least = 1;

@@ -1,4 +1,4 @@
-// Checks of a root on a few vectors, for O(d^2) operations. A NaN fails them.
+// Checks of a root, for O(d^2) operations. A NaN fails them.
 #pragma once
 #include "job.h"
 
@@ -58,6 +58,20 @@ inline bool squares_back(const Team& team, Matrix<double> s, Factor factor, Inde
   return probes.agree(found, expected, [&](Index i, Index j) {
     return j % 2 ? misfit * input.norm / std::sqrt(d) : own_misfit * deviation(i);
   });
+}
+
+// Whether S S has the diagonal of A. That is where float32 reflections miss most, if a strong direction meets sums of
+// equal terms.
+inline bool keeps_variances(const Team& team, Matrix<float> s, const MatrixInput& input, double own_misfit) {
+  Scratch scratch(team);
+  bool* agrees = scratch.array<bool>(team.size);
+  const Range mine = team.share(input.d);
+  bool is_near = true;
+  for (Index i = mine.begin; i < mine.end; i++)
+    is_near &= std::abs(dot(s[i], s[i], input.d) - input.variance(i)) <= own_misfit * input.variance(i);
+  agrees[team.rank] = is_near;
+  team.barrier();
+  return std::count(agrees, agrees + team.size, true) == team.size;
 }
 
 // Whether `gain` W A W is a projector.

@@ -34,7 +34,7 @@ inline int rung_of_share(double share) { return std::clamp(rung_of(share) / 2, 1
 struct Cross {
   Matrix<double> m;
   Index p, k, rank;
-  double weight = 1;  // the distance is 1 - weight |M|_* of its traces
+  double weight = 1, added = 0;  // the second is a singular value that is no part of the distance
   double log_determinant = std::nan("");
   // If one round resolves every singular value, M^T M is left here as a Spectrum and P is not made.
   double* spectrum = nullptr;
@@ -42,6 +42,9 @@ struct Cross {
   std::function<void(const Team&, Matrix<double>)> gram = nullptr;
   std::function<Matrix<double>(const Team&, Scratch&, const Source&)> times = nullptr;
   std::function<Matrix<double>(const Team&, Scratch&)> form = nullptr;
+
+  // The distance as a share of its traces.
+  double share(double nuclear) const { return 1 - weight * (nuclear - added); }
 };
 
 // Pivoted factors grade M, which usually keeps even its least eigenvalues to many digits. The determinant is their
@@ -156,7 +159,7 @@ inline Trace trusted_trace(const Team& team, const Reduced& t, Census& census, c
   auto down_to = [&](int depth) {
     const double trace = trace_of_root(t, census.top, rule_down_to(depth, kDouble));
     const bool bounds_root = null > 0 || depth <= rung_of_share(aim.root_bound_span);
-    return Trace{trace, aim.allowed(1 - cross.weight * trace, bounds_root) / cross.weight};
+    return Trace{trace, aim.allowed(cross.share(trace), bounds_root) / cross.weight};
   };
   // With each singular value off by up to `most`. Errors take either sign, but what is unresolved is left out.
   auto passes = [&](Trace trace, int depth, double most) {

@@ -97,7 +97,7 @@ inline double turn_in_rounds(const Team& team, const Cross& cross, const Aim& ai
     const int depth = census.safe_depth(is_last ? needed : std::min(needed, rough_rung));
     const Accuracy accuracy = !is_last              ? kRough
                               : std::isnan(nuclear) ? kDouble
-                                                    : aim.accuracy(1 - cross.weight * nuclear);
+                                                    : aim.accuracy(cross.share(nuclear));
     original_power(team, t, census.top, rule_down_to(depth, accuracy), true, g);
     multiply_by_g({});
     reached *= std::sqrt(rung(depth));
@@ -106,7 +106,7 @@ inline double turn_in_rounds(const Team& team, const Cross& cross, const Aim& ai
     if (std::isnan(nuclear)) {
       nuclear = overlap();
       // A deep round leaves P this far from orthogonal, and the overlap as far off. A Newton-Schulz step mends both.
-      if (10 * aim.noise / std::sqrt(rung(depth)) > aim.allowed(1 - cross.weight * nuclear)) {
+      if (10 * aim.noise / std::sqrt(rung(depth)) > aim.allowed(cross.share(nuclear))) {
         product(team, transposed(x), x.block(0, 0, cross.p, x.columns), g, {}, Shape::kSymmetric);
         team.barrier();
         multiply_by_g({-0.5, 1.5, x.data});

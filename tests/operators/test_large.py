@@ -185,3 +185,11 @@ def test_a_value_from_few_rows_of_which_some_repeat(cpp, decades):
     expected, traces = _exact_spread(x - x.mean(0), y - y.mean(0))
     found = frechet_distance(x, y, backend=cpp.name) - (x.mean(0) - y.mean(0)).square().sum()
     assert abs(89 * found - expected) <= 2 * tolerances.ROOT_ERROR[F64] * (expected * traces).sqrt()
+
+
+@pytest.mark.parametrize(("d", "correlation", "apart"), [(600, 0.1, 0), (600, 0.5, 9), (700, 0.3, 200)])
+def test_a_float32_root_of_equal_correlations_squares_back_in_every_entry(cpp, d, correlation, apart):
+    a = torch.zeros(d, d)
+    a[apart:, apart:] = correlation
+    root = cpp.sqrtm(a.fill_diagonal_(1)).double()
+    assert (root @ root - a).abs().max() <= 1e-4
