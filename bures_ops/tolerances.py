@@ -292,8 +292,23 @@ PLAIN_NORM = 1e60
 DROPPED_LEVELS = 8
 # A map is held to more digits than a gradient, so its `last_span` is this many times larger.
 MAP_SPAN_MARGIN = 100
+# Singular values below this share of the largest are sought again among themselves, if their squares fail.
+FAINT_SHARE = 1e-4
+# Rows whose covariance has a pivot this near to `LEAST_PIVOT` are whitened by its factor and factored again.
+THIN_PIVOT = 100 * LEAST_PIVOT[F64]
+# That second factor corrects the first if it is this near to I, in the Frobenius norm.
+CORRECTION = 0.25
+# The share of any column that a gradient for rows may lose with the directions that M cannot resolve.
+LEFT_OUT = 1e-4
+# With no eigenvalue below this share of the largest variance, a factor in any order is as good as graded.
+UNPIVOTED = 1e-4
 # Within a panel, a pivot may be this many times shorter than the longest on offer.
 PIVOT_SLACK = 2
+# A 2 x 2 closed form stays in float32 while the determinant has the first share of the squared trace, and a
+# distance the second of the traces. That leaves errors of 3e-5 in an inverse and 6e-7 in a distance.
+NARROW_THICKNESS, NARROW_NEAR = 1e-3, 1e-2
+# By the dtype worked in, a closed form's determinants are between this and its reciprocal.
+PLAIN_SQUARE = {F32: 1e12, F64: PLAIN_NORM**2}
 # How far the faintest eigenvectors of the Fréchet loss's G may be from whitening it.
 EIGENVECTOR_MISFIT = {F32: 1e-3, F64: 1e-6}
 # If they are further, those below this share of the largest eigenvalue are sought again among themselves.

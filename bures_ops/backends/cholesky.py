@@ -2,13 +2,15 @@
 
 import functools
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from ..tolerances import PIVOT_SLACK, Cutoff
+from ..tolerances import PIVOT_SLACK, UNPIVOTED, Cutoff
 from . import lapack
 from .interruptible import interruptible
 from .operands import Factor
+from .subsets import only_where, seen, sent, some
 
 # One matrix's panels cost about as much as this many steps on a whole stack.
 STEPS_PER_PANELS = 48
@@ -52,6 +54,19 @@ def pivoted_cholesky(a: Tensor, cutoff: Cutoff, may_stop: bool = False) -> Facto
 
 def panel_cholesky(a: Tensor, cutoff: Cutoff) -> Factor:
     """`pivoted_cholesky` in few torch calls. It reads values, and a pivot may fall short of the best."""
+
+    def pivoted(a: Tensor) -> Factor:
+        return _pivoted_in_few_calls(a, cutoff)
+
+    lowered = a.clone()
+    lowered.diagonal(0, -2, -1).sub_(a.diagonal(0, -2, -1).amax(-1, keepdim=True), alpha=UNPIVOTED)
+    if not some(is_plain := lapack.cholesky(lowered)[1]):
+        return pivoted(a)
+    order = torch.arange(a.shape[-1], dtype=torch.int32, device=a.device).repeat(*a.shape[:-2], 1)
+    return Factor(*only_where(sent(~is_plain, a), [lapack.cholesky(a)[0].contiguous(), order], pivoted, a))
+
+
+def _pivoted_in_few_calls(a: Tensor, cutoff: Cutoff) -> Factor:
     d = a.shape[-1]
     if STEPS_PER_PANELS * a.shape[:-2].numel() > d:
         return pivoted_cholesky(a, cutoff, may_stop=True)
@@ -63,34 +78,40 @@ def panel_cholesky(a: Tensor, cutoff: Cutoff) -> Factor:
     return found
 
 
+@np.errstate(all="ignore")
+@torch.inference_mode()
 def _by_panels(a: Tensor, floor: Tensor, r: Tensor, pivots: Tensor) -> None:
     """The library factors the columns with the largest remainders. Its rows count until one is too short."""
     d, done, width = len(a), 0, WIDEST_PANEL // 8
-    remaining, unused = a.diagonal(), torch.ones_like(floor, dtype=torch.bool)
+    remaining, limit = seen(a.diagonal()), seen(floor).copy()  # a column that is used gets an infinite one
     while done < d:
         # The last pivot is taken to show the least eigenvalue, so towards the end each is the best.
         width = max(min(width, WIDEST_PANEL, (d - done) // 3), 1)
-        squares, chosen = remaining.where(unused & (remaining > floor), 0).topk(width)
-        if not (width := int((squares * PIVOT_SLACK**2 > squares[0]).sum())):
+        squares = np.where(remaining > limit, remaining, 0)
+        chosen = np.argsort(-squares, kind="stable")[:width]
+        if not (width := int((squares[chosen] > squares[chosen[0]] / PIVOT_SLACK**2).sum())):
             return
-        chosen, above = chosen[:width], r[:done]
-        rows = lapack.less_product(a[chosen], above[:, chosen].mT, above).mul_(unused)
-        corner = rows[:, chosen]
-        corner.diagonal().copy_(squares[:width])
+        index, above = sent(chosen := chosen[:width], a), r[:done]
+        rows = lapack.less_product(a.index_select(0, index), above.index_select(1, index).mT, above)
+        corner = rows.index_select(1, index)
+        corner.diagonal().copy_(sent(squares[chosen], a))
         lower, failure = torch.linalg.cholesky_ex(corner)
         while failed_at := int(failure):
             width = max(failed_at - 1, 1)
             lower, failure = torch.linalg.cholesky_ex(corner[:width, :width])
-        chosen, sizes = chosen[:width], lower.diagonal()[:, None]
-        rows = torch.linalg.solve_triangular(lower, rows[:width], upper=False)
-        rows = rows.clamp_(-PIVOT_SLACK * sizes, PIVOT_SLACK * sizes).index_copy_(1, chosen, lower.mT)
-        left = remaining - rows.square().cumsum(0)
-        best = left[:-1].where(unused & (left[:-1] > floor), 0).amax(-1)
-        is_long = sizes[1:, 0].square() > floor[chosen[1:]].maximum(best / PIVOT_SLACK**2)
-        count = 1 + int(is_long.cumprod(0).sum())
-        r[done : done + count], pivots[done : done + count] = rows[:count], chosen[:count]
-        remaining, done, width = left[count - 1], done + count, 2 * count + 4
-        unused.index_fill_(0, chosen[:count], False)
+        found = seen(torch.linalg.solve_triangular(lower.mT, rows[:width].mT, upper=True, left=False)).T
+        chosen, sizes = chosen[:width], (triangle := seen(lower).T).diagonal()
+        longest = PIVOT_SLACK * sizes[:, None]
+        found = np.maximum(np.minimum(found, longest), -longest) * (limit < np.inf)
+        found[:, chosen] = triangle
+        left = remaining - np.add.accumulate(found * found)
+        best = (left * (left > limit)).max(-1)
+        is_long = sizes[1:] ** 2 > np.maximum(limit[chosen[1:]], best[:-1] / PIVOT_SLACK**2)
+        count = 1 + int(np.logical_and.accumulate(is_long).sum())
+        remaining, limit[chosen[:count]] = left[count - 1], np.inf
+        r[done : done + count] = sent(found[:count], a)
+        pivots[done : done + count] = index[:count]
+        done, width = done + count, 2 * count + 4
 
 
 def pivoted_solve(factor: Factor, b: Tensor) -> Tensor:

@@ -21,9 +21,11 @@ def interruptible(call: Callable[..., Result], work: int, *tensors: Tensor) -> R
     if work <= LONG_WORK or not tensors[0].is_cpu:
         return call(*tensors)
 
+    mode = torch.inference_mode if torch.is_inference_mode_enabled() else torch.no_grad
+
     def run() -> Result:
         torch.get_num_threads()  # a new thread learns torch's thread count only by asking
-        with torch.no_grad():
+        with mode():
             return call(*tensors)
 
     pool = ThreadPoolExecutor(1)

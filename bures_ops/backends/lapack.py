@@ -1,17 +1,19 @@
 """torch's own float64 products, Cholesky and eigensolver: LAPACK's on a CPU and cuSOLVER's on a card.
 
-A symmetric argument is read in its upper triangle only.
+A symmetric argument is read in its upper triangle only. An argument that is `Either` may be an array,
+which NumPy's LAPACK takes. Its calls are shorter and start no threads, which is all that counts when tiny.
 """
 
 import functools
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from .interruptible import interruptible
+from .interruptible import LONG_WORK, interruptible
 from .rotations import rotated
-from .subsets import Seen, only_where, seen
+from .subsets import FEW_ENTRIES, Either, Seen, hosted, only_where, seen
 
 # cuSOLVER refuses stacks of about twice as many. As many tiny matrices fit a CPU's cache.
 MOST_DECOMPOSED = 16384
@@ -21,13 +23,14 @@ ROTATED_FROM, LARGEST_ROTATED = 2048, 3
 PANELS_FROM, PANELS = 256, 4
 
 
-def times(a: Tensor, b: Tensor) -> Tensor:
-    return interruptible(torch.matmul, a.numel() * b.shape[-1] // 8, a, b)
+def times(a: Either, b: Either) -> Either:
+    work = a.numel() * b.shape[-1] // 8 if isinstance(a, Tensor) else 0
+    return a @ b if work <= LONG_WORK else interruptible(torch.matmul, work, a, b)
 
 
 def less_product(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
     """`total` - A B. It may overwrite `total`."""
-    if total.dim() > 2 or total.is_inference():
+    if total.dim() > 2:
         return total.sub_(times(a, b))
     return interruptible(lambda a, b: total.addmm_(a, b, alpha=-1), a.numel() * b.shape[-1] // 8, a, b)
 
@@ -45,7 +48,7 @@ def half_gram(m: Tensor, doubled: bool = False) -> Tensor:
     return g
 
 
-def triangle_times(r: Tensor, b: Tensor) -> Tensor:
+def triangle_times(r: Either, b: Either) -> Either:
     """R B for an upper triangular R."""
     if r.shape[-2] < PANELS_FROM or not r.is_cpu or r.shape != b.shape:
         return times(r, b)
@@ -60,14 +63,19 @@ def _panels(rows: int) -> list[tuple[int, int]]:
 
 
 def _times_into(out: Tensor, a: Tensor, b: Tensor) -> None:
-    if out.dim() == 2 and not out.is_inference():  # the thread of a long call is outside inference mode
+    if out.dim() == 2:
         interruptible(lambda a, b: torch.mm(a, b, out=out), a.numel() * b.shape[-1] // 8, a, b)
     else:
         out.copy_(times(a, b))
 
 
-def cholesky(a: Tensor) -> tuple[Tensor, Seen]:
+def cholesky(a: Either) -> tuple[Either, Seen]:
     """The upper triangular R with R^T R = A, and whether there is one. It waits for a GPU."""
+    if not isinstance(a, Tensor):  # one matrix
+        try:
+            return (r := np.linalg.cholesky(a.T).T), r[-1, -1] > 0  # it lets a NaN through
+        except np.linalg.LinAlgError:
+            return a, np.False_
     lower, failure = interruptible(torch.linalg.cholesky_ex, a.numel() * a.shape[-1] // 8, a.mT)
     return lower.mT, seen(failure) == 0
 
@@ -79,14 +87,29 @@ def stays_definite(a: Tensor, margin: float) -> Seen:
     return cholesky(lowered)[1]
 
 
-def back_substituted(r: Tensor, b: Tensor) -> Tensor:
-    """R^-1 B for an upper triangular R."""
-    solve = functools.partial(torch.linalg.solve_triangular, upper=True)
+def back_substituted(r: Tensor, b: Tensor, left: bool = True) -> Tensor:
+    """R^-1 B for an upper triangular R, or B R^-1 if not on the `left`."""
+    solve = functools.partial(torch.linalg.solve_triangular, upper=True, left=left)
     found: Tensor = interruptible(solve, r.shape[-1] * b.numel() // 8, r, b)
     return found
 
 
-def eigenpairs(a: Tensor, with_vectors: bool = True, may_rotate: bool = True) -> Sequence[Tensor]:
+def svd(m: Either, with_vectors: bool) -> tuple[Seen, Tensor]:
+    """Rising singular values of a finite M that is not tall, and U^T if it is wanted."""
+    if not isinstance(m := hosted(m, FEW_ENTRIES), Tensor):
+        if not with_vectors:
+            return np.linalg.svd(m, compute_uv=False)[..., ::-1], m
+        columns, found, _ = np.linalg.svd(m, full_matrices=False)
+        return found[..., ::-1], torch.from_numpy(columns[..., ::-1].swapaxes(-2, -1).copy())
+    work, left = 2 * m.numel() * m.shape[-2], m
+    if with_vectors:
+        _, values, left = interruptible(lambda m: torch.linalg.svd(m, full_matrices=False), work, m.mT)
+    else:
+        values = interruptible(torch.linalg.svdvals, work, m.mT)
+    return seen(values)[..., ::-1], left.flip(-2) if with_vectors else m
+
+
+def eigenpairs(a: Either, with_vectors: bool = True, may_rotate: bool = True) -> Sequence[Either]:
     """Rising eigenvalues of a finite A, and the eigenvectors as rows, which are empty if not wanted."""
 
     def directly(a: Tensor) -> Sequence[Tensor]:
@@ -99,6 +122,9 @@ def eigenpairs(a: Tensor, with_vectors: bool = True, may_rotate: bool = True) ->
         *found, is_left = rotated(a, with_vectors)
         return only_where(is_left, found, directly, a)
 
+    if not isinstance(a, Tensor):
+        values, columns = np.linalg.eigh(a, "U")
+        return values, columns.swapaxes(-2, -1)
     d = a.shape[-1]
     rotates = may_rotate and a.is_cpu and 1 < d <= LARGEST_ROTATED and a.numel() >= ROTATED_FROM * d * d
     if not rotates and (a.is_cpu or a.numel() <= MOST_DECOMPOSED * d * d):

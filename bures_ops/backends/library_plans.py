@@ -4,6 +4,7 @@ With A = Ra^T Ra, B = Rb^T Rb and Ra Rb^T = U S V^T, the distance is Tr A + Tr B
 from B to A is Ra^T U S^-1 U^T Ra, that from A to B is its inverse, and a gradient is I less its side's map.
 """
 
+import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -13,15 +14,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..tolerances import NEAR, PLAIN_NORM, Aim
+from ..tolerances import CORRECTION, FAINT_SHARE, LEFT_OUT, NEAR, PLAIN_NORM, THIN_PIVOT, Aim
 from . import lapack
 from .lapack import half_gram, times
 from .plans import Problem
 from .singular_values import Singular, decomposed
-from .subsets import Seen, seen, sent, without_refused
+from .subsets import FEW_ENTRIES, Either, Seen, every, hosted, seen, sent, some, summed, without_refused
 
 # What a plan keeps of a problem begins this far into its state, which aligns it.
 HEAD = 8
+# From this size on, a CPU looks at the pivots to see whether squares are worth trying.
+FORESEEN_FROM = 128
 
 
 class LibraryPlan(ABC):
@@ -54,33 +57,46 @@ class LibraryPlan(ABC):
     def forward(self, inputs: Sequence[Tensor], result: Tensor, state: Tensor) -> bool:
         keeps, is_sound = state.shape[-1] > 0, np.False_
         if self.can_look(result):
-            is_sound = self.solve(inputs, result, self._pieces(state) if keeps else ())
-        if is_sound.all():
+            with torch.inference_mode():  # which shortens each call
+                is_sound = self.solve(inputs, result, self._pieces(state) if keeps else ())
+        if every(is_sound):
             if keeps:
-                state.select(-1, 0).zero_()
+                hosted(state)[..., 0] = 0
             return False
-        refused = sent(~is_sound, state) if is_sound.any() else state.new_ones((), dtype=torch.bool)
+        refused = sent(~is_sound, state) if some(is_sound) else state.new_ones((), dtype=torch.bool)
         state[..., :1] = refused[..., None]
         spoil(result, refused)
         return True
 
+    @np.errstate(all="ignore")
     def backward(
         self, upstream: Tensor, inputs: Sequence[Tensor], state: Tensor, gradients: Sequence[Tensor | None]
     ) -> bool:
-        flags = state.select(-1, 0)
-        count = np.count_nonzero(seen(flags)) if self.can_look(state) else None
-        if count != flags.numel():
-            self.slopes(upstream, inputs, self._pieces(state), gradients)
+        count = np.count_nonzero(seen(hosted(state)[..., 0])) if self.can_look(state) else None
+        if count != math.prod(state.shape[:-1]):
+            with torch.inference_mode():
+                self.slopes(upstream, inputs, self._pieces(state), gradients)
         for gradient in gradients if count != 0 else ():
             if gradient is not None:
-                spoil(gradient, flags != 0)
+                spoil(gradient, state[..., 0] != 0)
         return bool(count != 0)
 
     def _pieces(self, state: Tensor) -> list[Tensor]:
-        shapes, leading = self.kept_shapes(), state.shape[:-1]
-        sizes = [math.prod(shape) for shape in shapes]
-        parts = state.split_with_sizes([HEAD, *sizes, state.shape[-1] - HEAD - sum(sizes)], -1)[1:]
-        return [t if len(own) == 1 else t.view(*leading, *own) for t, own in zip(parts, shapes, strict=False)]
+        return [
+            state.as_strided(size, strides, state.storage_offset() + start)
+            for size, strides, start in self._places
+        ]
+
+    @functools.cached_property
+    def _places(self) -> list[tuple[tuple[int, ...], tuple[int, ...], int]]:
+        """Each piece's shape, strides and start in a contiguous state."""
+        leading, places, start = tuple(self.problem.shapes[0][:-2]), [], HEAD
+        outer = [self.problem.state_size * math.prod(leading[i + 1 :]) for i in range(len(leading))]
+        for own in self.kept_shapes():
+            places.append((leading + own, (*outer, *own[1:], 1), start))
+            start += math.prod(own)
+        assert start <= self.problem.state_size
+        return places
 
 
 def spoil(t: Tensor, refused: Tensor) -> None:
@@ -89,7 +105,10 @@ def spoil(t: Tensor, refused: Tensor) -> None:
 
 def keep(places: Sequence[Tensor], *values: Tensor | Seen) -> None:
     for place, t in zip(places, values, strict=False):
-        place.copy_(t if isinstance(t, Tensor) else torch.from_numpy(np.asarray(t)))
+        if isinstance(t, Tensor) or isinstance(own := hosted(place), Tensor):
+            place.copy_(t if isinstance(t, Tensor) else torch.from_numpy(np.asarray(t)))
+        else:
+            own[...] = t
 
 
 def is_plain(sizes: Seen) -> Seen:
@@ -101,54 +120,121 @@ class Side(NamedTuple):
     matrix: Tensor  # float64, and whole in its upper triangle
     trace: Seen
     is_sound: Seen
+    variances: Seen
+    rows: Tensor | None = None  # X with X^T X = A, if it has more digits than A
 
 
 def admitted(a: Tensor, skew: float) -> Side:
     """The symmetric part, which is sound if A is finite and surely near it. It may be A itself."""
-    gap, wide, d = a - a.mT, a.double(), a.shape[-1]
-    widest, trace = seen(gap.amax((-2, -1))), np.einsum("...i->...", seen(wide.diagonal(0, -2, -1)))
-    is_sound = (widest <= 2 * skew * d**-1.5 * trace) & is_plain(trace)
-    return Side(wide.sub(gap, alpha=0.5) if widest.any() else wide, trace, is_sound)
+    wide = a.double()
+    if not isinstance(entries := hosted(wide), Tensor):
+        gap, variances = entries - entries.swapaxes(-2, -1), entries.diagonal(0, -2, -1)
+        widest = np.maximum.reduce(gap, (-2, -1))
+    else:
+        gap, variances = a - a.mT, seen(wide.diagonal(0, -2, -1))
+        widest = seen(gap.amax((-2, -1)))
+    trace = summed(variances)
+    is_sound = (widest <= 2 * skew * a.shape[-1] ** -1.5 * trace) & is_plain(trace)
+    if some(widest != 0):
+        wide = wide.sub(torch.as_tensor(gap, device=a.device), alpha=0.5)
+    return Side(wide, trace, is_sound, variances)
 
 
-def add_twins(half: Tensor, out: Tensor) -> None:
+def add_twins(half: Either, out: Tensor) -> None:
     """Exactly symmetric, which no product is sure to be."""
-    half = half.to(out.dtype)
-    torch.add(half, half.mT, out=out)
+    if isinstance(half, Tensor):
+        half = half.to(out.dtype)
+        torch.add(half, half.mT, out=out)
+    else:
+        np.add(half, half.swapaxes(-2, -1), out=out.numpy(force=True))
 
 
 class Meeting(NamedTuple):
+    """Its tensors are there only if they are kept."""
+
     ra: Tensor
     rb: Tensor
     singular: Singular
     is_sound: Seen
 
 
-def met(a: Side, b: Side, margin: float, aim: Aim, keeps: bool, for_value: bool = True) -> Meeting | None:
-    """Both must stay definite when their variances are lowered by the `margin`. None if no pair is sound."""
+def met(
+    a: Side, b: Side, margin: float, aim: Aim, keeps: bool, for_value: bool = True, by_column: bool = False
+) -> Meeting | None:
+    """Both must stay definite when their variances are lowered by the `margin`. None if no pair is sound.
+
+    U serves the maps, or if `by_column` only each column of a gradient for rows.
+    """
 
     def pivots() -> Seen:
         return seen(ra.diagonal(0, -2, -1)) * seen(rb.diagonal(0, -2, -1))
 
-    factors = []
+    def is_wide() -> bool:
+        """The pivots have the geometric mean of the singular values."""
+        if margin and not unproven:
+            return True
+        if not m.is_cpu or m.shape[-1] < FORESEEN_FROM:
+            return False
+        return every(np.exp(np.log(pivots()).mean(-1)) < FAINT_SHARE * seen(torch.linalg.matrix_norm(m)))
+
+    factors, unproven, most = [], [], FEW_ENTRIES * (a.matrix.dim() == b.matrix.dim() == 2)
     is_sound: Seen = np.True_
-    for side in (a, b):
-        r, is_factored = lapack.cholesky(side.matrix)
-        if not (is_sound := is_sound & (is_own_sound := side.is_sound & is_factored)).any():
+    for side, other in ((a, b), (b, a)):
+        r, is_factored = lapack.cholesky(hosted(side.matrix, most))
+        if not some(is_sound := is_sound & (is_own_sound := side.is_sound & is_factored)):
             return None
-        factors.append(without_refused(r, is_own_sound))
-    (ra, rb), square = factors, a.trace * b.trace
-    m = lapack.triangle_times(ra, rb.mT)
-    traces = np.where(is_sound, a.trace + b.trace, PLAIN_NORM) if for_value else None
-    singular = decomposed(m, m.shape[-1], aim, keeps, traces, pivots)
-    if keeps:
-        is_sound = is_sound & singular.resolves(aim, square**0.5)
+        r, is_proven = _corrected(without_refused(r, is_own_sound), side)
+        factors.append(r)
+        unproven += [] if is_proven or not margin else [(side, other.trace)]
+    ra, rb = factors
+    m, traces = lapack.triangle_times(ra, rb.swapaxes(-2, -1)), a.trace + b.trace
+    traces = traces if every(is_sound) else np.where(is_sound, traces, PLAIN_NORM)
+    singular = decomposed(m, m.shape[-1], aim, keeps, traces if for_value else None, pivots, is_wide)
+    if keeps and not isinstance(m, Tensor):
+        ra, rb, m = map(torch.from_numpy, (ra, rb, m))
+    if keeps and some(is_sound & ~(is_resolved := singular.resolves(aim, (a.trace * b.trace) ** 0.5))):
+        right = singular.right(times(times(singular.left, ra), rb.mT), aim)
+        is_resolved |= singular.is_orthonormal(right, aim)
+        if by_column and some(is_sound & ~is_resolved):
+            counts = is_resolved[..., None] | (singular.values > aim.last_span**2 * singular.values[..., -1:])
+            is_resolved |= _keeps_columns(
+                times(singular.left.mul_(sent(counts[..., None], m)).mT, right), ra, rb
+            )
+        is_sound = is_sound & is_resolved
     # The least eigenvalue of either matrix is at least that of A B over the other's trace.
-    if margin and (is_doubtful := is_sound & (singular.least**2 <= 2 * margin * square)).any():
-        is_sound, needed = np.array(is_sound), sent(is_doubtful, m)
-        for side in (a, b):
-            is_sound[is_doubtful] &= lapack.stays_definite(side.matrix.expand_as(m)[needed], margin)
+    room = singular.least**2
+    for side, trace in unproven:
+        if some(is_doubtful := is_sound & (room <= 2 * margin * trace * side.trace)):
+            is_doubtful &= room <= 2 * margin * trace * side.variances.max(-1)
+        if every(is_doubtful):
+            is_sound = is_sound & lapack.stays_definite(side.matrix, margin)
+        elif some(is_doubtful):
+            is_sound[is_doubtful] = lapack.stays_definite(
+                side.matrix.expand_as(m)[sent(is_doubtful, m)], margin
+            )
     return Meeting(ra, rb, singular, is_sound)
+
+
+def _corrected(r: Either, side: Side) -> tuple[Either, bool]:
+    """A thin factor gets the digits of its rows, which that also proves to have full rank. It says if so."""
+    if side.rows is None or not some(seen(r.diagonal(0, -2, -1)) ** 2 < THIN_PIVOT * side.variances):
+        return r, False
+    first = torch.as_tensor(r)
+    second, is_near = lapack.cholesky(half_gram(lapack.back_substituted(first, side.rows, left=False).mT))
+    is_near &= (
+        seen(torch.linalg.matrix_norm(second - torch.eye(r.shape[-1], device=first.device))) < CORRECTION
+    )
+    better = times(without_refused(second, is_near), first)
+    return better if first is r else seen(better), every(is_near)
+
+
+def _keeps_columns(p: Tensor, ra: Tensor, rb: Tensor) -> Seen:
+    """Whether P keeps each column of both factors whole. It may leave out what is faint in both."""
+    is_whole = np.True_
+    for r, turn in ((ra, p), (rb, p.mT)):
+        lost = times(turn, times(turn.mT, r)).sub_(r)
+        is_whole &= seen((lost.square_().sum(-2) / r.square().sum(-2)).amax(-1)) <= LEFT_OUT**2
+    return is_whole
 
 
 def halved_map(ra: Tensor, left: Tensor, weights: Tensor) -> Tensor:
@@ -170,7 +256,7 @@ class Covariances(LibraryPlan):
         if (meeting := met(a, b, rule.sure, aim, bool(kept))) is None:
             return np.False_
         (values, left, _), traces = meeting.singular, a.trace + b.trace
-        distance = traces - 2 * np.einsum("...i->...", values)
+        distance = traces - 2 * summed(values)
         keep([result], distance)
         if kept:
             keep(kept, meeting.ra, left, 1 / np.sqrt(values))

@@ -11,7 +11,19 @@ from . import lapack
 from .lapack import half_gram, times
 from .library_plans import LibraryPlan, add_twins, admitted, keep
 from .plans import Problem
-from .subsets import Seen, seen, sent, without_refused
+from .subsets import (
+    FEW_ENTRIES,
+    Seen,
+    among,
+    every,
+    hosted,
+    live_variables,
+    spread,
+    seen,
+    sent,
+    some,
+    without_refused,
+)
 
 
 class Roots(LibraryPlan):
@@ -26,40 +38,45 @@ class Roots(LibraryPlan):
         return (self.d, self.d), (self.d,)
 
     def solve(self, inputs: Sequence[Tensor], result: Tensor, kept: Sequence[Tensor]) -> Seen:
-        a, _, is_sound = admitted(inputs[0], self.problem.rule.skew)
-        if not is_sound.any():
+        a, _, is_sound, variances, _ = admitted(inputs[0], self.problem.rule.skew)
+        if not some(is_sound):
             return is_sound
-        if a.dim() > 2 or self.problem.only_definite or seen(a.diagonal()).all():
+        is_single = a.dim() == 2 and not self.problem.only_definite
+        if not is_single or min(sizes := variances.tolist()) > (faint := self.reach.least * max(sizes)):
             return is_sound & self._root(without_refused(a, is_sound), result, kept)
+        if variances[variances <= faint].any():  # the eigenvalues span as much, and would be refused
+            return np.False_
         # One matrix sheds its zero rows, which are no part of the rank rule.
-        live = a.any(1).nonzero()
-        inner = a[live, live.mT]
+        inner = among(a, live := live_variables(a))
         root, own = (
             torch.empty_like(inner, dtype=result.dtype),
             [torch.empty_like(t) for t in (inner, inner[0])],
         )
         is_sound = self._root(inner, root, own if kept else ())
-        result.zero_()[live, live.mT] = root
+        spread(root, live, result)
         if kept:
-            kept[0].zero_().fill_diagonal_(1)[live, live.mT] = own[0]
-            kept[1].zero_()[live[:, 0]] = own[1]
+            spread(own[0], live, kept[0]).diagonal().add_(torch.ones_like(kept[1]).index_fill_(0, live, 0))
+            kept[1].zero_()[live] = own[1]
         return is_sound
 
     def _root(self, a: Tensor, result: Tensor, kept: Sequence[Tensor]) -> Seen:
-        reach, (on_device, vectors) = self.reach, lapack.eigenpairs(a)
+        reach, (on_device, vectors) = self.reach, lapack.eigenpairs(hosted(a, FEW_ENTRIES))
         # No variance is above the largest eigenvalue, so this bounds the correlations' eigenvalues too.
         values, share = seen(on_device), max(2 * self.problem.rule.sure, reach.least, reach.definite_cut)
-        is_clear, used = values[..., 0] > share * values[..., -1], vectors
-        if not (is_plain := is_clear.all()):
-            values, is_clear = self._look_again(a, values, vectors, bool(kept))
-            if not is_clear.any():
+        is_clear, used = values[..., 0][()] > share * values[..., -1][()], vectors
+        if not (is_plain := every(is_clear)):
+            values, is_clear = self._look_again(a, values, torch.as_tensor(vectors), bool(kept))
+            if not some(is_clear):
                 return is_clear
         roots = np.sqrt(values)
         weights = np.sqrt((values > 0) / (2 * roots + (values <= 0)) if reach.inverse else roots / 2)
         if not is_plain and a.dim() == 2:
             first = np.argmax(values > 0)
-            used, weights = vectors[first:], weights[first:]
-        add_twins(half_gram(used.mT * sent(weights[..., None, :], a), doubled=True), result)
+            used, weights = used[first:], weights[first:]
+        if isinstance(used, Tensor):
+            add_twins(half_gram(used.mT * sent(weights[..., None, :], a), doubled=True), result)
+        else:
+            add_twins((used := used * weights[..., None]).swapaxes(-2, -1) @ used, result)
         keep(kept, vectors, roots)
         return is_clear
 
@@ -101,13 +118,19 @@ class Roots(LibraryPlan):
         room: Sequence[Tensor | None],
     ) -> None:
         """The table in linalg/roots.py."""
-        (vectors, roots), (gradient,) = kept, room
+        vectors, roots, g, gradient = hosted(kept[0], FEW_ENTRIES), kept[1], upstream.double(), room[0]
         assert gradient is not None
-        column, row = roots.unsqueeze(-1), roots.unsqueeze(-2)
+        if not isinstance(vectors, Tensor):
+            roots, g = seen(roots), seen(g)
+        column, row, columns = roots[..., None], roots[..., None, :], vectors.swapaxes(-2, -1)
         divisors = column + row
         if self.reach.inverse:
             both = column * row
-            divisors.mul_(torch.where(both == 0, divisors.square(), -both))
-        weights = divisors.add_(divisors).reciprocal_().nan_to_num_(0, 0, 0)
-        turned = times(times(vectors, upstream.double()), vectors.mT).mul_(weights)
-        add_twins(times(times(vectors.mT, turned), vectors), gradient)
+            divisors *= (torch if isinstance(both, Tensor) else np).where(
+                both == 0, divisors * divisors, -both
+            )
+        divisors += divisors
+        divisors[divisors == 0] = np.inf
+        turned = times(times(vectors, g), columns)
+        turned /= divisors
+        add_twins(times(times(columns, turned), vectors), gradient)

@@ -16,8 +16,8 @@ from . import lapack
 from .lapack import times
 from .library_plans import LibraryPlan, Side, halved_map, is_plain, keep, met
 from .plans import Problem
-from .singular_values import Singular, decomposed
-from .subsets import Seen, seen, sent, without_refused
+from .singular_values import Singular, above_noise, decomposed
+from .subsets import Seen, seen, sent, some, summed, without_refused
 
 
 class Found(NamedTuple):
@@ -27,7 +27,7 @@ class Found(NamedTuple):
 
 
 class Rows(LibraryPlan):
-    """It keeps the gap between the means and each side's scales, and then what its expression needs."""
+    """It keeps both means, their gap and each side's scales, and then what its expression needs."""
 
     def __init__(self, problem: Problem, can_look: Callable[[Tensor], bool]) -> None:
         super().__init__(problem, can_look)
@@ -45,7 +45,7 @@ class Rows(LibraryPlan):
         self.near = near_share(problem.dtype, max(self.n, self.m, self.d)) if self.aim.near else 0
 
     def kept_shapes(self) -> Sequence[tuple[int, ...]]:
-        return (1, self.d), (self.n, 1), (self.m, 1)
+        return *[(1, self.d)] * 3, (self.n, 1), (self.m, 1)
 
     @abstractmethod
     def meet(self, rows: Sequence[Tensor], scales: Sequence[Tensor], kept: Sequence[Tensor]) -> Found | None:
@@ -55,21 +55,21 @@ class Rows(LibraryPlan):
     def pull(
         self,
         side: int,
-        inputs: Sequence[Tensor],
+        centred: Callable[[int], Tensor],
         scales: Sequence[Tensor],
         kept: Sequence[Tensor],
         gain: Tensor,
     ) -> Tensor:
         """`gain` times half the gradient for a side's centred rows."""
 
-    def centred(self, values: Tensor) -> tuple[Tensor, Tensor]:
+    def centred(self, values: Tensor, mean: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """New float64 rows, and the mean that their last centring took off. float32 has digits to spare."""
         rows = (
             values - values[..., :1, :] if self.center and values.dtype == F64 else values.to(F64, copy=True)
         )
         if not self.center:
             return rows, rows
-        mean = _mean(rows)
+        mean = rows.mean(-2, True) if mean is None else mean
         return rows.sub_(mean), mean
 
     def solve(self, inputs: Sequence[Tensor], result: Tensor, kept: Sequence[Tensor]) -> Seen:
@@ -79,9 +79,9 @@ class Rows(LibraryPlan):
             norms = seen(torch.linalg.vector_norm(z, dim=-1, keepdim=True))
             is_sound = is_sound & (is_plain(norms) & (norms >= self.eps)).all((-2, -1))
             scales.append(sent(weight**0.5 / norms, z))
-        if not is_sound.any() or (found := self.meet((x, y), scales, kept[3:])) is None:
+        if not some(is_sound) or (found := self.meet((x, y), scales, kept[5:])) is None:
             return np.False_
-        distance = found.traces - 2 * np.einsum("...i->...", found.singular.values)
+        distance = found.traces - 2 * summed(found.singular.values)
         if self.near:
             is_sound = is_sound & (distance >= self.near * found.traces)
         if self.means:
@@ -89,9 +89,10 @@ class Rows(LibraryPlan):
             if inputs[0].dtype == F64:
                 gap += inputs[0][..., :1, :] - inputs[1][..., :1, :]
             distance = distance + (seen(gap) ** 2).sum((-2, -1))
-            keep(kept, gap)
+            keep(kept[2:], gap)
         keep([result], np.maximum(distance, 0))
-        keep(kept[1:], *scales)
+        keep(kept[: 2 * self.center], mean_x, mean_y)
+        keep(kept[3:], *scales)
         return is_sound & found.is_sound
 
     def slopes(
@@ -101,21 +102,19 @@ class Rows(LibraryPlan):
         kept: Sequence[Tensor],
         room: Sequence[Tensor | None],
     ) -> None:
+        def centred(side: int) -> Tensor:
+            return self.centred(inputs[side], kept[side])[0]
+
         gain = 2 * upstream[..., None, None].double()
         for side, gradient in enumerate(room):
             if gradient is None:
                 continue
-            slope = self.pull(side, inputs, kept[1:3], kept[3:], gain)
+            slope = self.pull(side, centred, kept[3:5], kept[5:], gain)
             if self.center and self.eps is not None:  # otherwise its rows are sums of centred ones
-                slope.sub_(_mean(slope))
+                slope.sub_(slope.mean(-2, True))
             if self.means:
-                slope.addcmul_(kept[0], gain, value=(-1 if side else 1) / slope.shape[-2])
+                slope.addcmul_(kept[2], gain, value=(-1 if side else 1) / slope.shape[-2])
             gradient.copy_(slope)
-
-
-def _mean(rows: Tensor) -> Tensor:
-    """A product is several times as quick as torch's sum over rows."""
-    return (rows.new_ones(1, n := rows.shape[-2]) @ rows).div_(n) if rows.dim() == 2 else rows.mean(-2, True)
 
 
 class KernelRows(Rows):
@@ -136,7 +135,7 @@ class KernelRows(Rows):
         else:
             sizes = [seen(torch.linalg.vector_norm(z, dim=(-2, -1))) for z in rows]
             m, first, second = m.mul_((first * second) ** 0.5), first * sizes[0] ** 2, second * sizes[1] ** 2
-        if not (is_sound := is_plain(seen(torch.linalg.vector_norm(m, dim=(-2, -1))))).any():
+        if not some(is_sound := is_plain(seen(torch.linalg.vector_norm(m, dim=(-2, -1))))):
             return None
         m, traces = without_refused(m, is_sound), np.where(is_sound, first + second, PLAIN_NORM)
         singular = decomposed(m, max(min(m.shape[-2] - self.center, self.d), 1), self.aim, bool(kept), traces)
@@ -152,12 +151,12 @@ class KernelRows(Rows):
     def pull(
         self,
         side: int,
-        inputs: Sequence[Tensor],
+        centred: Callable[[int], Tensor],
         scales: Sequence[Tensor],
         kept: Sequence[Tensor],
         gain: Tensor,
     ) -> Tensor:
-        own, other = (self.centred(inputs[each])[0] for each in (side, 1 - side))
+        own, other = centred(side), centred(1 - side)
         turn, weight = kept[0].mT if side else kept[0], self.weights[side]
         if self.eps is None:
             mixing, stretch = turn * (gain * (weight * self.weights[1 - side]) ** 0.5), gain * weight
@@ -176,22 +175,27 @@ class FeatureRows(Rows):
 
     def meet(self, rows: Sequence[Tensor], scales: Sequence[Tensor], kept: Sequence[Tensor]) -> Found | None:
         def side(index: int) -> Side:
-            gram = lapack.half_gram((rows[index].mul_(scales[index]) if scales else rows[index]).mT)
-            gram = gram if scales else gram.mul_(self.weights[index])
-            trace = np.einsum("...i->...", seen(gram.diagonal(0, -2, -1)))
-            return Side(gram, trace, is_plain(trace))
+            z, weight = rows[index], self.weights[index]
+            if scales or is_double:
+                z, weight = z.mul_(scales[index] if scales else weight**0.5), 1
+            gram = lapack.half_gram(z.mT)
+            gram = gram if weight == 1 else gram.mul_(weight)
+            trace = summed(variances := seen(gram.diagonal(0, -2, -1)))
+            return Side(gram, trace, is_plain(trace), variances, z if is_double else None)
 
-        if (meeting := met(a := side(0), b := side(1), self.margin, self.aim, bool(kept))) is None:
+        is_double = self.problem.dtype == F64
+        a, b = side(0), side(1)
+        if (meeting := met(a, b, self.margin, self.aim, bool(kept), by_column=True)) is None:
             return None
         ra, rb, singular, is_sound = meeting
         if kept:
-            keep(kept, ra, rb, singular.left, np.sqrt(singular.reciprocals(self.aim)))
+            keep(kept, ra, rb, singular.left, np.sqrt(singular.reciprocals(above_noise(self.aim))))
         return Found(a.trace + b.trace, singular, is_sound)
 
     def pull(
         self,
         side: int,
-        inputs: Sequence[Tensor],
+        centred: Callable[[int], Tensor],
         scales: Sequence[Tensor],
         kept: Sequence[Tensor],
         gain: Tensor,
@@ -204,7 +208,7 @@ class FeatureRows(Rows):
             right = times(times(times(left, ra), rb.mT), rb).mul_(weights.square().unsqueeze(-1))
             transport = lapack.back_substituted(ra, times(left.mT, right))
         transport.diagonal(0, -2, -1).sub_(1)
-        rows = self.centred(inputs[side])[0]
+        rows = centred(side)
         if self.eps is None:
             return times(rows, transport.mul_(-self.weights[side] * gain))
         slope, squares = times(rows, transport), scales[side].square()

@@ -4,6 +4,7 @@ The eigenvalues of M M^T are the quick way, but their roots magnify rounding nea
 too much, the singular values are computed as such.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -11,10 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..tolerances import EIGENSOLVER_NOISE, NEAR, REDUCTION_NOISE, ROOT_BOUND_SPAN, Aim
-from .interruptible import interruptible
-from .lapack import eigenpairs, half_gram, times
-from .subsets import Seen, seen, sent, without_refused
+from ..tolerances import EIGENSOLVER_NOISE, FAINT_SHARE, NEAR, REDUCTION_NOISE, ROOT_BOUND_SPAN, Aim
+from .lapack import eigenpairs, half_gram, svd, times
+from .subsets import FEW_ENTRIES, Either, Seen, every, seen, sent, some, summed, without_refused
 
 # It gives numbers whose product is the determinant of M.
 Pivots = Callable[[], Seen] | None
@@ -24,13 +24,13 @@ class Singular(NamedTuple):
     """M = U S V^T, as far as the highest rank in its stack."""
 
     values: Seen  # rising, and zero where `is_live` is false
-    left: Tensor  # U^T; it has no columns if it is not wanted
+    left: Tensor  # U^T; it means nothing if it is not wanted
     is_live: Seen  # True if all are
 
     @property
     def least(self) -> Seen:
         if self.is_live is True:
-            return self.values[..., 0]
+            return self.values[..., 0][()]
         return self.values.min(-1, where=self.is_live, initial=np.inf)
 
     def reciprocals(self, aim: Aim) -> Seen:
@@ -45,9 +45,23 @@ class Singular(NamedTuple):
         It does if the floor is above M's rounding. Otherwise an SVD turns a direction by that rounding over
         its value, and `last_span` allows for the rounding of a square.
         """
-        top = self.values[..., -1]
+        top = self.values[..., -1][()]
         is_above_rounding = self.least > aim.last_span**2 * np.maximum(top, size / self.values.shape[-1])
         return is_above_rounding | (aim.floor * top > REDUCTION_NOISE * size)
+
+    def right(self, turned: Tensor, aim: Aim) -> Tensor:
+        """V^T, from U^T M."""
+        return turned * sent(self.reciprocals(above_noise(aim))[..., None], turned)
+
+    def is_orthonormal(self, right: Tensor, aim: Aim) -> Seen:
+        """Of V^T. Grading often leaves U better than `resolves` can know, and this shows it.
+
+        If V^T V = I + E, then U S^2 U^T is within a factor 1 + |E| of M M^T in every direction, however
+        faint. Roots and inverses keep that. E may be as large as squares leave it at the last span.
+        """
+        misfit = times(right, right.mT)
+        misfit.diagonal(0, -2, -1).sub_(1 if self.is_live is True else sent(1.0 * self.is_live, misfit))
+        return seen(torch.linalg.matrix_norm(misfit)) <= EIGENSOLVER_NOISE / aim.last_span**2
 
     def polar(self, m: Tensor, aim: Aim) -> Tensor:
         weighted = self.left.mT * sent(self.reciprocals(aim)[..., None, :], m)
@@ -56,56 +70,89 @@ class Singular(NamedTuple):
         return times(weighted, times(self.left, m))
 
 
+def above_noise(aim: Aim) -> Aim:
+    return aim._replace(floor=max(aim.floor, REDUCTION_NOISE))
+
+
 def _ignores_faint_values(aim: Aim) -> bool:
     return aim.floor >= aim.last_span
 
 
-def decomposed(m: Tensor, rank: Seen, aim: Aim, keeps: bool, traces: Seen, pivots: Pivots = None) -> Singular:
+def decomposed(
+    m: Either,
+    rank: Seen,
+    aim: Aim,
+    keeps: bool,
+    traces: Seen,
+    pivots: Pivots = None,
+    is_wide: Callable[[], bool] = bool,
+) -> Singular:
     """Of a finite M that is not tall, and has at most this rank. U is made if it `keeps`.
 
     The sum of the values is as accurate as the distance with these `traces` needs, unless they are None.
+    `is_wide` guesses that their span is too much for squares.
     """
+
+    def found_of(values: Seen, left: Tensor) -> Singular:
+        if most < m.shape[-2]:
+            values, left = values[..., -most:], left[..., -most:, :]
+        return Singular(values if is_live is True else values * is_live, left, is_live)
+
     most, fewest = (rank, rank) if isinstance(rank, int) else (int(rank.max()), rank.min())
     is_live = True if fewest == most else np.arange(most) >= most - rank[..., None]
-    on_device, left = eigenpairs(half_gram(m), keeps)
-    squares = np.maximum(seen(on_device)[..., -most:], 0)
-    if is_live is not True:
-        squares *= is_live
-    found = Singular(np.sqrt(squares), left if most == m.shape[-2] else left[..., -most:, :], is_live)
-    suffices = np.True_ if traces is None else _keeps_the_distance(found, squares, aim, traces, pivots)
-    if keeps and not _ignores_faint_values(aim):
+    needs_span = keeps and not _ignores_faint_values(aim)
+    if math.prod(m.shape) <= FEW_ENTRIES or (needs_span and is_wide()):
+        return found_of(*svd(m, keeps))
+    squares, left = eigenpairs(half_gram(m), keeps)
+    found = found_of(values := np.sqrt(np.maximum(seen(squares), 0)), left)
+    suffices = np.True_ if traces is None else _keeps_the_distance(found, aim, traces, pivots)
+    if needs_span:
         suffices = suffices & (found.least >= aim.last_span * found.values[..., -1])
-    if suffices.all():
+    if every(suffices):
         return found
+    if keeps and m.dim() == 2:
+        is_strong = values >= max(FAINT_SHARE, aim.last_span) * values[-1]
+        count, strong = int((~is_strong).sum()), found._replace(is_live=is_strong[-most:])
+        if 0 < 2 * count <= len(m) and (traces is None or _keeps_the_distance(strong, aim, traces, None)):
+            values[:count] = _seek_again(m, left[:count], left[count:], squares[count:])
+            return found_of(values, left)
     needed = sent(~suffices, m)
-    hard = m[needed].mT
-    work = 2 * hard.numel() * m.shape[-2]
+    values[~suffices], better = svd(m[needed], keeps)
     if keeps:
-        _, values, left = interruptible(lambda m: torch.linalg.svd(m, full_matrices=False), work, hard)
-        found.left[needed] = left[:, :most].flip(1)
-    else:
-        values = interruptible(torch.linalg.svdvals, work, hard)
-    found.values[~suffices] = seen(values)[:, most - 1 :: -1]
-    return found._replace(values=found.values * is_live)
+        left[needed] = better
+    return found_of(values, left)
 
 
-def _keeps_the_distance(found: Singular, squares: Seen, aim: Aim, traces: Seen, pivots: Pivots) -> Seen:
+def _seek_again(m: Tensor, faint: Tensor, strong: Tensor, squares: Tensor) -> Seen:
+    """The faint values, by an SVD among their own vectors. Both kinds of vector are corrected in place."""
+    leak = times(times(times(faint, m), m.mT), strong.mT).div_(squares)
+    clean = faint - times(leak, strong)
+    strong += times(leak.mT, faint)
+    values, turn = svd(times(clean, m), with_vectors=True)
+    faint.copy_(times(turn, clean))
+    return values
+
+
+def _keeps_the_distance(found: Singular, aim: Aim, traces: Seen, pivots: Pivots) -> Seen:
     def doubt(noise: Seen) -> Seen:
         # Errors take either sign and mostly cancel, but not where an eigenvalue was clamped to zero.
         doubts = (np.sqrt(squares + noise) - values) * found.is_live
-        return np.sqrt((doubts * doubts).sum(-1)) + (doubts * (squares <= noise)).sum(-1)
+        return np.sqrt(summed(doubts * doubts)) + summed(doubts * (squares <= noise))
 
-    values, noise, allowed = found.values, EIGENSOLVER_NOISE * squares[..., -1:], aim.value_error / 2 * traces
+    values, allowed = found.values, aim.value_error / 2 * traces
+    least, top = values[..., 0][()], values[..., -1][()]
     # Most problems pass with every error at its worst, and at the least distance that is not a residual's.
     strictest = min(aim.value_error / 2, (aim.root_error or 1) * NEAR**0.5)
-    if (suffices := values.shape[-1] ** 0.5 * noise[..., 0] < strictest * traces * values[..., 0]).all():
+    if every(suffices := values.shape[-1] ** 0.5 * EIGENSOLVER_NOISE * top**2 < strictest * traces * least):
         return suffices
+    squares = values * values
+    noise = EIGENSOLVER_NOISE * squares[..., -1:]
     tight = allowed
     if aim.root_error:
-        distance = np.maximum(traces - 2 * values.sum(-1), NEAR * traces)
+        distance = np.maximum(traces - 2 * summed(values), NEAR * traces)
         tight = np.minimum(aim.root_error * np.sqrt(distance * traces), allowed)
     suffices = doubt(noise) <= tight
-    if pivots is None or suffices.all():
+    if pivots is None or every(suffices):
         return suffices
     # Cholesky factors grade M, which often keeps even its least eigenvalues to many digits. The determinant
     # is their product, and shows how many.
@@ -123,6 +170,9 @@ def polar(m: Tensor, rank: Tensor, aim: Aim, keeps: bool, pivots: Pivots = None)
     ranks = np.broadcast_to(seen(rank).clip(1, wide.shape[-2]), m.shape[:-2])
     found, p = decomposed(wide, ranks, aim, keeps, 2, pivots), m[..., :0, :0]
     if keeps:
-        p, is_sound = found.polar(wide, aim), is_sound & found.resolves(aim, 1)
+        p, is_resolved = found.polar(wide, aim), found.resolves(aim, 1)
+        if some(is_sound & ~is_resolved):
+            is_resolved |= found.is_orthonormal(found.right(times(found.left, wide), aim), aim)
+        is_sound = is_sound & is_resolved
         p = (p.mT if is_tall else p).contiguous()
     return p, sent(found.values.sum(-1), m).clone(), sent(~is_sound, m)

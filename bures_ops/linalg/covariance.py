@@ -47,10 +47,13 @@ class Factored(NamedTuple):
         return Factor(self.r, self.pivots)
 
 
-def factored(backend: Backend, a: Tensor) -> Factored:
-    def fields(part: Tensor) -> Tensors:
-        return Factored.of(part, factor_matrix(backend, part)[0])[1:]
+def factored(backend: Backend, a: Tensor, is_graded: bool = True) -> Factored:
+    """A value is right beside the traces without grading, which costs mixed units a second factorisation."""
 
+    def fields(part: Tensor) -> Tensors:
+        return Factored.of(part, factor_matrix(backend, part, rule)[0])[1:]
+
+    rule = None if is_graded else rank_rule(a.dtype, a.shape[-1])._replace(even=torch.inf)
     return Factored(a, *blockwise(fields, a.shape[:-2], 4 * a.shape[-1] ** 2, [a]))
 
 
@@ -72,7 +75,7 @@ class Covariances(PairRoute):
         return [values.wide(d, d), values.each(d, dtype=torch.int32), values.wide()]
 
     def describe(self, task: Task, x: Tensor, y: Tensor) -> tuple[Factored, Factored]:
-        return factored(task.backend, x), factored(task.backend, y)
+        return factored(task.backend, x, any(task.needs)), factored(task.backend, y, any(task.needs))
 
     def meet(self, task: Task, x: Factored, y: Factored) -> Tensors:
         polar = task.solve(x, y)

@@ -16,8 +16,12 @@ from ..backends.formulas import frobenius, reciprocal_or_zero
 from ..backends.interruptible import interruptible
 from ..backends.operands import Factor
 from ..backends.reference import Backend
+from ..backends.subsets import among, live_variables
 from ..tolerances import NEGATIVE, SIGN_FLOOR, SKEW, STRAY, Cutoff, RankRule, rank_rule
 from .symmetric import deviations, diagonal, identity, outer, product, symmetric_part
+
+# From this size on, one matrix on a CPU sheds its dead variables, which are no part of the rank rule.
+SHED_FROM = 128
 
 
 def shortest_row(r: Tensor) -> Tensor:
@@ -40,6 +44,13 @@ def factor_matrix(
     below the rule's `sure` level are noise.
     """
     rule, variances = rule or rank_rule(a.dtype, a.shape[-1]), diagonal(a)
+    may_shed = a.dim() == 2 and len(a) >= SHED_FROM and a.is_cpu and backend.can_look(a)
+    if may_shed and not variances.all() and 0 < len(live := live_variables(a)) < len(a):
+        inner, definite = factor_matrix(backend, among(a, live), rule, few)
+        r, pivots = (0 * inner.r[0, 0]).repeat(a.shape), inner.pivots.new_full([len(a)], -1)
+        r[: len(live)].index_copy_(1, live, inner.r)
+        pivots[: len(live)] = live[inner.pivots].where(inner.pivots >= 0, -1)
+        return Factor(r, pivots), definite
     r, pivots = backend.checked_cholesky(
         a, Cutoff(rule.level, rule.faintest / rule.lift), rule.lift, rule.skew
     )

@@ -73,7 +73,11 @@ class RootRoute(Route):
 def root_of(backend: Backend, r: Tensor, rank: Tensor) -> tuple[Tensor, Tensor]:
     """S and P, for an R whose rows or columns are graded."""
     p = backend.resolved_polar(r, rank, FAINTEST**0.5)
-    return graded_symmetric_part(product(backend, p.mT, r), r.square().sum(-2)), p
+    return _root_from(backend, p, r), p
+
+
+def _root_from(backend: Backend, p: Tensor, r: Tensor) -> Tensor:
+    return graded_symmetric_part(product(backend, p.mT, r), r.square().sum(-2))
 
 
 class Root(RootRoute):
@@ -148,7 +152,11 @@ class InverseRoute(RootRoute):
 
     def forward(self, task: Task, inputs: Tensors) -> Tensors:
         def whiten(inverse: Tensor, units: Tensor, rank: Tensor) -> list[Tensor]:
-            return [root_of(backend, inverse / units[..., None, :], rank)[0]]
+            k = inverse / units[..., None, :]
+            p = backend.turn(
+                k * reciprocal_or_zero(frobenius(k)), rank.nan_to_num(), rooting(a.dtype), keeps=True
+            ).p
+            return [_root_from(backend, p, k)]
 
         backend, (a,), rtol = task.backend, inputs, task.options.rtol
         rule = rank_rule(a.dtype, a.shape[-1], True, rtol)

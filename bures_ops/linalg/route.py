@@ -38,7 +38,7 @@ class Task(NamedTuple):
     options: Any
     kernel: str | None = None  # the backend's kernel that is offered the whole call first
     solvers: Sequence[Callable[..., Any]] = ()  # those that follow it, in order
-    needs: Sequence[bool] = (True, True)  # which gradients are wanted
+    needs: Sequence[bool] = (True, True)  # which gradients are wanted; none if the state is thrown away
 
     def plan(self, problem: Problem) -> Plan | None:
         return None if self.kernel is None else self.backend.plan(self.kernel, problem)

@@ -64,7 +64,8 @@ class Shortcut(Route):
             return [result, state]
 
         def generally(*inputs: Tensor) -> list[Tensor]:
-            outputs, leading = self.general.forward(task, inputs), inputs[0].shape[:-2]
+            told = task if task.options.keeps else task._replace(needs=())
+            outputs, leading = self.general.forward(told, inputs), inputs[0].shape[:-2]
             if not task.options.keeps:
                 return [outputs[0], state.new_empty(*outputs[0].shape[: len(leading)], 0)]
             parts = (t.reshape(*leading, -1).double() for t in outputs)

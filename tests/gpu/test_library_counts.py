@@ -1,6 +1,6 @@
 """What a large definite problem asks of a card, forward and backward: calls, and float64 operations.
 
-Without a card, CPU tensors stand in. They take the same calls up to 255 x 255, and a card does at any size.
+Without a card, CPU tensors stand in. They take the same calls from 91 x 91 to 127 x 127, and a card does at any size.
 """
 
 import functools
@@ -37,8 +37,8 @@ VIEWS = {
 }
 X, Y, Z = (gaussian(4 * D, D, dtype=F64, seed=seed) for seed in range(3))
 A, B = X.mT @ X, Y.mT @ Y
-# At condition 1e4, float32 matrices are factored again to prove their rank.
-MIXING = torch.linalg.qr(Z[:D]).Q * torch.logspace(0, -2, D, dtype=F64)[:, None]
+# At condition 1e5, float32 matrices are factored again to prove their rank.
+MIXING = torch.linalg.qr(Z[:D]).Q * torch.logspace(0, -2.5, D, dtype=F64)[:, None]
 THIN = [MIXING.mT @ each @ MIXING for each in (A, B)]
 
 
