@@ -58,6 +58,8 @@ def panel_cholesky(a: Tensor, cutoff: Cutoff) -> Factor:
     def pivoted(a: Tensor) -> Factor:
         return _pivoted_in_few_calls(a, cutoff)
 
+    if a.dim() == 2:  # one matrix seldom comes here unless the library has refused it
+        return pivoted(a)
     lowered = a.clone()
     lowered.diagonal(0, -2, -1).sub_(a.diagonal(0, -2, -1).amax(-1, keepdim=True), alpha=UNPIVOTED)
     if not some(is_plain := lapack.cholesky(lowered)[1]):

@@ -19,7 +19,8 @@ from .subsets import FEW_ENTRIES, Either, Seen, hosted, only_where, seen
 MOST_DECOMPOSED = 16384
 # On a CPU, stacks of this many matrices of at most this size take rotations.
 ROTATED_FROM, LARGEST_ROTATED = 2048, 3
-# On a CPU, from this many rows on, a symmetric product or one with a triangle is cut into so many panels.
+# On a CPU, from this many rows on, a symmetric product or one with a triangle is cut into so many panels,
+# and a large one into up to twice as many.
 PANELS_FROM, PANELS = 256, 4
 
 
@@ -48,18 +49,34 @@ def half_gram(m: Tensor, doubled: bool = False) -> Tensor:
     return g
 
 
-def triangle_times(r: Either, b: Either) -> Either:
-    """R B for an upper triangular R."""
-    if r.shape[-2] < PANELS_FROM or not r.is_cpu or r.shape != b.shape:
-        return times(r, b)
-    out = b.new_empty(b.shape)
-    for top, end in _panels(r.shape[-2]):
-        _times_into(out[..., top:end, :], r[..., top:end, top:], b[..., top:, :])
+def triangles_times(ra: Either, rb: Either) -> Either:
+    """Ra Rb^T for upper triangular factors."""
+    if not _takes_panels(ra, rb):
+        return times(ra, rb.swapaxes(-2, -1))
+    out = ra.new_empty(ra.shape)
+    for top, end in _panels(ra.shape[-2]):
+        _times_into(out[..., top:end, :end], ra[..., top:end, top:], rb[..., :end, top:].mT)
+        _times_into(out[..., :top, top:end], ra[..., :top, top:], rb[..., top:end, top:].mT)
     return out
 
 
+def times_triangle(a: Tensor, r: Tensor) -> Tensor:
+    """A R for an upper triangular R."""
+    if not _takes_panels(r, a):
+        return times(a, r)
+    out = a.new_empty(a.shape)
+    for top, end in _panels(r.shape[-2]):
+        _times_into(out[..., top:end], a[..., :end], r[..., :end, top:end])
+    return out
+
+
+def _takes_panels(r: Either, other: Either) -> bool:
+    return bool(r.shape[-2] >= PANELS_FROM and r.is_cpu and r.shape == other.shape)
+
+
 def _panels(rows: int) -> list[tuple[int, int]]:
-    return [(rows * i // PANELS, rows * (i + 1) // PANELS) for i in range(PANELS)]
+    count = min(max(rows // PANELS_FROM, PANELS), 2 * PANELS)
+    return [(rows * i // count, rows * (i + 1) // count) for i in range(count)]
 
 
 def _times_into(out: Tensor, a: Tensor, b: Tensor) -> None:
@@ -87,9 +104,9 @@ def stays_definite(a: Tensor, margin: float) -> Seen:
     return cholesky(lowered)[1]
 
 
-def back_substituted(r: Tensor, b: Tensor, left: bool = True) -> Tensor:
-    """R^-1 B for an upper triangular R, or B R^-1 if not on the `left`."""
-    solve = functools.partial(torch.linalg.solve_triangular, upper=True, left=left)
+def back_substituted(r: Tensor, b: Tensor) -> Tensor:
+    """R^-1 B for an upper triangular R."""
+    solve = functools.partial(torch.linalg.solve_triangular, upper=True)
     found: Tensor = interruptible(solve, r.shape[-1] * b.numel() // 8, r, b)
     return found
 
@@ -114,7 +131,7 @@ def eigenpairs(a: Either, with_vectors: bool = True, may_rotate: bool = True) ->
 
     def directly(a: Tensor) -> Sequence[Tensor]:
         if not with_vectors:
-            return interruptible(torch.linalg.eigvalsh, a.numel() * d, a.mT), a[..., :0]
+            return interruptible(torch.linalg.eigvalsh, a.numel() * d // 2, a.mT), a[..., :0]
         values, columns = interruptible(torch.linalg.eigh, a.numel() * d, a.mT)
         return values, columns.mT
 

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ..tolerances import CORRECTION, FAINT_SHARE, LEFT_OUT, NEAR, PLAIN_NORM, THIN_PIVOT, Aim
 from . import lapack
-from .lapack import half_gram, times
+from .lapack import half_gram, times, times_triangle
 from .plans import Problem
 from .singular_values import Singular, decomposed
 from .subsets import FEW_ENTRIES, Either, Seen, every, hosted, seen, sent, some, summed, without_refused
@@ -121,7 +121,8 @@ class Side(NamedTuple):
     trace: Seen
     is_sound: Seen
     variances: Seen
-    rows: Tensor | None = None  # X with X^T X = A, if it has more digits than A
+    rows: Tensor | None = None  # an X with more digits than A, which is X^T X times the weight
+    weight: float = 1
 
 
 def admitted(a: Tensor, skew: float) -> Side:
@@ -187,19 +188,21 @@ def met(
         factors.append(r)
         unproven += [] if is_proven or not margin else [(side, other.trace)]
     ra, rb = factors
-    m, traces = lapack.triangle_times(ra, rb.swapaxes(-2, -1)), a.trace + b.trace
+    m, traces = lapack.triangles_times(ra, rb), a.trace + b.trace
     traces = traces if every(is_sound) else np.where(is_sound, traces, PLAIN_NORM)
     singular = decomposed(m, m.shape[-1], aim, keeps, traces if for_value else None, pivots, is_wide)
     if keeps and not isinstance(m, Tensor):
         ra, rb, m = map(torch.from_numpy, (ra, rb, m))
     if keeps and some(is_sound & ~(is_resolved := singular.resolves(aim, (a.trace * b.trace) ** 0.5))):
-        right = singular.right(times(times(singular.left, ra), rb.mT), aim)
+        turned = times_triangle(singular.left, ra)
+        right = singular.right(times(turned, rb.mT), aim)
         is_resolved |= singular.is_orthonormal(right, aim)
         if by_column and some(is_sound & ~is_resolved):
+            # What M cannot resolve may be left out, if it is faint in both factors.
             counts = is_resolved[..., None] | (singular.values > aim.last_span**2 * singular.values[..., -1:])
-            is_resolved |= _keeps_columns(
-                times(singular.left.mul_(sent(counts[..., None], m)).mT, right), ra, rb
-            )
+            singular.left.mul_(mask := sent(1.0 * counts[..., None], m)), right.mul_(mask)
+            lost = lapack.less_product(rb.clone(), right.mT, times(right, rb))
+            is_resolved |= _is_slight(seen(turned) * ~counts[..., None], ra) & _is_slight(lost, rb)
         is_sound = is_sound & is_resolved
     # The least eigenvalue of either matrix is at least that of A B over the other's trace.
     room = singular.least**2
@@ -220,26 +223,23 @@ def _corrected(r: Either, side: Side) -> tuple[Either, bool]:
     if side.rows is None or not some(seen(r.diagonal(0, -2, -1)) ** 2 < THIN_PIVOT * side.variances):
         return r, False
     first = torch.as_tensor(r)
-    second, is_near = lapack.cholesky(half_gram(lapack.back_substituted(first, side.rows, left=False).mT))
-    is_near &= (
-        seen(torch.linalg.matrix_norm(second - torch.eye(r.shape[-1], device=first.device))) < CORRECTION
-    )
+    identity = torch.eye(r.shape[-1], dtype=first.dtype, device=first.device)
+    whitened = times(side.rows, lapack.back_substituted(first, identity * side.weight**0.5))
+    second, is_near = lapack.cholesky(half_gram(whitened.mT))
+    is_near &= seen(torch.linalg.matrix_norm(second - identity)) < CORRECTION
     better = times(without_refused(second, is_near), first)
     return better if first is r else seen(better), every(is_near)
 
 
-def _keeps_columns(p: Tensor, ra: Tensor, rb: Tensor) -> Seen:
-    """Whether P keeps each column of both factors whole. It may leave out what is faint in both."""
-    is_whole = np.True_
-    for r, turn in ((ra, p), (rb, p.mT)):
-        lost = times(turn, times(turn.mT, r)).sub_(r)
-        is_whole &= seen((lost.square_().sum(-2) / r.square().sum(-2)).amax(-1)) <= LEFT_OUT**2
-    return is_whole
+def _is_slight(part: Either, whole: Tensor) -> Seen:
+    """In every column."""
+    squares = [np.einsum("...ij,...ij->...j", t, t) for t in map(seen, (part, whole))]
+    return (squares[0] <= LEFT_OUT**2 * squares[1]).all(-1)
 
 
 def halved_map(ra: Tensor, left: Tensor, weights: Tensor) -> Tensor:
     """Its symmetric part is the map from B to A, given the weights S^(-1/2)."""
-    return half_gram(times(left, ra).mul_(weights.unsqueeze(-1)).mT, doubled=True)
+    return half_gram(times_triangle(left, ra).mul_(weights.unsqueeze(-1)).mT, doubled=True)
 
 
 class Covariances(LibraryPlan):

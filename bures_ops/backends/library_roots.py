@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..tolerances import DROPPED_LEVELS, NEGATIVE, REDUCTION_NOISE
+from ..tolerances import DROPPED_LEVELS, EIGENSOLVER_NOISE, NEGATIVE, REDUCTION_NOISE
 from . import lapack
 from .lapack import half_gram, times
 from .library_plans import LibraryPlan, add_twins, admitted, keep
@@ -38,7 +38,7 @@ class Roots(LibraryPlan):
         return (self.d, self.d), (self.d,)
 
     def solve(self, inputs: Sequence[Tensor], result: Tensor, kept: Sequence[Tensor]) -> Seen:
-        a, _, is_sound, variances, _ = admitted(inputs[0], self.problem.rule.skew)
+        a, _, is_sound, variances, *_ = admitted(inputs[0], self.problem.rule.skew)
         if not some(is_sound):
             return is_sound
         is_single = a.dim() == 2 and not self.problem.only_definite
@@ -83,7 +83,10 @@ class Roots(LibraryPlan):
     def _look_again(self, a: Tensor, values: Seen, vectors: Tensor, keeps: bool) -> tuple[Seen, Seen]:
         """The eigenvalues with zeros for any noise, and whether they are sure."""
         reach, rule, top = self.reach, self.problem.rule, values[..., -1]
-        is_definite = may_be_definite = lapack.stays_definite(a, rule.margin)
+        # Rounding mostly leaves a singular matrix with a plainly negative eigenvalue.
+        is_definite = may_be_definite = values[..., 0] >= -EIGENSOLVER_NOISE * top
+        if some(may_be_definite):
+            is_definite = may_be_definite = lapack.stays_definite(a, rule.margin)
         if rule.sure > rule.margin and is_definite.any():
             is_definite = lapack.stays_definite(a, rule.sure)
         is_definite = is_definite & (values[..., 0] > max(reach.least, reach.definite_cut) * top)
@@ -130,7 +133,9 @@ class Roots(LibraryPlan):
                 both == 0, divisors * divisors, -both
             )
         divisors += divisors
-        divisors[divisors == 0] = np.inf
         turned = times(times(vectors, g), columns)
-        turned /= divisors
+        if isinstance(turned, Tensor):
+            turned *= divisors.reciprocal_().nan_to_num_(0, 0, 0)
+        else:
+            turned /= np.where(divisors == 0, np.inf, divisors)
         add_twins(times(times(columns, turned), vectors), gradient)

@@ -176,14 +176,15 @@ class FeatureRows(Rows):
     def meet(self, rows: Sequence[Tensor], scales: Sequence[Tensor], kept: Sequence[Tensor]) -> Found | None:
         def side(index: int) -> Side:
             z, weight = rows[index], self.weights[index]
-            if scales or is_double:
-                z, weight = z.mul_(scales[index] if scales else weight**0.5), 1
+            if scales:
+                z, weight = z.mul_(scales[index]), 1
             gram = lapack.half_gram(z.mT)
             gram = gram if weight == 1 else gram.mul_(weight)
             trace = summed(variances := seen(gram.diagonal(0, -2, -1)))
-            return Side(gram, trace, is_plain(trace), variances, z if is_double else None)
+            return Side(
+                gram, trace, is_plain(trace), variances, z if self.problem.dtype == F64 else None, weight
+            )
 
-        is_double = self.problem.dtype == F64
         a, b = side(0), side(1)
         if (meeting := met(a, b, self.margin, self.aim, bool(kept), by_column=True)) is None:
             return None

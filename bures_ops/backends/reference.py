@@ -146,11 +146,14 @@ class Backend:
         diagonal = a.diagonal(dim1=-2, dim2=-1).abs()[..., None, :]
         sizes = (diagonal + lift * diagonal.amax(-1, keepdim=True)).sqrt()
         shrink = reciprocal_or_zero(sizes)
-        r, pivots = self.cholesky((torch.lerp(a, a.mT, 0.5) * shrink * shrink.mT).contiguous(), cutoff)
-        r = r * sizes
+        r, pivots = self.cholesky(torch.lerp(a, a.mT, 0.5).mul_(shrink).mul_(shrink.mT).contiguous(), cutoff)
         live = r[..., : int((pivots >= 0).sum(-1).max()), :] if self._takes_library(a) else r
-        fits = frobenius(a - self.matmul(live.mT, live, a.dtype)) <= limit * frobenius(a)
-        return Factor(torch.where(fits, r, torch.nan), pivots)
+        # In units of the largest entry no square overflows.
+        unit = reciprocal_or_zero(a.amax((-2, -1), True).maximum(-a.amin((-2, -1), True)).sqrt())
+        scaled, misfit = live.mul_(sizes) * unit, (a * unit).mul_(unit)
+        size = torch.linalg.matrix_norm(misfit, keepdim=True)
+        left = torch.linalg.matrix_norm(misfit.sub_(self.matmul(scaled.mT, scaled, a.dtype)), keepdim=True)
+        return Factor(r.masked_fill_(~(left <= limit * size), torch.nan), pivots)
 
     def solve(self, factor: Factor, b: Tensor) -> Tensor:
         """The wide W that is zero outside the pivot rows and has R W = B in the rows up to the rank."""

@@ -59,6 +59,8 @@ class Singular(NamedTuple):
         If V^T V = I + E, then U S^2 U^T is within a factor 1 + |E| of M M^T in every direction, however
         faint. Roots and inverses keep that. E may be as large as squares leave it at the last span.
         """
+        if every(self.least <= REDUCTION_NOISE * self.values[..., -1]):
+            return np.False_
         misfit = times(right, right.mT)
         misfit.diagonal(0, -2, -1).sub_(1 if self.is_live is True else sent(1.0 * self.is_live, misfit))
         return seen(torch.linalg.matrix_norm(misfit)) <= EIGENSOLVER_NOISE / aim.last_span**2

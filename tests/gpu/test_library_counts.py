@@ -1,6 +1,6 @@
 """What a large definite problem asks of a card, forward and backward: calls, and float64 operations.
 
-Without a card, CPU tensors stand in. They take the same calls from 91 x 91 to 127 x 127, and a card does at any size.
+Without a card, CPU tensors stand in. They take the same calls up to 127 x 127, and a card does at any size.
 """
 
 import functools
@@ -13,6 +13,7 @@ from torch.profiler import ProfilerActivity, profile
 import bures_ops
 from bench.baselines import covariances, roots, statistics
 from bures_ops import FrechetLoss, Moments
+from bures_ops.backends import subsets
 from bures_ops.linalg import rows
 from bures_ops.selection.table import load
 
@@ -33,7 +34,7 @@ VIEWS = {
         "atleast_1d",
         "atleast_2d",
     ),
-    *("narrow", "expand_as", "resolve_conj", "resolve_neg", "lift_fresh", "detach_"),
+    *("narrow", "expand_as", "resolve_conj", "resolve_neg", "lift_fresh", "detach_", "swapaxes"),
 }
 X, Y, Z = (gaussian(4 * D, D, dtype=F64, seed=seed) for seed in range(3))
 A, B = X.mT @ X, Y.mT @ Y
@@ -74,6 +75,7 @@ def test_calls_asked_for(gpu_backend, monkeypatch, name):
     (make, count), copies = COUNTS[name], []
     run = make(gpu_backend.backend.name)
     monkeypatch.setattr("tests.gpu.test_launches.FREE", FREE | VIEWS)
+    monkeypatch.setattr(subsets.hosted, "__defaults__", (0,))  # a card shares no memory with NumPy
     for owner, copy in ((torch.Tensor, "numpy"), (torch.Tensor, "tolist"), (torch.Tensor, "new_tensor")):
         monkeypatch.setattr(owner, copy, counted(getattr(owner, copy)))
     monkeypatch.setattr(torch, "from_numpy", counted(torch.from_numpy))

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import bures_ops
+from bench import oracle
 from bures_ops import FrechetLoss, Moments
-from bures_ops.backends import lapack
+from bures_ops.backends import lapack, library_2x2, singular_values
 from bures_ops.backends.reference import Backend
 from bures_ops.linalg.symmetric import eigenpairs
 from bures_ops.selection import rehearsal, solvers
@@ -83,6 +84,113 @@ def test_hard_members_are_handed_on_and_spoil_no_other(monkeypatch, solvers_run,
     assert found[0][2].isnan().all()
     for member in (0, 1, 4, 5):
         assert_near(*([t[member] for t in each] for each in (found, expected)), 1e-6)
+
+
+def spectrum(seed, d, *exponents):
+    """Rows with random axes, whose lengths are ten to these powers. The last ones are given."""
+    lengths = torch.ones(d, dtype=F64)
+    lengths[d - len(exponents) :] = 10 ** torch.tensor(exponents, dtype=F64)
+    return torch.linalg.qr(gaussian(seed, d, d)).Q * lengths[:, None]
+
+
+def assert_columns_near(found, expected, tolerance):
+    assert ((found - expected).norm(dim=-2) <= tolerance * expected.norm(dim=-2)).all()
+
+
+@pytest.mark.parametrize("d", [12, 40])
+@pytest.mark.parametrize("name", ["covariance_distance", "distance", "transport_map"])
+@pytest.mark.parametrize("order", ["falling", "shuffled"])
+def test_a_span_below_the_rounding_of_an_svd_is_kept_only_if_it_is_right(
+    monkeypatch, solvers_run, order, name, d
+):
+    units = torch.logspace(0, -6, d, dtype=F64)
+    units = units if order == "falling" else units[gaussian(3, d).argsort()]
+    inputs, options = [gaussian(seed, 3 * d, d) * units for seed in range(2)], {"normalize": False}
+    if name != "distance":
+        inputs, options = [x.mT @ x for x in inputs], {}
+    found, names, expected = by_both(monkeypatch, solvers_run, getattr(bures_ops, name), *inputs, **options)
+    if order == "falling" and name != "transport_map":
+        assert names == ["library"]
+    for ours, theirs in [*zip(found, expected, strict=True)][name != "transport_map" :]:
+        assert_columns_near(ours, theirs, 1e-4)
+
+
+@pytest.mark.parametrize("is_shared", [True, False])
+def test_rows_that_only_rounding_keeps_apart(monkeypatch, solvers_run, is_shared):
+    """The covariances have too few digits, and if the faint directions are shared so has M."""
+    x = gaussian(0, 90, 20) @ spectrum(2, 20, -7, -7, -7)
+    y = gaussian(1, 90, 20) @ (
+        spectrum(2, 20, -7, -7, -7) if is_shared else spectrum(2, 20, -4, -4, -4).flip(1)
+    )
+    found, names, expected = by_both(monkeypatch, solvers_run, bures_ops.distance, x, y, normalize=False)
+    assert names == ["library"]
+    assert_near(found[:1], expected[:1], 1e-13)
+    for ours, theirs in zip(found[1:], expected[1:], strict=True):
+        assert_columns_near(ours, theirs, 1e-5)
+
+
+def test_a_direction_that_is_strong_in_one_batch_is_not_left_out(monkeypatch, solvers_run):
+    axes = spectrum(2, 20, 0)
+    x, y = gaussian(0, 90, 20) @ spectrum(2, 20, -7.3, -7.3), gaussian(1, 90, 20) @ axes
+    y = y - (y @ axes[-2:].mT * torch.tensor([1 - 1e-7, 1 - 2e-3], dtype=F64)) @ axes[-2:]
+    found, names, expected = by_both(monkeypatch, solvers_run, bures_ops.distance, x, y, normalize=False)
+    assert names[-1] != "library"
+    assert_near(found, expected, 1e-6)
+
+
+def test_a_few_faint_singular_values_take_only_a_small_svd(monkeypatch, solvers_run):
+    svd, heights = lapack.svd, []
+    monkeypatch.setattr(
+        singular_values, "svd", lambda m, *a, **k: heights.append(m.shape[-2]) or svd(m, *a, **k)
+    )
+    x, y = gaussian(0, 30, 30).mT @ spectrum(2, 30, -4, -5, -6) @ gaussian(3, 30, 70), gaussian(1, 30, 70)
+    found = gradients(bures_ops.distance, x, y, center=False, normalize=False, backend="torch")
+    assert (solvers_run, len(heights)) == (["library"], 1)
+    assert heights[0] <= 5
+
+    def exact(x, y):
+        return torch.sub(*oracle.terms(x, y, center=False, normalize=False))
+
+    assert_near(found, gradients(exact, x, y), 1e-6)
+
+
+@pytest.mark.parametrize("name", ["sqrtm", "inv_sqrtm", "covariance_distance"])
+def test_closed_forms_stay_in_float32_only_where_that_is_enough(monkeypatch, solvers_run, name):
+    """The stack runs through conditions, scales and distances, in several blocks."""
+    monkeypatch.setattr(library_2x2, "BLOCK_BYTES", 2**14)
+    draws, axes = gaussian(0, 3, 3000, 1, 1).sigmoid(), torch.linalg.qr(gaussian(1, 3000, 2, 2)).Q
+    a = axes * torch.cat([draws[0] ** 0, 1e-5 ** draws[0]], -1) @ axes.mT
+    b = a.lerp(covariance(2, 3000, 2), 0.2 * draws[1]) * 1.02
+    inputs = [(t * 1e24 ** (draws[2] - 0.5)).float() for t in ((a,) if "sqrtm" in name else (a, b))]
+    function, upstream = getattr(bures_ops, name), gaussian(4, 3000, *[2, 2] * ("sqrtm" in name))
+    found = gradients(function, *inputs, upstream=upstream.float(), backend="torch")
+    assert solvers_run == ["library"]
+    expected = gradients(function, *(t.double() for t in inputs), upstream=upstream, backend="torch")
+    for ours, theirs in zip(found, expected, strict=True):
+        errors, sizes = (t.view(3000, -1).norm(dim=1) for t in (ours - theirs, theirs))
+        assert (errors <= 2e-4 * sizes).all()
+    if len(inputs) == 2:
+        traces = (inputs[0] + inputs[1]).diagonal(0, -2, -1).sum(-1)
+        assert ((found[0].sqrt() - expected[0].sqrt()).abs() <= 5e-6 * traces.sqrt()).all()
+
+
+@pytest.mark.parametrize("flaw", [None, "row", "column"])
+def test_one_large_matrix_is_factored_without_its_dead_features(flaw):
+    a, b = with_dead_features(covariance(0, 130, rank=40)), covariance(1, 130, rank=60)
+    if flaw:
+        (a if flaw == "row" else a.mT)[0, 1] = torch.nan
+    alone, stacked = (
+        gradients(bures_ops.covariance_distance, *pair, backend="torch")
+        for pair in ((a, b), (a[None], b[None]))
+    )
+    assert alone[0].isnan() == bool(flaw)
+    torch.testing.assert_close(alone, type(alone)(t[0] for t in stacked), equal_nan=True)
+
+
+def test_a_tiny_matrix_whose_factor_overflows_is_refused():
+    a = torch.tensor([[1e-300, 0, 1e200], [0, 1, 0], [1e200, 0, 1]], dtype=F64)
+    with pytest.warns(RuntimeWarning, match="not positive semi-definite"):
+        assert bures_ops.covariance_distance(a, covariance(0, 3), backend="torch").isnan()
 
 
 def test_rotations_find_what_lapack_finds():
