@@ -193,13 +193,13 @@ def met(
     singular = decomposed(m, m.shape[-1], aim, keeps, traces if for_value else None, pivots, is_wide)
     if keeps and not isinstance(m, Tensor):
         ra, rb, m = map(torch.from_numpy, (ra, rb, m))
-    if keeps and some(is_sound & ~(is_resolved := singular.resolves(aim, (a.trace * b.trace) ** 0.5))):
+    if keeps and some(is_sound & ~(is_resolved := singular.resolves(aim, size := (a.trace * b.trace) ** 0.5))):
         turned = times_triangle(singular.left, ra)
         right = singular.right(times(turned, rb.mT), aim)
         is_resolved |= singular.is_orthonormal(right, aim)
         if by_column and some(is_sound & ~is_resolved):
             # What M cannot resolve may be left out, if it is faint in both factors.
-            counts = is_resolved[..., None] | (singular.values > aim.last_span**2 * singular.values[..., -1:])
+            counts = is_resolved[..., None] | (singular.values > singular.faintest(aim, size)[..., None])
             singular.left.mul_(mask := sent(1.0 * counts[..., None], m)), right.mul_(mask)
             lost = lapack.less_product(rb.clone(), right.mT, times(right, rb))
             is_resolved |= _is_slight(seen(turned) * ~counts[..., None], ra) & _is_slight(lost, rb)

@@ -46,8 +46,11 @@ class Singular(NamedTuple):
         its value, and `last_span` allows for the rounding of a square.
         """
         top = self.values[..., -1][()]
-        is_above_rounding = self.least > aim.last_span**2 * np.maximum(top, size / self.values.shape[-1])
-        return is_above_rounding | (aim.floor * top > REDUCTION_NOISE * size)
+        return (self.least > self.faintest(aim, size)) | (aim.floor * top > REDUCTION_NOISE * size)
+
+    def faintest(self, aim: Aim, size: Seen) -> Seen:
+        """The least value that an SVD is sure to resolve."""
+        return aim.last_span**2 * np.maximum(self.values[..., -1], size / self.values.shape[-1])
 
     def right(self, turned: Tensor, aim: Aim) -> Tensor:
         """V^T, from U^T M."""

@@ -38,8 +38,8 @@ VIEWS = {
 }
 X, Y, Z = (gaussian(4 * D, D, dtype=F64, seed=seed) for seed in range(3))
 A, B = X.mT @ X, Y.mT @ Y
-# At condition 1e5, float32 matrices are factored again to prove their rank.
-MIXING = torch.linalg.qr(Z[:D]).Q * torch.logspace(0, -2.5, D, dtype=F64)[:, None]
+# At condition 1e4, float32 matrices are factored again to prove their rank.
+MIXING = torch.linalg.qr(Z[:D]).Q * torch.logspace(0, -2, D, dtype=F64)[:, None]
 THIN = [MIXING.mT @ each @ MIXING for each in (A, B)]
 
 
@@ -56,11 +56,11 @@ def frechet_loss(backend, dtype=F32):
 # Each count includes the fill that starts the backward pass, and the copies to and from the host.
 COUNTS = {
     "covariance_distance": (lambda name: step(bures_ops.covariance_distance, A, B, backend=name), 42),
-    "thin distance": (lambda name: step(bures_ops.covariance_distance, *THIN, backend=name), 57),
-    "sqrtm": (lambda name: step(bures_ops.sqrtm, A, backend=name), 31),
-    "inv_sqrtm": (lambda name: step(bures_ops.inv_sqrtm, A, backend=name), 37),
+    "thin distance": (lambda name: step(bures_ops.covariance_distance, *THIN, backend=name), 50),
+    "sqrtm": (lambda name: step(bures_ops.sqrtm, A, backend=name), 30),
+    "inv_sqrtm": (lambda name: step(bures_ops.inv_sqrtm, A, backend=name), 36),
     "transport_map": (lambda name: step(bures_ops.transport_map, A, B, backend=name), 77),
-    "frechet_distance": (lambda name: step(bures_ops.frechet_distance, X, Y, backend=name), 72),
+    "frechet_distance": (lambda name: step(bures_ops.frechet_distance, X, Y, backend=name), 64),
     "fid": (lambda name: functools.partial(bures_ops.fid, X[0], A, Y[0], B, backend=name), 29),
     "FrechetLoss": (frechet_loss, 76),
 }
