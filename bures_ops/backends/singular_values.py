@@ -60,13 +60,13 @@ class Singular(NamedTuple):
         """Of V^T. Grading often leaves U better than `resolves` can know, and this shows it.
 
         If V^T V = I + E, then U S^2 U^T is within a factor 1 + |E| of M M^T in every direction, however
-        faint. Roots and inverses keep that. E may be as large as squares leave it at the last span.
+        faint. Roots and inverses keep that. E may be what `resolves` allows for.
         """
         if every(self.least <= REDUCTION_NOISE * self.values[..., -1]):
             return np.False_
         misfit = times(right, right.mT)
         misfit.diagonal(0, -2, -1).sub_(1 if self.is_live is True else sent(1.0 * self.is_live, misfit))
-        return seen(torch.linalg.matrix_norm(misfit)) <= EIGENSOLVER_NOISE / aim.last_span**2
+        return seen(torch.linalg.matrix_norm(misfit)) <= REDUCTION_NOISE / aim.last_span**2
 
     def polar(self, m: Tensor, aim: Aim) -> Tensor:
         weighted = self.left.mT * sent(self.reciprocals(aim)[..., None, :], m)
