@@ -25,6 +25,7 @@ from .subsets import FEW_ENTRIES, Either, Seen, every, hosted, seen, sent, some,
 HEAD = 8
 # From this size on, a CPU looks at the pivots to see whether squares are worth trying.
 FORESEEN_FROM = 128
+STRIPS_FROM, STRIP = 1024, 128
 
 
 class LibraryPlan(ABC):
@@ -132,13 +133,21 @@ def admitted(a: Tensor, skew: float) -> Side:
         gap, variances = entries - entries.swapaxes(-2, -1), entries.diagonal(0, -2, -1)
         widest = np.maximum.reduce(gap, (-2, -1))
     else:
-        gap, variances = a - a.mT, seen(wide.diagonal(0, -2, -1))
-        widest = seen(gap.amax((-2, -1)))
+        gap = a[:1, :1] * 0 if _is_large_and_symmetric(a) else a - a.mT
+        variances, widest = seen(wide.diagonal(0, -2, -1)), seen(gap.amax((-2, -1)))
     trace = summed(variances)
     is_sound = (widest <= 2 * skew * a.shape[-1] ** -1.5 * trace) & is_plain(trace)
     if some(widest != 0):
         wide = wide.sub(torch.as_tensor(gap, device=a.device), alpha=0.5)
     return Side(wide, trace, is_sound, variances)
+
+
+def _is_large_and_symmetric(a: Tensor) -> bool:
+    """And finite. On a CPU, strips stay in the cache and need no fresh pages."""
+    if a.dim() > 2 or len(a) < STRIPS_FROM or not a.is_cpu:
+        return False
+    strips = (a[i:, i : i + STRIP] - a[i : i + STRIP, i:].mT for i in range(0, len(a), STRIP))
+    return not any(map(torch.count_nonzero, strips))
 
 
 def add_twins(half: Either, out: Tensor) -> None:
@@ -193,7 +202,9 @@ def met(
     singular = decomposed(m, m.shape[-1], aim, keeps, traces if for_value else None, pivots, is_wide)
     if keeps and not isinstance(m, Tensor):
         ra, rb, m = map(torch.from_numpy, (ra, rb, m))
-    if keeps and some(is_sound & ~(is_resolved := singular.resolves(aim, size := (a.trace * b.trace) ** 0.5))):
+    if keeps and some(
+        is_sound & ~(is_resolved := singular.resolves(aim, size := (a.trace * b.trace) ** 0.5))
+    ):
         turned = times_triangle(singular.left, ra)
         right = singular.right(times(turned, rb.mT), aim)
         is_resolved |= singular.is_orthonormal(right, aim)

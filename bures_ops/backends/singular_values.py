@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..tolerances import EIGENSOLVER_NOISE, FAINT_SHARE, NEAR, REDUCTION_NOISE, ROOT_BOUND_SPAN, Aim
 from .lapack import eigenpairs, half_gram, svd, times
-from .subsets import FEW_ENTRIES, Either, Seen, every, seen, sent, some, summed, without_refused
+from .subsets import FEW_ENTRIES, Either, Seen, every, seen, sent, summed, without_refused
 
 # It gives numbers whose product is the determinant of M.
 Pivots = Callable[[], Seen] | None
@@ -175,9 +175,6 @@ def polar(m: Tensor, rank: Tensor, aim: Aim, keeps: bool, pivots: Pivots = None)
     ranks = np.broadcast_to(seen(rank).clip(1, wide.shape[-2]), m.shape[:-2])
     found, p = decomposed(wide, ranks, aim, keeps, 2, pivots), m[..., :0, :0]
     if keeps:
-        p, is_resolved = found.polar(wide, aim), found.resolves(aim, 1)
-        if some(is_sound & ~is_resolved):
-            is_resolved |= found.is_orthonormal(found.right(times(found.left, wide), aim), aim)
-        is_sound = is_sound & is_resolved
+        p, is_sound = found.polar(wide, aim), is_sound & found.resolves(aim, 1)
         p = (p.mT if is_tall else p).contiguous()
     return p, sent(found.values.sum(-1), m).clone(), sent(~is_sound, m)

@@ -8,7 +8,7 @@ import torch
 import bures_ops
 from bench import oracle
 from bures_ops import FrechetLoss, Moments
-from bures_ops.backends import lapack, library_2x2, singular_values
+from bures_ops.backends import lapack, library_2x2, library_plans, singular_values
 from bures_ops.backends.reference import Backend
 from bures_ops.linalg.symmetric import eigenpairs
 from bures_ops.selection import rehearsal, solvers
@@ -185,6 +185,20 @@ def test_one_large_matrix_is_factored_without_its_dead_features(flaw):
     )
     assert alone[0].isnan() == bool(flaw)
     torch.testing.assert_close(alone, type(alone)(t[0] for t in stacked), equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("place", "error"), [((9, 95), 0), ((95, 9), 1e-3), ((98, 99), 1e3), ((70, 70), torch.inf)]
+)
+def test_strips_see_every_entry(monkeypatch, place, error):
+    a = covariance(0, 100).triu()
+    a += a.triu(1).mT
+    a[place] += error
+    expected = library_plans.admitted(a, 1e-4)
+    monkeypatch.setattr(library_plans, "STRIPS_FROM", 1), monkeypatch.setattr(library_plans, "STRIP", 32)
+    found = library_plans.admitted(a, 1e-4)
+    assert found.is_sound == expected.is_sound == (error < 1)
+    torch.testing.assert_close(found.matrix, expected.matrix, rtol=0, atol=0, equal_nan=True)
 
 
 def test_a_tiny_matrix_whose_factor_overflows_is_refused():
