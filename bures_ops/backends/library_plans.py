@@ -25,7 +25,8 @@ from .subsets import FEW_ENTRIES, Either, Seen, every, hosted, seen, sent, some,
 HEAD = 8
 # From this size on, a CPU looks at the pivots to see whether squares are worth trying.
 FORESEEN_FROM = 128
-STRIPS_FROM, STRIP = 1024, 128
+# From this size on, it looks at the symmetry of one matrix so many columns at a time.
+STRIPS_FROM, STRIP = 1024, 256
 
 
 class LibraryPlan(ABC):
@@ -106,10 +107,7 @@ def spoil(t: Tensor, refused: Tensor) -> None:
 
 def keep(places: Sequence[Tensor], *values: Tensor | Seen) -> None:
     for place, t in zip(places, values, strict=False):
-        if isinstance(t, Tensor) or isinstance(own := hosted(place), Tensor):
-            place.copy_(t if isinstance(t, Tensor) else torch.from_numpy(np.asarray(t)))
-        else:
-            own[...] = t
+        place.copy_(t if isinstance(t, Tensor) else torch.from_numpy(np.asarray(t)))
 
 
 def is_plain(sizes: Seen) -> Seen:
@@ -156,7 +154,7 @@ def add_twins(half: Either, out: Tensor) -> None:
         half = half.to(out.dtype)
         torch.add(half, half.mT, out=out)
     else:
-        np.add(half, half.swapaxes(-2, -1), out=out.numpy(force=True))
+        out.copy_(torch.from_numpy(half + half.swapaxes(-2, -1)))
 
 
 class Meeting(NamedTuple):

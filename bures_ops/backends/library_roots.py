@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..tolerances import DROPPED_LEVELS, EIGENSOLVER_NOISE, NEGATIVE, REDUCTION_NOISE
+from ..tolerances import DROPPED_LEVELS, EIGENSOLVER_NOISE, F64, NEGATIVE, REDUCTION_NOISE
 from . import lapack
 from .lapack import half_gram, times
 from .library_plans import LibraryPlan, add_twins, admitted, keep
@@ -121,10 +121,12 @@ class Roots(LibraryPlan):
         room: Sequence[Tensor | None],
     ) -> None:
         """The table in linalg/roots.py."""
-        vectors, roots, g, gradient = hosted(kept[0], FEW_ENTRIES), kept[1], upstream.double(), room[0]
+        vectors, roots, gradient = hosted(kept[0], FEW_ENTRIES), kept[1], room[0]
         assert gradient is not None
-        if not isinstance(vectors, Tensor):
-            roots, g = seen(roots), seen(g)
+        if isinstance(vectors, Tensor):
+            g = upstream.double()
+        else:  # a copy, since a tensor that NumPy has seen can never be resized
+            roots, g = seen(roots), seen(upstream.to(F64, copy=True))
         column, row, columns = roots[..., None], roots[..., None, :], vectors.swapaxes(-2, -1)
         divisors = column + row
         if self.reach.inverse:
