@@ -75,20 +75,20 @@ class ClosedForm(ABC):
 
     @torch.inference_mode()
     def _in_blocks(self, work: Callable[..., Slacks], inputs: Sequence[Tensor], room: Room) -> bool:
-        def block(t: Tensor) -> Tensor:
-            return t.view(self.count, -1)[start : start + size]
+        def block(tensors: Room, start: int) -> Room:
+            return _each(lambda t: t.view(self.count, -1)[start : start + size], tensors)
 
         first, refuses = inputs[0], False
         dtype = first.dtype if self.can_look(first) else F64
         size = math.ceil(self.count / math.ceil(first.nbytes / BLOCK_BYTES)) if first.is_cpu else self.count
-        for start in range(0, self.count, size):  # noqa: B007
-            refuses |= self._refuses(work, dtype, _each(block, inputs), _each(block, room))
+        for start in range(0, self.count, size):
+            refuses |= self._refuses(work, dtype, block(inputs, start), block(room, start))
         return refuses
 
     def _refuses(self, work: Callable[..., Slacks], dtype: torch.dtype, inputs: Room, room: Room) -> bool:
         def is_plain(slacks: Sequence[Tensor]) -> Tensor:
-            all_ = torch.stack([*slacks])
-            return ((all_ > 1 / PLAIN_SQUARE[dtype]) & (all_ < PLAIN_SQUARE[dtype])).all(0)
+            least, most = torch.stack([*slacks]).aminmax(dim=0)
+            return (least > 1 / PLAIN_SQUARE[dtype]) & (most < PLAIN_SQUARE[dtype])
 
         slacks = work(dtype, inputs, room)
         if self.can_look(slacks[0]) and is_plain([end for t in slacks for end in t.aminmax()]):

@@ -18,10 +18,10 @@ from .subsets import (
     every,
     hosted,
     live_variables,
-    spread,
     seen,
     sent,
     some,
+    spread,
     without_refused,
 )
 
@@ -130,10 +130,8 @@ class Roots(LibraryPlan):
         column, row, columns = roots[..., None], roots[..., None, :], vectors.swapaxes(-2, -1)
         divisors = column + row
         if self.reach.inverse:
-            both = column * row
-            divisors *= (torch if isinstance(both, Tensor) else np).where(
-                both == 0, divisors * divisors, -both
-            )
+            both, where = column * row, torch.where if isinstance(vectors, Tensor) else np.where
+            divisors *= where(both == 0, divisors * divisors, -both)
         divisors += divisors
         turned = times(times(vectors, g), columns)
         if isinstance(turned, Tensor):

@@ -57,7 +57,7 @@ class Singular(NamedTuple):
         return turned * sent(self.reciprocals(above_noise(aim))[..., None], turned)
 
     def is_orthonormal(self, right: Tensor, aim: Aim) -> Seen:
-        """Of V^T. Grading often leaves U better than `resolves` can know, and this shows it.
+        """Of V^T, at full rank. Grading often leaves U better than `resolves` can know.
 
         If V^T V = I + E, then U S^2 U^T is within a factor 1 + |E| of M M^T in every direction, however
         faint. Roots and inverses keep that. E may be what `resolves` allows for.
@@ -65,7 +65,7 @@ class Singular(NamedTuple):
         if every(self.least <= REDUCTION_NOISE * self.values[..., -1]):
             return np.False_
         misfit = times(right, right.mT)
-        misfit.diagonal(0, -2, -1).sub_(1 if self.is_live is True else sent(1.0 * self.is_live, misfit))
+        misfit.diagonal(0, -2, -1).sub_(1)
         return seen(torch.linalg.matrix_norm(misfit)) <= REDUCTION_NOISE / aim.last_span**2
 
     def polar(self, m: Tensor, aim: Aim) -> Tensor:
