@@ -131,7 +131,7 @@ def eigenpairs(a: Either, with_vectors: bool = True, may_rotate: bool = True) ->
 
     def directly(a: Tensor) -> Sequence[Tensor]:
         if not with_vectors:
-            return interruptible(torch.linalg.eigvalsh, a.numel() * d // 2, a.mT), a[..., :0]
+            return interruptible(torch.linalg.eigvalsh, a.numel() * d // 4, a.mT), a[..., :0]
         values, columns = interruptible(torch.linalg.eigh, a.numel() * d, a.mT)
         return values, columns.mT
 

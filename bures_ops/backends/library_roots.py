@@ -13,6 +13,7 @@ from .library_plans import LibraryPlan, add_twins, admitted, keep
 from .plans import Problem
 from .subsets import (
     FEW_ENTRIES,
+    Either,
     Seen,
     among,
     every,
@@ -130,7 +131,8 @@ class Roots(LibraryPlan):
         column, row, columns = roots[..., None], roots[..., None, :], vectors.swapaxes(-2, -1)
         divisors = column + row
         if self.reach.inverse:
-            both, where = column * row, torch.where if isinstance(vectors, Tensor) else np.where
+            where: Callable[..., Either] = torch.where if isinstance(vectors, Tensor) else np.where
+            both = column * row
             divisors *= where(both == 0, divisors * divisors, -both)
         divisors += divisors
         turned = times(times(vectors, g), columns)
