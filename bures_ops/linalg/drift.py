@@ -50,7 +50,7 @@ class Change:
         # s is taken halfway to the target, which bounds the term where the average has no variance.
         squares = larger.addcmul_(target, target).div_(2).clamp_min_(LEAST_ROOT**2)
         s = squares.sqrt()
-        if dtype == F32 and LEAST_NARROW_ROOT < s.min() and s.max() < 1 / LEAST_NARROW_ROOT:
+        if dtype == F32 and s.min() > LEAST_NARROW_ROOT and s.max() < 1 / LEAST_NARROW_ROOT:
             s, squares, gaps = s.float(), squares.float(), torch.empty_like(gram, dtype=F32)
             for strip, new, old in zip(*(t.split(STRIP) for t in (gaps, gram, earlier)), strict=True):
                 torch.sub(new, old, out=strip)
