@@ -128,7 +128,7 @@ def solvers_run(monkeypatch):
         return "lanes" if plan.kernel.startswith("tiny") else "native"
 
     monkeypatch.setattr(CppPlan, "forward", noting(kernel, CppPlan.forward))
-    for plan, method in ((LibraryPlan, "forward"), (ClosedForm, "forward"), (Maps, "backward")):
+    for plan, method in ((LibraryPlan, "forward"), (ClosedForm, "forward"), (Maps, "forward")):
         monkeypatch.setattr(plan, method, noting("library", getattr(plan, method)))
     for operator, solvers in SOLVERS.items():
         noted = [s._replace(run=noting(s.name, s.run)) if callable(s.run) else s for s in solvers]

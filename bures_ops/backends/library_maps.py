@@ -1,5 +1,6 @@
 """Transport maps between definite matrices and their gradients, in the terms of library_plans.py."""
 
+import functools
 from collections.abc import Callable, Sequence
 from itertools import compress
 
@@ -10,52 +11,76 @@ from torch import Tensor
 from ..tolerances import MAP_GRADIENT_SPAN, MAP_SPAN_MARGIN, SKEW, measuring
 from .lapack import back_substituted, times
 from .library_plans import add_twins, admitted, halved_map, met
-from .plans import Problem
-from .subsets import sent
+from .plans import Problem, Weights
+from .subsets import only_where, sent
 
 
 class Maps:
-    """The weighted sum of each first matrix's transport maps, which is asked for as a gradient."""
-
     needs_state = False
 
     def __init__(self, problem: Problem, can_look: Callable[[Tensor], bool]) -> None:
         assert problem.aim is not None
-        self.rule, self.can_look = problem.rule, can_look
+        self.rule, self.weights, self.can_look = problem.rule, problem.weights, can_look
         self.aim = problem.aim._replace(last_span=MAP_SPAN_MARGIN * problem.aim.last_span)
 
-    def forward(self, inputs: Sequence[Tensor], result: Tensor, state: Tensor) -> bool:
-        raise NotImplementedError("maps have only a backward pass")
-
     @np.errstate(all="ignore")
-    def backward(
-        self, upstream: Tensor, inputs: Sequence[Tensor], state: Tensor, gradients: Sequence[Tensor | None]
-    ) -> bool:
-        total, meeting = gradients[0], None
-        assert total is not None
-        if self.can_look(total):
+    @torch.inference_mode()  # which shortens each call
+    def forward(self, inputs: Sequence[Tensor], result: Tensor, state: Tensor) -> bool:
+        meeting = None
+        if self.can_look(result):
             b, a = admitted(inputs[0], self.rule.skew), admitted(inputs[1], self.rule.skew)
             meeting = met(a, b, self.rule.sure, self.aim, keeps=True, for_value=False)
         if meeting is None:
-            total.fill_(torch.nan)
+            result.fill_(torch.nan)
             return True
         ra, _, (values, left, _), is_sound = meeting
-        weights = np.where(is_sound[..., None], 1 / np.sqrt(values), np.nan)
-        maps = halved_map(ra, left, sent(weights, ra)).mul_(-0.5 * upstream[..., None, None])
-        add_twins(maps.sum_to_size(total.shape), total)
-        return not is_sound.all()
+        gains, is_refused = np.sqrt(0.5 / values), not is_sound.all()
+        half = halved_map(
+            ra, left, sent(np.where(is_sound[..., None], gains, np.nan) if is_refused else gains, ra)
+        )
+        if self.weights is None:
+            add_twins(half, result)
+        else:
+            self.finish(half + half.mT, inputs, result)
+        return is_refused
+
+    def finish(self, t: Tensor, inputs: Sequence[Tensor], result: Tensor) -> None:
+        """Fills the result with the weighted sum."""
+        assert self.weights is not None
+        a = inputs[0].double()
+        add_twins(self.weights.halved(self.times(t, a.lerp(a.mT, 0.5).contiguous()), *inputs), result)
+
+    def backward(
+        self, upstream: Tensor, inputs: Sequence[Tensor], state: Tensor, gradients: Sequence[Tensor | None]
+    ) -> bool:
+        needs, weights = [t is not None for t in gradients], self.weights or Weights()
+        found = [upstream.new_full((), torch.nan, dtype=torch.float64).expand_as(upstream)] * sum(needs)
+        pull_back = functools.partial(self.pull_back, needs, self.weights is None)
+        halves = only_where(state[..., 0] == 0, found, pull_back, upstream, *inputs)
+        for half, gradient, own in zip(
+            halves, compress(gradients, needs), compress(weights, needs), strict=True
+        ):
+            assert gradient is not None
+            add_twins((half * (weights.cross / 2)).add_(upstream, alpha=own / 2), gradient)
+        return bool(halves[0][..., 0, 0].isnan().any())
+
+    def times(self, a: Tensor, b: Tensor) -> Tensor:
+        return times(a, b)
+
+    def pull_back(self, needs: Sequence[bool], is_map: bool, *operands: Tensor) -> Sequence[Tensor]:
+        return _pull_back(needs, is_map, *operands)
 
 
 @np.errstate(all="ignore")
-def pull_back(
+def _pull_back(
     needs: Sequence[bool], is_map: bool, upstream: Tensor, a: Tensor, b: Tensor
 ) -> Sequence[Tensor]:
-    """As `geometry.definite.pull_back`, whose root is U S U^T. With K = Ra^-1 U, T is K S K^T."""
+    """As in `geometry/definite.py`, whose root is U S U^T. With K = Ra^-1 U, T is K S K^T."""
     meeting = met(
         admitted(a, SKEW), admitted(b, SKEW), 0, measuring(torch.float64), keeps=True, for_value=False
     )
     if meeting is None:
-        return [torch.full_like(a, torch.nan)] * sum(needs)
+        return [torch.full_like(a, torch.nan, dtype=torch.float64)] * sum(needs)
     ra, _, (values, left, _), is_sound = meeting
     is_sound = is_sound & (values[..., 0] ** 2 > MAP_GRADIENT_SPAN * values[..., -1] ** 2)
     s = sent(np.where(is_sound[..., None], values, np.nan)[..., None, :], a)
@@ -72,7 +97,4 @@ def pull_back(
     def for_b() -> Tensor:
         return times(times(k_inverse.mT, z), k_inverse)
 
-    gradients = [torch.empty_like(a) for _ in range(sum(needs))]
-    for gradient, whole in zip(gradients, compress((for_a, for_b), needs), strict=True):
-        add_twins(whole().mul_(0.5), gradient)
-    return gradients
+    return [whole() for whole in compress((for_a, for_b), needs)]

@@ -18,14 +18,33 @@ class RowTerms(NamedTuple):
     least_pivot: float  # a covariance with a pivot below this share of its variance has too few digits
 
 
+class Weights(NamedTuple):
+    """Of A, of B, and of the cross term A T + T A."""
+
+    a: float = 0.0
+    b: float = 0.0
+    cross: float = 1.0
+
+    @classmethod
+    def at(cls, t: float | None) -> "Weights":
+        """For a point of the geodesic, or else for the cross term alone."""
+        return cls() if t is None else cls((1 - t) * (1 - t), t * t, t * (1 - t))
+
+    def halved(self, half: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        """From A T or its transpose, which it overwrites, a matrix whose twins add up to the sum."""
+        if self == (0, 0, 1):
+            return half
+        return half.mul_(self.cross).add_(a, alpha=self.a / 2).add_(b, alpha=self.b / 2)
+
+
 class Problem(NamedTuple):
     """All of a call but its numbers. Leading dimensions may broadcast.
 
-    "maps" has only `backward`, which gives the first input the transport maps, weighted by the upstream.
-    A CPU's kernels take that kind, and a GPU's take "transport_map" and "cross_term".
+    The state of "maps" comes as zeros: a flag, then a ridge for each variable of both sides.
+    `geometry/definite.py` makes that plan for the C++ kernels, whose own "maps" has only `backward`.
     """
 
-    kind: Literal["rows", "covariances", "maps", "roots", "transport_map", "cross_term"]
+    kind: Literal["rows", "covariances", "maps", "roots"]
     shapes: tuple[tuple[int, ...], ...]
     dtype: torch.dtype
     rule: RankRule
@@ -35,11 +54,14 @@ class Problem(NamedTuple):
     only_definite: bool = False
     state_size: int = 0  # float64 numbers for each problem; 0 where nothing is kept for backward
     is_table: bool = False  # a stack meets itself, so `forward` need fill only the upper triangle
+    weights: Weights | None = None  # with these, "maps" gives that sum in place of the map T
 
     @property
     def operator(self) -> str:
         if self.reach is not None:
             return "inv_sqrtm" if self.reach.inverse else "sqrtm"
+        if self.kind == "maps":
+            return "transport_map" if self.weights is None else "cross_term"
         return "covariance_distance" if self.kind == "covariances" else self.kind
 
 
@@ -55,4 +77,8 @@ class Plan(Protocol):
     def backward(
         self, upstream: Tensor, inputs: Sequence[Tensor], state: Tensor, gradients: Sequence[Tensor | None]
     ) -> bool:
-        """It skips a problem whose state begins with 1. With no state, a refused one's gradients are NaN."""
+        """It skips a problem whose state begins with 1. With no state, a refused one's gradients are NaN.
+
+        For a distance, a card's kernel can take a third tensor, with a number for each wanted side and pair.
+        If it refuses pairs, it marks those there with NaN, and leaves them out of the gradients.
+        """

@@ -1,12 +1,14 @@
-"""Transport maps between positive definite matrices, by a backend's kernels. They refuse any other."""
+"""The plans for transport maps. That of the C++ kernels is composed here, and takes definite matrices."""
 
 import functools
+from collections.abc import Sequence
 from itertools import compress
 
 import torch
 from torch import Tensor
 
-from ..backends.plans import Plan, Problem
+from ..backends.library_maps import Maps
+from ..backends.plans import Plan, Problem, Weights
 from ..backends.reference import Backend
 from ..linalg import roots
 from ..linalg.factor import inverse_of
@@ -14,15 +16,35 @@ from ..linalg.route import Spec, Task, Tensors
 from ..linalg.shortcut import Shortcut
 from ..linalg.symmetric import product, symmetric_part
 from ..tolerances import F64, MAP_GRADIENT_SPAN, Cutoff, measuring, rank_rule
-from . import on_card
+
+# These kernels make no temporaries, and take a whole table at once.
+ON_CARD = ("threads", "programs")
+
+
+def problem(a: Spec, weights: Weights | None) -> Problem:
+    rule = rank_rule(a.dtype, a.shape[-1])
+    return Problem("maps", (a.shape, a.shape), a.dtype, rule, measuring(a.dtype), weights=weights)
 
 
 @functools.lru_cache(maxsize=256)
-def _maps(
+def plan_for(
+    backend: Backend, kernel: str, a: Spec, weights: Weights | None, only_definite: bool = False
+) -> Plan:
+    """For matched pairs."""
+    asked = problem(a, weights)._replace(only_definite=only_definite)
+    plan = Composed(asked, backend, kernel) if kernel in ("lanes", "native") else backend.plan(kernel, asked)
+    assert plan is not None
+    return plan
+
+
+@functools.lru_cache(maxsize=256)
+def _summed(
     backend: Backend, kernel: str, dtype: torch.dtype, any_rank: bool, *shapes: tuple[int, ...]
 ) -> Plan:
-    problem = Problem("maps", shapes, F64, rank_rule(dtype, shapes[0][-1]), measuring(dtype))
-    plan = backend.plan(kernel, problem._replace(only_definite=not any_rank))
+    asked = problem(Spec(shapes[0], dtype), None)._replace(
+        shapes=shapes, dtype=F64, only_definite=not any_rank
+    )
+    plan = backend.plan(kernel, asked)
     assert plan is not None
     return plan
 
@@ -30,15 +52,37 @@ def _maps(
 def weighted_maps(
     task: Task, a: Tensor, b: Tensor, slopes: Tensor, dtype: torch.dtype, any_rank: bool = False
 ) -> tuple[Tensor, bool]:
-    """The sum of -slopes T over each A's pairs, and whether any is NaN because it was refused.
+    """The sum of -slopes T over each A's pairs, and whether any may be NaN because it was refused.
 
     The tensors are float64, and the matrices were of `dtype`.
     """
-    if task.kernel in on_card.KERNELS:
-        maps, any_refused = on_card.results(task, True, a.expand_as(b).contiguous(), b)
+    if task.kernel in ON_CARD:
+        maps, plan = torch.empty_like(b), plan_for(task.backend, task.kernel, Spec(b.shape, F64), None, True)
+        any_refused = plan.forward((a.expand_as(b).contiguous(), b), maps, a.new_empty(0))
         return maps.mul_(-slopes[..., None, None]).sum_to_size(a.shape), any_refused
-    found, plan = torch.empty_like(a), _maps(task.backend, task.kernel, dtype, any_rank, a.shape, b.shape)
+    found, plan = torch.empty_like(a), _summed(task.backend, task.kernel, dtype, any_rank, a.shape, b.shape)
     return found, plan.backward(slopes, (a, b), a.new_empty(0), [found, None])
+
+
+class Composed(Maps):
+    def __init__(self, problem: Problem, backend: Backend, kernel: str) -> None:
+        super().__init__(problem, backend.can_look)
+        self.task = Task(backend, None, kernel)
+
+    def forward(self, inputs: Sequence[Tensor], result: Tensor, state: Tensor) -> bool:
+        a, b = inputs[0].double(), inputs[1].double()
+        t, any_refused = weighted_maps(self.task, a, b, a.new_full(a.shape[:-2], -1), result.dtype)
+        if self.weights is None:
+            result.copy_(t)
+        else:
+            self.finish(t, (a, b), result)
+        return any_refused
+
+    def times(self, a: Tensor, b: Tensor) -> Tensor:
+        return product(self.task.backend, a, b)
+
+    def pull_back(self, needs: Sequence[bool], is_map: bool, *operands: Tensor) -> Sequence[Tensor]:
+        return _pull_back(self.task._replace(needs=needs), is_map, *operands)
 
 
 @functools.lru_cache(maxsize=256)
@@ -53,8 +97,8 @@ def _root(backend: Backend, kernel: str, spec: Spec) -> tuple[Plan, int]:
     return plan, size
 
 
-def pull_back(task: Task, is_map: bool, upstream: Tensor, a: Tensor, b: Tensor) -> Tensors:
-    """The gradients of <G, T> or of <G, A T + T A> for a definite A and B. They are NaN where it refuses.
+def _pull_back(task: Task, is_map: bool, upstream: Tensor, a: Tensor, b: Tensor) -> Tensors:
+    """Their symmetric parts are the gradients of <G, T> or of <G, A T + T A>, or NaN where it refuses.
 
     With A = R^T R and H the root of R B R^T, T is R^-1 H R^-T. The root's own gradient Z gives R^T Z R for B,
     and T A T = B makes that -T R^T Z R T for A.
@@ -77,4 +121,4 @@ def pull_back(task: Task, is_map: bool, upstream: Tensor, a: Tensor, b: Tensor) 
     def for_b() -> Tensor:
         return product(backend, r.mT, z, r)
 
-    return [symmetric_part(gradient()).to(a.dtype) for gradient in compress((for_a, for_b), task.needs)]
+    return [gradient() for gradient in compress((for_a, for_b), task.needs)]

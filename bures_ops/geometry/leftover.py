@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..backends.formulas import inner
+from ..backends.mixing import UNIT_STRETCH, angle
 from ..backends.operands import Factor
 from ..backends.reference import Backend
 from ..linalg.symmetric import deviations, identity
@@ -24,10 +25,9 @@ def count(x: Factor, y: Factor, p: Tensor) -> Tensor:
 def mixing(a: Tensor, b: Tensor) -> Tensor:
     """K, in units that are powers of 2 near the deviations, so that it has no derivative."""
     places = torch.arange(1, a.shape[-1] + 1, dtype=torch.float64, device=a.device)
-    first, second = (deviations(t.detach()).log2().round().nan_to_num(0, 0, 0).exp2() for t in (a, b))
-    return (
-        (places[:, None] * (places * places + 0.5) * 2**0.5).sin() / first[..., None] / second[..., None, :]
-    )
+    exponents = ((UNIT_STRETCH * deviations(t.detach())).log2().round() for t in (a, b))
+    first, second = (t.nan_to_num(0, 0, 0).exp2() for t in exponents)
+    return angle(places[:, None], places).sin() / first[..., None] / second[..., None, :]
 
 
 def unpaired(p: Tensor) -> tuple[Tensor, Tensor]:

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from ..backends.plans import Plan
+from ..linalg import refused
 from ..linalg.blocks import blocks, per_block
 from ..linalg.covariance import COVARIANCES, Factored, Options, factored
 from ..linalg.route import Route, Spec, Task, Tensors, specs_of
 from ..linalg.shortcut import Shortcut
 from ..linalg.symmetric import diagonal
-from . import on_card
+from .definite import ON_CARD
 
 # A CPU's kernel takes strips of rows, which overlap the diagonal. A strip's call is worth this many pairs.
 PAIRS_PER_CALL = 2000
@@ -38,8 +39,11 @@ class Table(Route):
         (a,), task, p = inputs, task.keeping(False), inputs[0].shape[-3]
         if (plan := _at_once(task, Spec(a.shape, a.dtype))) is not None:
             upper = a.new_empty((*a.shape[:-2], p))
-            if not plan.forward((a.unsqueeze(-3), a.unsqueeze(-4)), upper, a.new_empty(0)):
-                return [(upper.triu_(1) + upper.mT).contiguous()]
+            sides: Tensors = a.unsqueeze(-3), a.unsqueeze(-4)
+            is_refused = plan.forward(sides, upper, a.new_empty(0))
+            upper.triu_(1)
+            if not is_refused or refused.mend_values(task, COVARIANCES, upper, sides):
+                return [(upper + upper.mT).contiguous()]
         table = a.new_zeros((*a.shape[:-2], p))
         if plan is None and task.kernel is not None:
             for rows, sides, shortcut in _strips(task, a):
@@ -58,7 +62,8 @@ class Table(Route):
             total, both_ways = torch.empty_like(a), (upstream + upstream.mT).contiguous()
             diagonal(both_ways).zero_()
             sides: Tensors = a.unsqueeze(-3), a.unsqueeze(-4)
-            if not plan.backward(both_ways, sides, a.new_empty(0), [total.unsqueeze(-3), None]):
+            room = [total.unsqueeze(-3), None]
+            if refused.fill_gradients(task, COVARIANCES, plan, both_ways, sides, room):
                 return [total]
         elif task.kernel is not None:
             total, nothing = torch.zeros_like(a), [a.new_empty(0, dtype=torch.float64)]
@@ -81,7 +86,7 @@ class Table(Route):
 def _at_once(task: Task, a: Spec) -> Plan | None:
     """A GPU's kernel takes the whole table in one launch."""
     *stacks, p, d, _ = a.shape
-    if task.kernel not in on_card.KERNELS or p == 1:
+    if task.kernel not in ON_CARD or p == 1:
         return None
     sides = [a._replace(shape=(*stacks, *pairs, d, d)) for pairs in ((p, 1), (1, p))]
     return task.plan(COVARIANCES.problem(sides, task.options)._replace(is_table=True))
@@ -102,7 +107,8 @@ def _pairs(sides: Factored, p: int) -> Iterator[tuple[Tensor, Tensor, Factored, 
     With the run in a ring, each matrix meets those up to half way round, so the pairs need no list.
     """
     each = p * (p - 1) // 2
-    for (block,) in blocks([len(sides.r) // p * each], per_block(4 * sides.r[0].numel())):
+    elements = (16 if sides.r.is_cpu else 4) * sides.r[0].numel()  # a CPU's copies should stay in its cache
+    for (block,) in blocks([len(sides.r) // p * each], per_block(elements)):
         numbers = torch.arange(block.start, block.stop, device=sides.r.device)
         run, within = numbers // each * p, numbers % each
         i, j = run + within % p, run + (within % p + within // p + 1) % p

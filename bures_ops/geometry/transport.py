@@ -11,74 +11,75 @@ then swamps it. Such a pair is solved with a ridge on its dependent variables, w
 import functools
 from collections.abc import Sequence
 from itertools import compress
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .. import tolerances
-from ..backends import library_maps
 from ..backends.formulas import reciprocal_or_zero
 from ..backends.operands import Factor
+from ..backends.plans import Plan, Problem, Weights
 from ..backends.reference import Backend
 from ..linalg.blocks import blockwise, joint
-from ..linalg.covariance import Factored, Options, factored, lifted, range_projector
+from ..linalg.covariance import Factored, factored, lifted, range_projector
 from ..linalg.factor import inverse_of, span
+from ..linalg.pairs import are_matched
 from ..linalg.route import Route, Spec, Task, Tensors
 from ..linalg.symmetric import deviations, diagonal, identity, outer, product, symmetric_part
 from ..tolerances import FAINTEST, Cutoff, measuring
-from . import decomposed, definite, leftover, on_card
+from . import decomposed, definite, leftover
 from .turns import measured
 
 
-class Transport(Route):
-    """The state says which pairs a kernel took, and by what shares the variances of A and B were raised."""
+class Options(NamedTuple):
+    backend: str
+    keeps: bool
+    t: float | None = None  # with it, the cross term's route gives that point of the geodesic
 
-    operator, inputs, state = "transport_map", ("a", "b"), ("is_definite", "ridges")
+
+class Transport(Route):
+    """A pair's state is 1 if no kernel took it, and then the shares by which its variances were raised."""
+
+    operator, inputs, state = "transport_map", ("a", "b"), ("state",)
     waits = (False, True)
 
     def __init__(self, is_map: bool) -> None:
         self.is_map, self.name = is_map, "transport" if is_map else "cross_term"
 
+    def weights(self, options: Options) -> Weights | None:
+        return None if self.is_map else Weights.at(options.t)
+
+    def problem(self, inputs: Sequence[Spec], options: Options) -> Problem:
+        return definite.problem(inputs[0], self.weights(options))
+
     def layout(self, inputs: Sequence[Spec], options: Options) -> list[Spec]:
         result = Spec(joint(inputs[0].shape, inputs[1].shape), inputs[0].dtype)
-        return [result, result.each(dtype=torch.int32), result.each(2, result.shape[-1])]
+        return [result, result.each(1 + 2 * result.shape[-1])]
 
     def forward(self, task: Task, inputs: Tensors) -> Tensors:
         def by_kernel(a: Tensor, b: Tensor) -> Tensors:
-            wide = a.double()
-            found, any_refused = definite.weighted_maps(
-                task, wide, b.double(), wide.new_full(a.shape[:-2], -1), a.dtype
-            )
-            if not self.is_map:
-                half = product(task.backend, found, wide.lerp(wide.mT, 0.5).contiguous())
-                found = half + half.mT
-            outputs = self.outputs(found.to(a.dtype), is_definite=True)
-            if not any_refused:
+            outputs = torch.empty_like(a), a.new_zeros(*a.shape[:-2], 1 + 2 * a.shape[-1])
+            if not self._plan(task, a).forward((a, b), *outputs):
                 return outputs
-            return task.backend.amend(
-                found[..., 0, 0].isnan(), outputs, functools.partial(task.solve, self), a, b
-            )
+            generally = functools.partial(task.solve, self)
+            return task.backend.amend(outputs[0][..., 0, 0].isnan(), outputs, generally, a, b)
 
         if task.kernel is None:
             found: Tensors = task.solve(self, *inputs)
             return found
-        if task.kernel in on_card.KERNELS:
-            return on_card.forward(task, self, self.is_map, inputs)
-        return blockwise(by_kernel, joint(*(t.shape[:-2] for t in inputs)), _elements(inputs[0]), inputs)
-
-    def outputs(self, result: Tensor, is_definite: bool) -> list[Tensor]:
-        leading = result.shape[:-2]
-        flags = result.new_full(leading, is_definite, dtype=torch.int32)
-        return [result, flags, result.new_zeros(*leading, 2, result.shape[-1])]
+        a, b = inputs
+        return blockwise(by_kernel, joint(a.shape, b.shape)[:-2], _in_a_block(task, a, b), inputs)
 
     def backward(self, task: Task, upstream: Tensor, inputs: Tensors, state: Tensors) -> Tensors:
-        def by_pair(upstream: Tensor, is_definite: Tensor, ridges: Tensor, a: Tensor, b: Tensor) -> Tensors:
-            found: Tensors = [torch.full_like(a, torch.nan)] * sum(task.needs)
-            if task.kernel is not None:
-                by_kernel = functools.partial(definite.pull_back, task, self.is_map)
-                if task.kernel == "library":
-                    by_kernel = functools.partial(library_maps.pull_back, task.needs, self.is_map)
-                found = backend.amend(is_definite != 0, found, by_kernel, upstream, a, b)
+        def by_pair(upstream: Tensor, kept: Tensor, a: Tensor, b: Tensor) -> Tensors:
+            room = [torch.empty_like(a) if is_needed else None for is_needed in task.needs]
+            found: Tensors = [t for t in room if t is not None]
+            if task.kernel is None:
+                found = [t.fill_(torch.nan) for t in found]
+            elif not self._plan(task, a).backward(upstream, (a, b), kept, room):
+                return found
+            ridges = ridges_in(kept)
             found = backend.amend(ridges.any((-2, -1)), found, with_ridges, upstream, ridges, a, b)
             return backend.amend(found[0][..., 0, 0].isnan(), found, by_factors, upstream, a, b)
 
@@ -90,14 +91,15 @@ class Transport(Route):
             )
             return [(z * (1 + shares.double().diag_embed())).to(a.dtype) for z, shares in found]
 
-        if task.kernel in on_card.KERNELS:
-            return on_card.backward(task, self, self.is_map, upstream, inputs, state)
         backend, by_factors = task.backend, functools.partial(self._gradients, task)
-        if task.kernel is None and not state[1].any():
+        if task.kernel is None and not ridges_in(state[0]).any():
             return by_factors(upstream, *inputs)
-        leading = [t.shape[:-2] for t in compress(inputs, task.needs)]
-        return blockwise(
-            by_pair, upstream.shape[:-2], _elements(upstream), (upstream, *state, *inputs), leading
+        leading, elements = [t.shape[:-2] for t in compress(inputs, task.needs)], _in_a_block(task, *inputs)
+        return blockwise(by_pair, upstream.shape[:-2], elements, (upstream, *state, *inputs), leading)
+
+    def _plan(self, task: Task, a: Tensor) -> Plan:
+        return definite.plan_for(
+            task.backend, task.kernel, Spec(a.shape, a.dtype), self.weights(task.options)
         )
 
     def _gradients(self, task: Task, upstream: Tensor, a: Tensor, b: Tensor) -> Tensors:
@@ -115,7 +117,7 @@ class Transport(Route):
                 gain = y.size * reciprocal_or_zero(x.size)
                 for_x, for_aligned = _unlift(backend, x, aligned, g)
             else:
-                gain = 2 * x.size * y.size
+                gain = 2 * weights.cross * x.size * y.size
                 for_x, for_aligned = product(backend, aligned, g), product(backend, x.r, g)
             for_p, for_y = product(backend, for_aligned, y.r.mT), product(backend, whole.mT, for_aligned)
             if pairing is not None:
@@ -130,12 +132,36 @@ class Transport(Route):
                 rows.mul_((gain * reciprocal_or_zero(2 * own.size))[..., None, None])
             return found
 
-        backend, needs = task.backend, task.needs
+        backend, needs, weights = task.backend, task.needs, Weights.at(task.options.t)
         x, y = factored(backend, a), factored(backend, b)
         wanted = list(compress((x, y), needs))
         leading = [side.size.shape for side in wanted for _ in range(2)]
         sums = blockwise(slopes, upstream.shape[:-2], _elements(a), (upstream, *x, *y), leading)
-        return [lifted(backend, *each) for each in zip(wanted, sums[::2], sums[1::2], strict=True)]
+        found = [lifted(backend, *each) for each in zip(wanted, sums[::2], sums[1::2], strict=True)]
+        for z, own in zip(found, compress(weights, needs), strict=True):
+            if own:
+                z.add_(symmetric_part(upstream.sum_to_size(z.shape)), alpha=own)
+        return found
+
+
+def ridges_in(state: Tensor) -> Tensor:
+    return state[..., 1:].unflatten(-1, (2, -1))
+
+
+def _handed_on(result: Tensor, ridges: Tensor | None = None) -> Tensors:
+    """The route's outputs, for pairs that no kernel took."""
+    state = result.new_zeros(*result.shape[:-2], 1 + 2 * result.shape[-1])
+    state[..., 0] = 1
+    if ridges is not None:
+        ridges_in(state).copy_(ridges)
+    return result, state
+
+
+def _in_a_block(task: Task, a: Tensor, b: Tensor) -> int:
+    """The elements that a kernel needs for a pair. A card's needs only copies of sides that broadcast."""
+    if task.kernel not in definite.ON_CARD:
+        return _elements(a)
+    return 0 if are_matched(a, b) else a.shape[-1] ** 2
 
 
 def _elements(a: Tensor) -> int:
@@ -149,7 +175,7 @@ def by_kernel_at_rank(task: Task, route: Transport, a: Tensor, b: Tensor) -> Ten
     slopes = a.new_full(a.shape[:-2], -1, dtype=torch.float64)
     t = definite.weighted_maps(task, a.double(), b.double(), slopes, a.dtype, any_rank=True)[0].to(a.dtype)
     refused = t[..., 0, 0].isnan()
-    found = _mended(task.backend, route, t, a, b, ~refused, diagonal(a) > 0)
+    found = _mended(task.backend, t, a, b, ~refused, diagonal(a) > 0)
     later = task._replace(solvers=task.solvers[1:])
     return task.backend.amend(refused, found, functools.partial(later.solve, route), a, b)
 
@@ -159,16 +185,10 @@ def by_factors(task: Task, route: Transport, a: Tensor, b: Tensor) -> Tensors:
         x, y = Factored(*sides[:4]), Factored(*sides[4:])
         if not route.is_map:
             half = product(backend, x.r.mT, _aligned(backend, x, y, False)).mul_(x.size[..., None, None])
-            return route.outputs((half + half.mT).to(a.dtype), is_definite=False)
-        return _mended(
-            backend,
-            route,
-            _map(backend, x, y, a.dtype),
-            x.values,
-            y.values,
-            x.factor.is_singular,
-            x.r.any(-2),
-        )
+            half = Weights.at(task.options.t).halved(half, x.values, y.values)
+            return _handed_on((half + half.mT).to(a.dtype))
+        t = _map(backend, x, y, a.dtype)
+        return _mended(backend, t, x.values, y.values, x.factor.is_singular, x.r.any(-2))
 
     backend = task.backend
     sides = (*factored(backend, a), *factored(backend, b))
@@ -216,15 +236,12 @@ def _map(backend: Backend, x: Factored, y: Factored, dtype: torch.dtype) -> Tens
     return backend.amend(~is_quick, backend.amend(is_quick, [x.values], at_once, *x, *y), in_steps, *x, *y)[0]
 
 
-def _mended(
-    backend: Backend, route: Transport, t: Tensor, a: Tensor, b: Tensor, in_doubt: Tensor, is_live: Tensor
-) -> Tensors:
+def _mended(backend: Backend, t: Tensor, a: Tensor, b: Tensor, in_doubt: Tensor, is_live: Tensor) -> Tensors:
     """The route's outputs for maps T. Those that are in doubt are checked if A is in mixed units."""
-    (t, is_definite, ridges), variances = route.outputs(t, is_definite=False), diagonal(a)
+    ridges, variances = t.new_zeros(*t.shape[:-2], 2, t.shape[-1]), diagonal(a)
     is_small = is_live & (variances * tolerances.LIKE_UNITS < variances.amax(-1, keepdim=True))
     check = functools.partial(_checked, backend)
-    t, ridges = backend.amend(in_doubt & is_small.any(-1), (t, ridges), check, t, ridges, a, b)
-    return t, is_definite, ridges
+    return _handed_on(*backend.amend(in_doubt & is_small.any(-1), (t, ridges), check, t, ridges, a, b))
 
 
 def _checked(backend: Backend, t: Tensor, ridges: Tensor, a: Tensor, b: Tensor) -> Tensors:

@@ -1,7 +1,6 @@
 """`transport_map`, `geodesic`, `barycenter` and `pairwise` in `torch.ops.bures`."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -37,8 +36,8 @@ class _Shares(Operator):
         return tangents
 
 
-_MAP = Fused(transport.MAP, Options, definitions.transport_map)
-_CROSS_TERM = Fused(transport.CROSS_TERM, Options, definitions.cross_term)
+_MAP = Fused(transport.MAP, transport.Options, definitions.transport_map)
+_CROSS_TERM = Fused(transport.CROSS_TERM, transport.Options, definitions.cross_term)
 _BARYCENTER = Fused(mean.BARYCENTER, Options, definitions.barycenter)
 _TABLE = Fused(table.TABLE, Options, definitions.table)
 _SHARES = _Shares("shares", ["weights"], ["shares"], [], Options)
@@ -47,27 +46,27 @@ _SHARES = _Shares("shares", ["weights"], ["shares"], [], Options)
 @publish('transport_map(Tensor a, Tensor b, *, str backend="auto") -> Tensor')
 def transport_map(a: Tensor, b: Tensor, *, backend: str = "auto") -> Tensor:
     a, b, is_complex = real_pair(a, b, backend)
-    (found,) = _MAP((a, b), Options(backend, True))
+    (found,) = _MAP((a, b), transport.Options(backend, True))
     return hermitian.as_complex(found) if is_complex else found
 
 
 @publish('geodesic(Tensor a, Tensor b, Tensor t, *, str backend="auto") -> Tensor')
 def geodesic(a: Tensor, b: Tensor, t: Tensor | float, *, backend: str = "auto") -> Tensor:
-    """A direct call may give `t` as a float, since weights as tensors take longer than a small problem."""
+    """A direct call may give `t` as a float, and one operator then makes the whole point."""
     a, b, is_complex = real_pair(a, b, backend)
     if isinstance(t, Tensor):
         _check_broadcast("t and the matrices", t.shape, a.shape[:-2], b.shape[:-2])
         t = _numbers("t", t, a)[..., None, None]
-    found = _between(a, b, 1 - t, t, backend)
+        found = _between(a, b, 1 - t, t, backend)
+    else:
+        (found,) = _CROSS_TERM((a, b), transport.Options(backend, True, t))
     return hermitian.as_complex(found) if is_complex else found
 
 
-def _between(a: Tensor, b: Tensor, first: Any, second: Any, backend: str) -> Tensor:
+def _between(a: Tensor, b: Tensor, first: Tensor, second: Tensor, backend: str) -> Tensor:
     """The point of the geodesic with these shares. It is made in place, so that nothing else is as large."""
     weights = first * first / 2, second * second / 2, first * second
-    (found,) = _CROSS_TERM((a, b), Options(backend, True))
-    if not isinstance(first, Tensor):
-        return found.mul_(weights[2]).add_(a + a.mT, alpha=weights[0]).add_(b + b.mT, alpha=weights[1])
+    (found,) = _CROSS_TERM((a, b), transport.Options(backend, True))
     for_a, for_b, for_cross = (weight.to(a.dtype) for weight in weights)
     add = Tensor.addcmul if compat.is_transformed() else Tensor.addcmul_  # vmap has no rule for the second
     return add(add(found * for_cross, a + a.mT, for_a), b + b.mT, for_b)
@@ -82,6 +81,8 @@ def barycenter(covariances: Tensor, weights: Tensor | None = None, *, backend: s
     k = covariances.shape[-3]
     if k == 0:
         raise ValueError(f"covariances needs at least one matrix, got shape {tuple(covariances.shape)}")
+    if k == 2 and weights is None:
+        return geodesic(covariances[..., 0, :, :], covariances[..., 1, :, :], 0.5, backend=backend)
     is_given, options = weights is not None, Options(backend, True)
     weights = _numbers("weights", covariances.new_ones(k) if weights is None else weights, covariances)
     if weights.dim() == 0 or weights.shape[-1] != k:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..backends.plans import Plan, Problem
 from ..backends.reference import Backend
-from ..geometry import on_card, transport
+from ..geometry import transport
 from ..kernels.common.tuning import THREAD_SIZES
 from ..linalg import covariance, roots
 from ..linalg.route import Route, Spec, Task, specs_of
@@ -21,8 +21,8 @@ ROUTES: dict[str, tuple[Route, Any]] = {
     "sqrtm": (roots.ROOT, roots.Options("torch", None)),
     "inv_sqrtm": (roots.INVERSE_ROOT, roots.Options("torch", None)),
     "covariance_distance": (covariance.COVARIANCES, covariance.Options("torch", True)),
-    "transport_map": (transport.MAP, covariance.Options("torch", True)),
-    "cross_term": (transport.CROSS_TERM, covariance.Options("torch", True)),
+    "transport_map": (transport.MAP, transport.Options("torch", True)),
+    "cross_term": (transport.CROSS_TERM, transport.Options("torch", True, 0.3)),
 }
 
 
@@ -44,22 +44,24 @@ class Kernel(NamedTuple):
 
 def plan_for(backend: Backend, operator: str, inputs: Sequence[Spec]) -> Plan:
     route, options = ROUTES[operator]
-    if isinstance(route, transport.Transport):
-        problem = on_card.problem(route.is_map, inputs[0])
-    else:
-        problem = route.problem(inputs, options)
+    problem = route.problem(inputs, options)
     plan = backend.plan("threads" if inputs[0].shape[-1] in THREAD_SIZES else "programs", problem)
     assert plan is not None
     return plan
+
+
+def state_for(operator: str, a: Tensor) -> Tensor:
+    is_geometry = isinstance(ROUTES[operator][0], transport.Transport)
+    return a.new_zeros(*a.shape[:-2], (1 + 2 * a.shape[-1]) * is_geometry)
 
 
 def run(backend: Backend, kernel: Kernel, device: torch.device) -> None:
     """Raises unless it works."""
     route, options = ROUTES[kernel.operator]
     is_geometry = isinstance(route, transport.Transport)
-    takes_all = kernel.d in THREAD_SIZES and not is_geometry
+    takes_all = kernel.d in THREAD_SIZES
     inputs = [_matrices(kernel, [0.3, 0, -1e-3], seed=0)]
-    if len(route.inputs) == 2 and takes_all:
+    if len(route.inputs) == 2 and takes_all and not is_geometry:
         inputs = [inputs[0][:, None], _matrices(kernel, [0.5, 2], seed=1)[None]]
     elif len(route.inputs) == 2:
         inputs.append(_matrices(kernel, [2, 2, 2], seed=1))
@@ -73,7 +75,7 @@ def run(backend: Backend, kernel: Kernel, device: torch.device) -> None:
     expected = route.with_gradients(task, upstream[taken], *(t[taken] for t in inputs))
 
     plan = plan_for(backend, kernel.operator, specs)
-    inputs, state = [t.to(device) for t in inputs], torch.empty(0, device=device)
+    inputs, state = [t.to(device) for t in inputs], state_for(kernel.operator, inputs[0].to(device))
     found = [
         inputs[0].new_full(spec.shape, torch.inf) for spec in (specs if kernel.is_backward else [result])
     ]

@@ -21,7 +21,7 @@ from .ahead_of_time import CARDS, variants, wanted
 ROOT = Path(__file__).parents[2]
 PRODUCTS = {"cross", "kernel_products", "polar_on_chip", "symmetric_step", "strip_step"}
 WIDE_PRODUCTS = {"covariance", "matmul", "transport", "feature_products"}
-TINY = {"tiny_inverse_root", "tiny_distance", "tiny_distance_gradient"}
+TINY = {"tiny_inverse_root", "tiny_distance", "tiny_distance_gradient", "tiny_transport_gradient"}
 DEFINITE = {"tiny_transport", "stack_operators"}
 
 

@@ -127,8 +127,8 @@ STACK_COUNTS = {
     "sqrtm": [(3, 0, 0), (3, 1, 1)],
     "inv_sqrtm": [(3, 0, 0), (3, 1, 1)],
     "covariance_distance": [(3, 0, 0), (3, 1, 1)],
-    "transport_map": [(5, 1, 1), (5, 1, 1)],
-    "geodesic": [(17, 1, 1), (17, 1, 1)],
+    "transport_map": [(4, 0, 0), (4, 1, 1)],
+    "geodesic": [(4, 0, 0), (4, 1, 1)],
     "pairwise": [(8, 0, 0), (8, 1, 1)],
     "pairwise of two": [(5, 0, 0), (5, 1, 1)],
 }
@@ -164,14 +164,15 @@ def test_a_definite_stack_takes_one_launch_and_at_most_one_wait_each_way(gpu_bac
 
 
 @launches_nothing
+@pytest.mark.parametrize("d", [2, 5])
 @pytest.mark.parametrize("name", STACKS)
-def test_a_captured_stack_looks_at_no_value(blind, monkeypatch, name):
-    """The gradient of a map or a geodesic cannot be captured."""
-    inputs = [torch.eye(5).repeat(2, 1, 1).requires_grad_() for _ in range(2)]
+def test_a_captured_stack_looks_at_no_value(blind, monkeypatch, name, d):
+    """Above 3 x 3, the gradient of a map or a geodesic cannot be captured."""
+    inputs = [torch.eye(d).repeat(2, 1, 1).requires_grad_() for _ in range(2)]
 
     def run():
         result = STACKS[name](*inputs, backend=blind.name)
-        if name not in ("transport_map", "geodesic"):
+        if d == 2 or name not in ("transport_map", "geodesic"):
             torch.autograd.grad(result, inputs, torch.ones_like(result), allow_unused=True)
 
     monkeypatch.setattr(torch.Tensor, "tolist", None)

@@ -10,6 +10,7 @@ from triton.runtime.interpreter import InterpreterBuilder
 import bures_ops
 from bures_ops.backends import triton_plans
 from bures_ops.kernels.common import launch, tuning
+from bures_ops.linalg import refused
 from bures_ops.linalg.route import specs_of
 from bures_ops.selection import plan_trial
 from bures_ops.selection.first_use import FirstUse
@@ -32,7 +33,9 @@ def oracle(operator, *inputs):
     aligned = u @ vh @ rb
     if operator == "covariance_distance":
         return (ra - aligned).square().sum((-2, -1))
-    half = 2 * ra.mT @ aligned if operator == "cross_term" else torch.linalg.solve(ra, aligned)
+    if operator == "cross_term":  # `plan_trial` asks for this point of the geodesic
+        return (point := ra.lerp(aligned, 0.3)).mT @ point
+    half = torch.linalg.solve(ra, aligned)
     return (half + half.mT) / 2
 
 
@@ -46,11 +49,12 @@ def by_kernel(on_device, operator, *inputs, needs=(True, True)):
     """The result and gradients of the kernel alone, and whether each pass refused a problem."""
     backend, device = on_device
     plan, upstream = plan_trial.plan_for(backend, operator, specs_of(inputs)), upstream_of(operator, *inputs)
-    upstream, nothing, *inputs = (t.to(device) for t in (upstream, torch.empty(0), *inputs))
+    upstream, *inputs = (t.to(device) for t in (upstream, *inputs))
+    state = plan_trial.state_for(operator, inputs[0])
     result = torch.full_like(upstream, torch.inf)
     room = [torch.full_like(t, torch.inf) if need else None for t, need in zip(inputs, needs, strict=False)]
     with checking_memory():
-        refusals = plan.forward(inputs, result, nothing), plan.backward(upstream, inputs, nothing, room)
+        refusals = plan.forward(inputs, result, state), plan.backward(upstream, inputs, state, room)
     return [t.cpu().double() for t in (result, *room) if t is not None], refusals
 
 
@@ -147,8 +151,7 @@ TAKEN = {"plain", "repeated", "thin", "small", "large", "just skew"}
         ("inv_sqrtm", 4, 0),
         ("covariance_distance", 4, 1),
         ("transport_map", 4, 0),
-        ("transport_map", 3, 1),
-        ("cross_term", 2, 0),
+        ("cross_term", 4, 1),
     ],
 )
 def test_only_plainly_definite_matrices_are_taken(triton_backend, operator, d, side):
@@ -214,13 +217,30 @@ def assert_as_torch(subject, function, a, b, tolerance=2e-4):
 @pytest.mark.parametrize(
     "is_blind", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["eager", "captured"]
 )
-@pytest.mark.parametrize(("name", "d"), [*((name, 4) for name in CALLS), ("geodesic", 3)])
+@pytest.mark.parametrize(("name", "d"), [(name, 4) for name in CALLS])
 def test_the_next_solver_takes_what_is_refused(triton_backend, monkeypatch, name, d, is_blind):
     backend, device = triton_backend
     if is_blind:
         monkeypatch.setattr(backend, "can_look", lambda _: False)
     a = torch.stack([definite(d=d), with_eigenvalues(*range(d))]).float()
     assert_as_torch(Subject("triton", device), CALLS[name], a, definite(2, d=d, seed=1).float())
+
+
+@pytest.mark.parametrize(("name", "expected"), [("alone", (7, 15)), ("two stacks", (2, 4)), ("most", (1, 1))])
+def test_only_refused_pairs_go_to_the_next_solver(triton_backend, monkeypatch, name, expected):
+    """One matrix is singular. A gradient counts each of its pairs on both sides."""
+    (backend, device), seen = triton_backend, []
+    meet, count = backend.meet, {"alone": 8, "two stacks": 4, "most": 2}[name]
+    monkeypatch.setattr(backend, "meet", lambda a, *rest: seen.append(len(a.r)) or meet(a, *rest))
+    monkeypatch.setattr(refused, "per_block", lambda _: 5)
+    a = definite(count, d=4).float()
+    a[1] = with_eigenvalues(0, 1, 2, 3)
+
+    def function(a, b, **options):
+        return bures_ops.pairwise(a, b if name == "two stacks" else None, **options)
+
+    assert_as_torch(Subject("triton", device), function, a, definite(2, d=4, seed=1).float())
+    assert sum(seen) == sum(expected)
 
 
 @pytest.mark.parametrize("d", [3, 5])
@@ -245,8 +265,8 @@ RIVAL = {"sqrtm": 19, "inv_sqrtm": 19, "covariance_distance": 17.3, "transport_m
 WIDE_WORK = {
     (F32, 1e2): (6, 16, 8, 16),
     (F32, 1e4): (12, 24, 12, 20),
-    (F64, 1e2): (16, 34, 20, 30),
-    (F64, 1e4): (18, 34, 28, 30),
+    (F64, 1e2): (12, 26, 16, 22),
+    (F64, 1e4): (12, 26, 20, 24),
 }
 
 
@@ -270,8 +290,7 @@ def test_float64_operations(triton_backend, monkeypatch, dtype, condition):
     assert all(0 < ours <= most for ours, most in zip(counts, WIDE_WORK[dtype, condition], strict=True)), (
         counts
     )
-    if dtype == F32:
-        assert all(ours <= 1.5 * theirs for ours, theirs in zip(counts, RIVAL.values(), strict=True))
+    assert all(ours <= 1.5 * theirs for ours, theirs in zip(counts, RIVAL.values(), strict=True))
 
 
 @pytest.mark.parametrize("dtype", [F32, F64])

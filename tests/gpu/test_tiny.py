@@ -12,12 +12,14 @@ import bures_ops
 from bures_ops.backends import triton_plans
 from bures_ops.backends.reference import Backend
 from bures_ops.backends.triton import TritonBackend
+from bures_ops.geometry import transport
 from bures_ops.kernels.common import tuning
 from bures_ops.selection import first_use, plan_trial
 from bures_ops.selection.checked import Checked
 from bures_ops.selection.first_use import FirstUse
 
 from ..operators import exact
+from ..operators.structured import FLAWS, Pair, misfit
 from ..operators.test_units import Units, assert_columns, is_sound
 from ..subject import DEPTH, gradients, run_route, without_the_library
 from .ahead_of_time import recording, run_every_plan, run_plan
@@ -25,6 +27,7 @@ from .edges import F32, F64, gaussian
 from .memory_checker import checking_memory
 
 OPERATORS = ("sqrtm", "inv_sqrtm", "covariance_distance")
+GEOMETRY = {"map": bures_ops.transport_map, "midpoint": functools.partial(bures_ops.geodesic, t=0.5)}
 TOLERANCE = {F32: 2e-4, F64: 1e-9}
 CPU = torch.device("cpu")
 pytestmark = pytest.mark.filterwarnings("ignore:bures_ops gives NaN")
@@ -71,9 +74,9 @@ def every_kind(d, dtype):
 
 def both_ways(subject, operator, *inputs):
     """The result and gradients, by `subject` and by the careful route in float64 torch."""
-    function = getattr(bures_ops, operator)
+    function = GEOMETRY.get(operator) or getattr(bures_ops, operator)
     pairs = torch.broadcast_shapes(*(t.shape[:-2] for t in inputs))
-    upstream = gaussian(1, *(inputs[0].shape if len(inputs) == 1 else pairs), seed=3)[0]
+    upstream = gaussian(1, *(pairs if operator == "covariance_distance" else inputs[0].shape), seed=3)[0]
     with checking_memory():
         found = gradients(functools.partial(subject.call, function), *inputs, upstream=upstream)
     with pytest.MonkeyPatch.context() as patch:
@@ -91,10 +94,10 @@ def assert_near(found, expected, names, tolerance):
 
 @pytest.mark.parametrize("dtype", [F32, F64])
 @pytest.mark.parametrize("d", tuning.THREAD_SIZES)
-@pytest.mark.parametrize("operator", OPERATORS)
+@pytest.mark.parametrize("operator", [*OPERATORS, *GEOMETRY])
 def test_every_kind_of_matrix(blind, operator, d, dtype):
     names, stack = every_kind(d, dtype)
-    partners = [definite(len(stack), d=d, seed=1).to(dtype)] if operator == "covariance_distance" else []
+    partners = [definite(len(stack), d=d, seed=1).to(dtype)] * (operator not in OPERATORS[:2])
     for inputs in ([stack, *partners], [*partners, stack])[: 1 + len(partners)]:
         found, expected = both_ways(blind, operator, *inputs)
         assert [bool(entry.isnan().all()) for entry in found[0]] == [False] * (len(names) - 5) + [True] * 5
@@ -119,6 +122,56 @@ def test_sound_matrices_in_any_units(blind, d, dtype):
         assert error <= {F32: 1e-6, F64: 1e-10}[dtype] * (first + second).trace()
         r = exact.power(first, 0.5)
         assert_columns(r @ slope.double(), r @ exact.covariance_gradient(first, second), r)
+
+
+@pytest.mark.parametrize("dtype", [F32, F64])
+@pytest.mark.parametrize("d", tuning.THREAD_SIZES)
+@pytest.mark.parametrize("name", GEOMETRY)
+def test_singular_pairs_get_the_careful_routes_result(blind, name, d, dtype):
+    """Also where many results are right, since forward mode follows the careful route."""
+    recipes = [Pair(seed, d, flaw, 0) for flaw in FLAWS for seed in range(6)]
+    a, b = torch.stack([pair.covariances(pair.free(), dtype) for pair in recipes], 1)
+    assert any(m < min(ranks) for *ranks, m in (pair.ranks() for pair in recipes))
+    axes = torch.linalg.qr(gaussian(d, d)).Q.to(dtype)
+    a, b = (torch.cat([t, axes @ t[:6] @ axes.mT]) for t in (a, b))  # perpendicular only to rounding
+    assert_near(*both_ways(blind, name, a, b), [*recipes, *range(6)], 5 * TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize("dtype", [F32, F64])
+def test_a_map_takes_ridges_in_mixed_units(blind, dtype):
+    recipes = [Pair(seed, 3, "summed", 8) for seed in range(24)]
+    (a, b), probe = torch.stack([pair.covariances(pair.free(), dtype) for pair in recipes], 1), gaussian(3, 3)
+    with checking_memory():
+        t, state = torch.ops.bures._transport(a.to(blind.device), b.to(blind.device), blind.name, True, None)
+    assert transport.ridges_in(state).any()
+    assert max(map(misfit, t.cpu().double() @ a.double() @ t.cpu().double(), b)) <= 1e-2
+
+    def reached(free):
+        a, b = torch.stack([pair.covariances(x, dtype) for pair, x in zip(recipes, free, strict=True)], 1)
+        t = blind.transport_map(a, b).double()
+        return (t @ a.double() @ t * probe).sum(), (b * probe).sum()
+
+    free = torch.stack([pair.free() for pair in recipes]).requires_grad_()
+    found, expected = (torch.autograd.grad(total, free, retain_graph=True)[0] for total in reached(free))
+    assert ((found - expected).flatten(1).norm(dim=1) <= 1e-2 * expected.flatten(1).norm(dim=1)).all()
+
+
+@pytest.mark.parametrize("name", GEOMETRY)
+@pytest.mark.parametrize("are_alike", [True, False], ids=["like units", "unlike units"])
+def test_the_geometry_keeps_every_digit_in_any_units(blind, name, are_alike):
+    units = torch.logspace(0, -8, 3, dtype=F64)[gaussian(2, 6, 3).argsort()][[0, 1 - are_alike]]
+    a, b = definite(2, 6, d=3) * (scales := units[..., None] * units[..., None, :])
+    da, db = definite(2, 6, d=3, seed=1) * scales
+    answers = [exact.geometry(name, *(t[k] for t in (a, b, da, db))) for k in range(6)]
+    expected, slope = map(torch.stack, zip(*answers, strict=True))
+    variances = expected.diagonal(dim1=1, dim2=2)
+    squares = variances[..., None] * variances[..., None, :]
+    found, for_a, for_b = gradients(
+        functools.partial(blind.call, GEOMETRY[name]), a, b, upstream=slope / squares
+    )
+    assert ((found - expected).square() <= 1e-24 * squares).all()
+    along = (for_a * da + for_b * db).sum((1, 2))
+    torch.testing.assert_close(along, (slope * slope / squares).sum((1, 2)), rtol=1e-6, atol=0)
 
 
 @pytest.mark.parametrize("operator", OPERATORS)

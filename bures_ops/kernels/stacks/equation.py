@@ -55,6 +55,8 @@ class Limits(NamedTuple):
     near: Any
     least: Any
     span: Any
+    last: Any
+    foreseen: Any
     even: Any
     progress: Any
     skew: Any
@@ -146,6 +148,7 @@ def _cubic(least: tl.tensor) -> tl.tuple:
 def refine(
     is_adjoint: tl.tensor,
     has_a: tl.tensor,
+    needs_product: tl.tensor,
     weights: tl.tuple,
     spectrum: tl.tuple,
     d: tl.tensor,
@@ -155,7 +158,8 @@ def refine(
     """Corrects X, or Z after `turn_to_adjoint`, until its error is small or stalls.
 
     Gives whether it is small enough, and the distance. `weights` are the traces, or 0 if no distance is
-    wanted, and the product of both sizes. `spectrum` is what `start` gave.
+    wanted, and the product of both sizes. `spectrum` is what `start` gave. Unless it `needs_product`,
+    PRODUCT may be a step behind X.
     """
     narrow, wider, i = rooms
     traces, sizes = weights
@@ -163,13 +167,15 @@ def refine(
     goal = tl.where(is_adjoint, wide(limits.adjoint_error), wide(limits.error))
     error, scale, distance = tl.full((), float("inf"), tl.float32), wide(1.0), traces
     goes_on = spectrum[1] > 0
+    is_stale = goes_on
     for count in tl.range(MOST_ROUNDS, disable_licm=True):
+        if is_stale & ~is_adjoint & (goes_on | needs_product):
+            if has_a:
+                put(wider, PRODUCT, i, wide_cross(wider, X, A, i, d))
+            else:
+                put(wider, PRODUCT, i, get(wider, X, i))
+        is_stale = goes_on
         if goes_on:
-            if not is_adjoint:
-                if has_a:
-                    put(wider, PRODUCT, i, wide_cross(wider, X, A, i, d))
-                else:
-                    put(wider, PRODUCT, i, get(wider, X, i))
             reached = symmetric_part(wide_cross(wider, unknown, PRODUCT, i, depth))
             residual = (get(wider, TARGET, i) - tl.where(is_adjoint, 2.0, 1.0) * reached).to(tl.float32)
             before = error
@@ -187,9 +193,14 @@ def refine(
                     scale = tl.sqrt(tl.maximum(distance / traces, wide(limits.near)))
             goes_on, depth = (error > goal * scale) & (error * wide(limits.progress) < before), d
             goes_on &= count < MOST_ROUNDS - 1
+            is_stale = goes_on
             if goes_on:
                 step = _step(residual, spectrum, narrow, i).to(tl.float64)
                 put(wider, unknown, i, get(wider, unknown, i) + step)
+                foreseen = error * (error / before)
+                is_last = (error < wide(limits.last) * scale) & (foreseen < wide(limits.foreseen) * scale)
+                goes_on = ~is_last | (count == 0)  # one error shows no rate
+                error = tl.where(goes_on, error, foreseen)
     return error <= tl.maximum(goal, wide(limits.stalled)) * scale, distance
 
 

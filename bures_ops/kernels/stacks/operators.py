@@ -7,7 +7,8 @@
     cross term      a   b   A X + X A               G X + X G - X Z X and Z, where Z is that for A G + G A
     distance        a   b   Tr (A + B - 2 A X)      I - X, and likewise with the sides swapped
 
-Which one is asked for is an argument, so one build serves them all. Backward keeps nothing, and solves again.
+A geodesic adds multiples of A and B to the cross term. Which operator is asked for is an argument, so one
+build serves them all. Backward keeps nothing, and solves again.
 
 Tiling: a program takes one problem after another, so the room grows with the card and not with the stack.
 Cost: 1 launch each way, and a sum where a broadcast side has several shares.
@@ -52,15 +53,18 @@ class Job(NamedTuple):
     d: Any
     tasks: Any
     is_table: Any
-    # Which gradients are wanted. A side of a distance is always its A.
+    # Which gradients are wanted. A side of a distance is always its A, and marks may take the place of B's:
+    # for each side and pair, NaN if it was refused and is left out of the sum, and otherwise 0.
     needs_a: Any
     needs_b: Any
+    weights: Any  # of A, of B, and of the result
 
 
 def run(
     kind: str,
     sides: Sequence[Side],
     limits: Limits,
+    weights: tuple[float, ...],
     is_table: bool,
     upstream: Tensor | None = None,
     gradients: Sequence[Tensor | None] = (None, None),
@@ -73,7 +77,8 @@ def run(
     narrow = a.new_empty(programs * NARROW_SLOTS.value * area, dtype=torch.float32)
     wider = a.new_empty(programs * WIDE_SLOTS.value * area, dtype=torch.float64)
     refusals = a.new_empty(programs, dtype=torch.int32)
-    job = Job(KINDS.index(kind), d, tasks, int(is_table), *(int(t is not None) for t in gradients))
+    needs_a, needs_b = (int(t is not None) for t in gradients)
+    job = Job(KINDS.index(kind), d, tasks, int(is_table), needs_a, needs_b, weights)
     upstream, for_b = (out if t is None else t for t in (upstream, gradients[1]))
     operands = sides[0], sides[-1], upstream, for_b, narrow, wider, refusals, job, limits
     launch(_stack_operators, config, programs, *operands)
@@ -101,9 +106,13 @@ def _stack_operators(
     are_done = program >= 0
     # Whatever the compiler hoisted out of such long loops would be spilled.
     for number in tl.range(program, job.tasks, tl.num_programs(0), disable_licm=True):
-        side, task = first, number + 0 * program
+        side, task, marks = first, number + 0 * program, for_b
         if task >= first.count * first.shares:
-            side, task = second, task - first.count * first.shares
+            side, task, marks = (
+                second,
+                task - first.count * first.shares,
+                for_b + first.count * first.partners,
+            )
         entry = task % side.count
         own = own_entry(side, entry)
         if is_summed:
@@ -114,7 +123,9 @@ def _stack_operators(
             if (job.is_table == 0) | (own < place):
                 outs = side.out + task * tl.where(job.kind == DISTANCE, 1, area), for_b + task * area
                 a, b = side.own + own * area, side.other + place * area
-                are_done &= _solve(a, b, upstream + pair * area, weight, outs, job, rooms, limits)
+                is_done = _solve(a, b, upstream + pair * area, weight, outs, job, rooms, limits)
+                tl.store(marks + pair, tl.where(is_done, 0.0, float("nan")), is_summed & (job.needs_b != 0))
+                are_done &= is_done
         if is_summed:
             store_tile(side.out + task * area, i, i, d, d, get(wider, Z, i))
     tl.store(refusals + program, 1 - are_done.to(tl.int32))
@@ -158,7 +169,10 @@ def _solve(
                     put(wider, TARGET, i, get(wider, UPSTREAM, i))
                 turn_to_adjoint(rooms)
             weights, is_adjoint = (traces, size_a * size_b), is_done & (turn == 1)
-            is_done, distance = refine(is_adjoint, job.kind != ROOT, weights, spectrum, d, rooms, limits)
+            needs_product = (job.kind == CROSS_TERM) | (is_backward & ~is_distance)
+            is_done, distance = refine(
+                is_adjoint, job.kind != ROOT, needs_product, weights, spectrum, d, rooms, limits
+            )
     if is_distance:
         is_done = are_equal | (is_done & (distance >= traces * wide(limits.near)))
 
@@ -166,28 +180,36 @@ def _solve(
     if is_distance:
         if not is_backward:
             tl.store(outs[0], tl.where(are_equal, 0.0, tl.where(is_done, distance, float("nan"))))
-        elif not are_equal:
+        elif ~are_equal & (is_done | (job.needs_b == 0)):
             slope = identity(i, d).to(tl.float64) - gain * get(wider, X, i)
             put(wider, Z, i, get(wider, Z, i) + weight * slope)
     elif is_backward:
-        scale = peak / tl.where(job.kind == CROSS_TERM, 1.0, size_a * size_a)
-        _store_gradients(outs, scale, gain, job, rooms)
+        scale = wide(job.weights[2]) / tl.where(job.kind == CROSS_TERM, 1.0, size_a * size_a)
+        _store_gradients(outs, peak * scale, gain, peak, job, rooms)
     else:
         is_crossed = job.kind == CROSS_TERM
-        found = symmetric_part(get(wider, tl.where(is_crossed, PRODUCT, X), i))
-        store_tile(outs[0], i, i, d, d, found * (gain * tl.where(is_crossed, 2 * size_a * size_a, 1.0)))
+        gain *= tl.where(is_crossed, 2 * wide(job.weights[2]) * size_a * size_a, 1.0)
+        found = get(wider, tl.where(is_crossed, PRODUCT, X), i) * gain
+        if is_crossed:  # from the inputs themselves, so that a geodesic's ends are exact
+            found += load_tile(a, i, i, d, d).to(tl.float64) * wide(job.weights[0])
+            found += load_tile(b, i, i, d, d).to(tl.float64) * wide(job.weights[1])
+        store_tile(outs[0], i, i, d, d, symmetric_part(found))
     return is_done
 
 
 @triton.jit
-def _store_gradients(outs: tl.tuple, weight: tl.tensor, gain: tl.tensor, job: Job, rooms: tl.tuple) -> None:
+def _store_gradients(
+    outs: tl.tuple, weight: tl.tensor, gain: tl.tensor, peak: tl.tensor, job: Job, rooms: tl.tuple
+) -> None:
     _, wider, i = rooms
     if job.needs_b != 0:
-        store_tile(outs[1], i, i, job.d, job.d, get(wider, Z, i) * (weight / gain))
+        direct = get(wider, UPSTREAM, i) * (peak * wide(job.weights[1]))
+        store_tile(outs[1], i, i, job.d, job.d, get(wider, Z, i) * (weight / gain) + direct)
     if job.needs_a != 0:
         inner = -wide_cross(wider, X, Z, i, job.d)
         if job.kind == CROSS_TERM:
             inner += 2 * get(wider, UPSTREAM, i)
         put(wider, PRODUCT, i, inner)
         found = symmetric_part(wide_cross(wider, PRODUCT, X, i, job.d))
-        store_tile(outs[0], i, i, job.d, job.d, found * (weight * gain))
+        direct = get(wider, UPSTREAM, i) * (peak * wide(job.weights[0]))
+        store_tile(outs[0], i, i, job.d, job.d, found * (weight * gain) + direct)

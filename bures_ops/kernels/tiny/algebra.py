@@ -103,27 +103,31 @@ def rows_scaled(a: tl.tuple, weights: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
+def columns_scaled(a: tl.tuple, weights: tl.tuple) -> tl.tuple:
+    return transposed(rows_scaled(transposed(a), weights))
+
+
+@triton.jit
+def lengths(a: tl.tuple) -> tl.tuple:
+    return [tl.sqrt(dot(row, row)) for row in a]
+
+
+@triton.jit
+def reciprocals(x: tl.tuple) -> tl.tuple:
+    """Zero for zero."""
+    return [tl.where(entry > 0, 1.0 / entry, 0.0) for entry in x]
+
+
+@triton.jit
 def added(a: tl.tuple, b: tl.tuple, weight: tl.tensor) -> tl.tuple:
     """A + weight B."""
     out = []
     for i in tl.static_range(len(a)):
         row = []
-        for j in tl.static_range(len(a)):
+        for j in tl.static_range(len(a[0])):
             row += [a[i][j] + weight * b[i][j]]
         out += [row]
     return out
-
-
-@triton.jit
-def over_sums(a: tl.tuple, x: tl.tuple) -> tl.tuple:
-    """A symmetric A with entry [i, j] divided by x[i] + x[j]."""
-    out = []
-    for i in tl.static_range(len(a)):
-        row = []
-        for j in tl.static_range(len(a)):
-            row += [a[i][j] / (x[i] + x[j])]
-        out += [row]
-    return mirrored(out)
 
 
 @triton.jit

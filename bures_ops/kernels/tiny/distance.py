@@ -13,23 +13,21 @@ from torch import Tensor
 from ..common import tuning
 from ..common.launch import launch
 from ..common.pairing import Pairing, Side, entries_of, entry_at, summed_sides
-from ..common.tiles import wide
 from .algebra import (
     added,
     cross,
-    diagonal,
     in_any_thread,
+    lengths,
     load,
     product,
     rows_scaled,
     scaled,
     squared_norm,
     store,
-    symmetric_part,
     transposed,
 )
 from .jacobi import singular_values
-from .rank import Rule, factored, null_projector
+from .rank import Rule, factored, lifted
 
 
 def distance(a: Tensor, b: Tensor, out: Tensor, pairing: Pairing, is_table: bool, rule: Rule) -> None:
@@ -104,7 +102,7 @@ def _tiny_distance_gradient(
 
     # As in `Covariances.slopes`: Ra - P Rb, and the size of the terms in each of its columns.
     slope = scaled(r, 0.0)
-    terms = slope
+    terms = slope[:1]
     for start in range(0, side.partners, side.shares):
         partner = start + share
         meets = inside & (partner < side.partners)
@@ -114,34 +112,12 @@ def _tiny_distance_gradient(
         rb = rows_scaled(vb, sb)
         turned = product(_polar(cross(r, rb)), rb)
         slope = added(slope, added(scaled(r, size), turned, -size_b), weight)
-        terms = added(terms, added(scaled(_lengths(r), size), _lengths(rb), size_b), tl.abs(weight))
-
-    w = product(transposed(rows_scaled(v, [tl.where(si > 0, 1.0 / si, 0.0) for si in s])), slope)
-    across = product(w, null_projector(s, v))
-    inner = _graded_symmetric_part(added(w, across, -1), diagonal(rows_scaled(terms, _lengths(r)[0])), rule)
-    store(side.out, thread, inside, scaled(added(inner, symmetric_part(across), 2), 1.0 / size))
+        sizes = added(scaled([lengths(transposed(r))], size), [lengths(transposed(rb))], size_b)
+        terms = added(terms, sizes, tl.abs(weight))
+    store(side.out, thread, inside, scaled(lifted(s, v, slope, terms[0], rule), 1.0 / size))
 
 
 @triton.jit
 def _polar(m: tl.tuple) -> tl.tuple:
     u, _, v = singular_values(m)
     return product(transposed(u), v)
-
-
-@triton.jit
-def _lengths(r: tl.tuple) -> tl.tuple:
-    """Those of the columns, in every row."""
-    lengths = [tl.sqrt(squared_norm([column])) for column in transposed(r)]
-    return [lengths for _ in r]
-
-
-@triton.jit
-def _graded_symmetric_part(z: tl.tuple, sizes: tl.tuple, rule: Rule) -> tl.tuple:
-    """As in `linalg/symmetric.py`."""
-    better = []
-    for i in tl.static_range(len(z)):
-        row = []
-        for j in tl.static_range(len(z)):
-            row += [tl.where(sizes[j] > wide(rule.grade) * sizes[i], z[j][i], z[i][j])]
-        better += [row]
-    return symmetric_part(better)

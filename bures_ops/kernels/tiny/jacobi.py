@@ -6,7 +6,19 @@ A program sweeps until none of its threads turns. A thread that has finished rot
 import triton
 import triton.language as tl
 
-from .algebra import diagonal, dot, identity, in_any_thread, mirrored, transposed
+from .algebra import (
+    added,
+    cross,
+    diagonal,
+    dot,
+    identity,
+    in_any_thread,
+    mirrored,
+    product,
+    reciprocals,
+    rows_scaled,
+    transposed,
+)
 
 # The squared cosine below which two rows count as orthogonal.
 ORTHOGONAL = tl.constexpr(4e-30)
@@ -31,11 +43,15 @@ def singular_values(m: tl.tuple) -> tl.tuple:
                 moved |= turns
         sweeps = tl.where(in_any_thread(moved), sweeps + 1, MOST_SWEEPS)
     s = [tl.sqrt(_squared_length(row)) for row in m]
-    v = []
-    for k in tl.static_range(len(m)):
-        inverse = tl.where(s[k] > 0, 1.0 / s[k], 0.0)
-        v += [[entry * inverse for entry in m[k]]]
-    return u, s, v
+    v = rows_scaled(m, reciprocals(s))
+    # A small value's vector gets the digits of its entries in large columns from being perpendicular.
+    overlaps, faults = mirrored(cross(v, v)), []
+    for i in tl.static_range(len(m)):
+        row = []
+        for j in tl.static_range(len(m)):
+            row += [tl.where(s[j] > s[i], overlaps[i][j], 0.0)]
+        faults += [row]
+    return u, s, added(v, product(faults, v), -1)
 
 
 @triton.jit

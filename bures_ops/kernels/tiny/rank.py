@@ -10,13 +10,16 @@ from ..common.tiles import wide
 from .algebra import (
     added,
     chosen,
+    columns_scaled,
     diagonal,
     dot,
     identity,
     in_any_thread,
     largest,
+    lengths,
     mirrored,
     product,
+    reciprocals,
     rows_scaled,
     scaled,
     squared_norm,
@@ -37,6 +40,7 @@ class Rule(NamedTuple):
     grade: Any
     negative: Any
     sign_floor: Any
+    stray: Any
 
 
 @triton.jit
@@ -46,8 +50,7 @@ def screened(given: tl.tuple, rule: Rule) -> tl.tuple:
     A definite A may have zero rows. If `given` is skew or not finite, A is zero and `size` is NaN.
     """
     peak = largest([largest([tl.abs(entry) for entry in row]) for row in given])
-    half = tl.maximum(bits_of(peak) >> 53, 1)  # of the exponent; a power of two changes no digit
-    size, shrink = _with_exponent(half + 512), _with_exponent(1534 - half)
+    size, shrink = units(peak)
     given = scaled(scaled(given, shrink), shrink)
     a = symmetric_part(given)
     allowed = squared_norm(given) * wide(rule.skew) * wide(rule.skew)
@@ -74,16 +77,21 @@ def nan_if_negative(size: tl.tensor, values: tl.tuple, rule: Rule) -> tl.tensor:
 def factored(given: tl.tuple, rule: Rule) -> tl.tuple:
     """`size`, s and V with given = size^2 V^T diag(s^2) V up to its rank. Past that, s and V are zero."""
     a, size, is_definite = screened(given, rule)
-    r, rest, _ = cholesky(a, tl.where(is_definite, 0.0, wide(rule.level)), rule)
+    r, rest, _, pivots = cholesky(a, tl.where(is_definite, 0.0, wide(rule.level)), rule)
+    columns = transposed(r)
+    for j in tl.static_range(len(a)):  # a dependent variable's rounding would tilt the range
+        stray = tl.where((pivots & (1 << j)) == 0, a[j][j] * wide(rule.stray) * wide(rule.stray), 0.0)
+        columns = columns[1:] + [[tl.where(x * x < stray, 0.0, x) for x in columns[0]]]  # noqa: RUF005
+    r = transposed(columns)
     fits = squared_norm(rest) <= squared_norm(a) * wide(rule.skew) * wide(rule.skew)
     if in_any_thread(~fits):  # then the factor is that of the nearest semi-definite matrix
         values, vectors = eigenvalues(a)
-        lengths = []
+        roots = []
         for k in tl.static_range(len(a)):
             noise = dot([entry * entry for entry in vectors[k]], diagonal(a)) * wide(rule.level)
             is_kept = values[k] > tl.abs(noise) + largest(values) * wide(rule.sign_floor)
-            lengths += [tl.sqrt(tl.where(is_kept, values[k], 0.0))]
-        r, size = chosen(fits, r, rows_scaled(vectors, lengths)), nan_if_negative(size, values, rule)
+            roots += [tl.sqrt(tl.where(is_kept, values[k], 0.0))]
+        r, size = chosen(fits, r, rows_scaled(vectors, roots)), nan_if_negative(size, values, rule)
     _, s, v = singular_values(r)
     return size, s, v
 
@@ -92,8 +100,42 @@ def factored(given: tl.tuple, rule: Rule) -> tl.tuple:
 def null_projector(s: tl.tuple, v: tl.tuple) -> tl.tuple:
     """I - V^T V, squared so that its rounding cannot swamp a thin direction. Exactly zero at full rank."""
     null = added(identity(v), product(transposed(v), v), -1)
-    is_singular = largest([(length == 0).to(tl.float64) for length in s])
-    return scaled(mirrored(product(null, null)), is_singular)
+    return scaled(mirrored(product(null, null)), is_singular(s).to(tl.float64))
+
+
+@triton.jit
+def is_singular(s: tl.tuple) -> tl.tensor:
+    return largest([-length for length in s]) == 0
+
+
+@triton.jit
+def lifted(s: tl.tuple, v: tl.tuple, rows: tl.tuple, terms: tl.tuple, rule: Rule) -> tl.tuple:
+    """As in `linalg/covariance.py`: the symmetric Z with diag(s) V Z = `rows`, and no null-null block."""
+    w = product(transposed(rows_scaled(v, reciprocals(s))), rows)
+    across, sizes = (
+        product(w, null_projector(s, v)),
+        lengths(transposed(columns_scaled(rows_scaled(v, s), terms))),
+    )
+    return added(_graded_symmetric_part(added(w, across, -1), sizes, rule), symmetric_part(across), 2)
+
+
+@triton.jit
+def _graded_symmetric_part(z: tl.tuple, sizes: tl.tuple, rule: Rule) -> tl.tuple:
+    """As in `linalg/symmetric.py`."""
+    better = []
+    for i in tl.static_range(len(z)):
+        row = []
+        for j in tl.static_range(len(z)):
+            row += [tl.where(sizes[j] > wide(rule.grade) * sizes[i], z[j][i], z[i][j])]
+        better += [row]
+    return symmetric_part(better)
+
+
+@triton.jit
+def units(variance: tl.tensor) -> tl.tuple:
+    """The power of two nearest to its root, which changes no digit, and the reciprocal of that."""
+    half = tl.maximum(bits_of(variance) >> 53, 1)  # of the exponent
+    return _with_exponent(half + 512), _with_exponent(1534 - half)
 
 
 @triton.jit
@@ -103,13 +145,13 @@ def _with_exponent(biased: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def cholesky(a: tl.tuple, own: tl.tensor, rule: Rule) -> tl.tuple:
-    """R, A - R^T R and the rank. Pivots are chosen at about unit diagonal."""
+    """R, A - R^T R, the rank and a bit for each pivot. Those are chosen at about unit diagonal."""
     variances = [tl.abs(variance) for variance in diagonal(a)]
     peak = largest(variances)
     cutoffs = [own * variance + peak * wide(rule.faintest) for variance in variances]
     weights = [1.0 / (variance + peak * wide(rule.lift)) for variance in variances]
     zero = tl.zeros_like(peak)
-    r, rank, used = [], zero, tl.full(peak.shape, 0, tl.int32)  # a bit for each column
+    r, rank, used = [], zero, tl.full(peak.shape, 0, tl.int32)
     for _step in tl.static_range(len(a)):
         best, pivot, bit, row = zero, zero, tl.zeros_like(used), a[0]
         for j in tl.static_range(len(a)):
@@ -123,4 +165,4 @@ def cholesky(a: tl.tuple, own: tl.tensor, rule: Rule) -> tl.tuple:
         a = added(a, [[x * y for y in found] for x in found], -1)
         r += [found]
         rank, used = rank + (bit != 0).to(tl.float64), used | bit
-    return r, a, rank
+    return r, a, rank, used

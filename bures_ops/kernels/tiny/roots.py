@@ -15,6 +15,7 @@ from ..common.tiles import wide
 from .algebra import (
     added,
     chosen,
+    columns_scaled,
     cross,
     diagonal,
     dot,
@@ -24,6 +25,7 @@ from .algebra import (
     load,
     mirrored,
     product,
+    reciprocals,
     rows_scaled,
     scaled,
     store,
@@ -103,7 +105,7 @@ def _tiny_inverse_root(
     if BACKWARD:
         g, for_logarithms = symmetric_part(load(upstream, entry, inside, D)), [0.0 * x for x in values]
         if in_any_thread(is_scaled):
-            _, s, axes = singular_values(_columns_scaled(rows_scaled(v, inverses), per_unit))
+            _, s, axes = singular_values(columns_scaled(rows_scaled(v, inverses), per_unit))
             half = product(weighed(v, inverses), _both_ways(_root_slope(s, axes, g), per_unit))
             g = chosen(is_scaled, added(half, transposed(half), 1), g)
             for_logarithms = diagonal(product(weighed(v, inverses), half))
@@ -116,7 +118,7 @@ def _tiny_inverse_root(
     else:
         w = weighed(v, inverses)
         if in_any_thread(is_scaled):
-            _, s, axes = singular_values(_columns_scaled(rows_scaled(v, inverses), per_unit))
+            _, s, axes = singular_values(columns_scaled(rows_scaled(v, inverses), per_unit))
             w = chosen(is_scaled, weighed(axes, s), w)
         store(out, entry, inside, scaled(w, shrink))
 
@@ -133,19 +135,14 @@ def _units(a: tl.tuple, values: tl.tuple, is_singular: tl.tensor, rule: Rule, cu
 
 
 @triton.jit
-def _columns_scaled(a: tl.tuple, weights: tl.tuple) -> tl.tuple:
-    return transposed(rows_scaled(transposed(a), weights))
-
-
-@triton.jit
 def _both_ways(a: tl.tuple, weights: tl.tuple) -> tl.tuple:
-    return mirrored(_columns_scaled(rows_scaled(a, weights), weights))
+    return mirrored(columns_scaled(rows_scaled(a, weights), weights))
 
 
 @triton.jit
 def _root_slope(s: tl.tuple, v: tl.tuple, g: tl.tuple) -> tl.tuple:
     slopes = [[tl.where(si + sj > 0, 1.0 / (si + sj), 0.0) for sj in s] for si in s]
-    inverse = weighed(v, [tl.where(si > 0, 1.0 / si, 0.0) for si in s])
+    inverse = weighed(v, reciprocals(s))
     across = symmetric_part(product(inverse, product(g, null_projector(s, v))))
     return added(_in_the_basis(v, slopes, g), across, 2)
 
