@@ -54,14 +54,15 @@ class Maps:
         self, upstream: Tensor, inputs: Sequence[Tensor], state: Tensor, gradients: Sequence[Tensor | None]
     ) -> bool:
         needs, weights = [t is not None for t in gradients], self.weights or Weights()
-        found = [upstream.new_full((), torch.nan, dtype=torch.float64).expand_as(upstream)] * sum(needs)
+        found = [torch.full_like(upstream, torch.nan, dtype=torch.float64)] * sum(needs)
         pull_back = functools.partial(self.pull_back, needs, self.weights is None)
         halves = only_where(state[..., 0] == 0, found, pull_back, upstream, *inputs)
         for half, gradient, own in zip(
             halves, compress(gradients, needs), compress(weights, needs), strict=True
         ):
             assert gradient is not None
-            add_twins((half * (weights.cross / 2)).add_(upstream, alpha=own / 2), gradient)
+            halved = half.mul_(weights.cross / 2)
+            add_twins(halved.add_(upstream, alpha=own / 2) if own else halved, gradient)
         return bool(halves[0][..., 0, 0].isnan().any())
 
     def times(self, a: Tensor, b: Tensor) -> Tensor:

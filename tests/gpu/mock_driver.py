@@ -170,7 +170,8 @@ def tiny(operator, *shapes):
 
 def definite(operator, d):
     def compute(backend, a):
-        return plan_trial.plan_for(backend, operator, specs_of([a, a])).backward(a, [a, a], a, [a, a])
+        plan = plan_trial.plan_for(backend, operator, specs_of([a, a]))
+        return plan.forward([a, a], a, a), plan.backward(a, [a, a], a, [a, a])
 
     return edges.Edge(operator, lambda: [torch.zeros(5, d, d)], compute, None, 0)
 
@@ -184,7 +185,7 @@ def main(change=None):
     TritonBackend.can_look = lambda *_: False
     for check in (report_launches, report_replays):
         check(library, problems if change is None else [edges.loss(64, 64, 256, "kernel")])
-    if change is None:  # these wait, and so are never replayed
+    if change is None:  # these are never replayed
         report_launches(library, [definite("transport_map", d) for d in (3, 4)])
 
 

@@ -21,8 +21,8 @@ from .ahead_of_time import CARDS, variants, wanted
 ROOT = Path(__file__).parents[2]
 PRODUCTS = {"cross", "kernel_products", "polar_on_chip", "symmetric_step", "strip_step"}
 WIDE_PRODUCTS = {"covariance", "matmul", "transport", "feature_products"}
-TINY = {"tiny_inverse_root", "tiny_distance", "tiny_distance_gradient", "tiny_transport_gradient"}
-DEFINITE = {"tiny_transport", "stack_operators"}
+TINY = {"tiny_inverse_root", "tiny_distance", "tiny_distance_gradient"}
+MAPS = {"tiny_transport", "tiny_transport_gradient", "stack_operators"}
 
 
 def json_lines(*arguments, cwd=ROOT, **variables):
@@ -87,7 +87,7 @@ def check_hot_kernels(builds):
 @pytest.mark.slow
 def test_the_driver_gets_each_argument_as_the_kernel_declares_it(tmp_path):
     launches = json_lines("-m", "tests.gpu.mock_driver", **driver.build(tmp_path))
-    assert {launch["kernel"].lstrip("_") for launch in launches} >= PRODUCTS | WIDE_PRODUCTS | TINY | DEFINITE
+    assert {launch["kernel"].lstrip("_") for launch in launches} >= PRODUCTS | WIDE_PRODUCTS | TINY | MAPS
     for launch in launches:
         assert launch["direct"]
         assert launch["received"] == launch["sent"], launch["kernel"]

@@ -119,6 +119,7 @@ STACKS = {
     "covariance_distance": bures_ops.covariance_distance,
     "transport_map": bures_ops.transport_map,
     "geodesic": functools.partial(geometry.geodesic, t=0.3),  # the profiler would make `t` a tensor
+    "geodesic at a tensor": functools.partial(geometry.geodesic, t=torch.tensor([0.3])),
     "pairwise": lambda a, _, **options: bures_ops.pairwise(a, **options),
     "pairwise of two": bures_ops.pairwise,
 }
@@ -129,6 +130,7 @@ STACK_COUNTS = {
     "covariance_distance": [(3, 0, 0), (3, 1, 1)],
     "transport_map": [(4, 0, 0), (4, 1, 1)],
     "geodesic": [(4, 0, 0), (4, 1, 1)],
+    "geodesic at a tensor": [(28, 0, 0), (28, 1, 1)],
     "pairwise": [(8, 0, 0), (8, 1, 1)],
     "pairwise of two": [(5, 0, 0), (5, 1, 1)],
 }
@@ -172,7 +174,7 @@ def test_a_captured_stack_looks_at_no_value(blind, monkeypatch, name, d):
 
     def run():
         result = STACKS[name](*inputs, backend=blind.name)
-        if d == 2 or name not in ("transport_map", "geodesic"):
+        if d == 2 or not name.startswith(("transport_map", "geodesic")):
             torch.autograd.grad(result, inputs, torch.ones_like(result), allow_unused=True)
 
     monkeypatch.setattr(torch.Tensor, "tolist", None)

@@ -39,6 +39,8 @@ CALLS = {
     "covariance, 2 x 2": (bures_ops.covariance_distance, matrices(2, 2)),
     "sqrtm, 3 x 3": (bures_ops.sqrtm, matrices(1, 3)),
     "inv_sqrtm, 3 x 3": (bures_ops.inv_sqrtm, matrices(1, 3)),
+    "map, 3 x 3": (bures_ops.transport_map, matrices(2, 3)),
+    "geodesic, 2 x 2": (functools.partial(bures_ops.geodesic, t=0.3), matrices(2, 2)),
     "sqrtm, 64 x 64": (bures_ops.sqrtm, matrices(1, 64)),
     "covariance, 8 x 8": (bures_ops.covariance_distance, matrices(2, 8)),
 }

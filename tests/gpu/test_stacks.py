@@ -141,6 +141,24 @@ def test_each_variable_keeps_its_digits(triton_backend, operator):
         assert ((ours - theirs).norm(dim=0) <= 1e-4 * theirs.norm(dim=0)).all()
 
 
+@pytest.mark.parametrize("operator", ["covariance_distance", "transport_map", "cross_term"])
+@pytest.mark.parametrize(("dtype", "size"), [(F32, 1e12), (F64, 1e60)])
+def test_sides_far_apart_in_size_whose_factors_cancel(triton_backend, operator, dtype, size):
+    a, other = conditioned(operator, 5, 1e3, F64)
+    inputs = (a * size).to(dtype), ((a.inverse() + other) / size).to(dtype)
+    found, refusals = by_kernel(triton_backend, operator, *inputs)
+    assert refusals == (False, False)
+    assert_within_bounds(operator, inputs, found)
+
+
+@pytest.mark.parametrize("d", [3, 5])
+def test_a_geodesic_has_exact_ends(triton_backend, d):
+    a, b = (t + t.mT for t in conditioned("cross_term", d, 10, F64))
+    geodesic = Subject("triton", triton_backend.device).geodesic
+    assert torch.equal(geodesic(a, b, 0.0), a)
+    assert torch.equal(geodesic(a, b, 1.0), b)
+
+
 TAKEN = {"plain", "repeated", "thin", "small", "large", "just skew"}
 
 

@@ -156,6 +156,17 @@ def test_a_map_takes_ridges_in_mixed_units(blind, dtype):
     assert ((found - expected).flatten(1).norm(dim=1) <= 1e-2 * expected.flatten(1).norm(dim=1)).all()
 
 
+def test_the_rounding_of_a_large_dependent_variable_tilts_no_range(blind):
+    """The last variable is the sum of two, one of which is lost in it."""
+    a, b = torch.stack(
+        [(pair := Pair(seed, 3, "summed", 8)).covariances(pair.free(), F32) for seed in (7, 8)], 1
+    )
+    sizes = (a + b).diagonal(dim1=1, dim2=2).sqrt()
+    scales, run = sizes[..., None] * sizes[..., None, :], functools.partial(blind.call, GEOMETRY["midpoint"])
+    for slope in gradients(run, a, b, upstream=1 / scales)[1:]:
+        assert (slope * scales).abs().max() < 100
+
+
 @pytest.mark.parametrize("name", GEOMETRY)
 @pytest.mark.parametrize("are_alike", [True, False], ids=["like units", "unlike units"])
 def test_the_geometry_keeps_every_digit_in_any_units(blind, name, are_alike):
