@@ -254,6 +254,10 @@ class Refinement(NamedTuple):
     near: float  # a smaller distance has too few digits in the short form
     least: float  # the least eigenvalue at unit diagonal, well above a float32 factor's rounding
     span: float  # the least ratio of M's singular values that a float32 iteration resolves
+    # A step against so small an error rounds no more than a float64 residual does. It is the last, and needs
+    # no check, if the rate so far takes the error below `foreseen`, a hundredth of `stalled`.
+    last: float
+    foreseen: float = 1e-11
     even: float = 1e6  # the adjoint's error is one norm, so variances may be only so far apart
     progress: float = 3  # a step that divides the error by less has stalled
     skew: float = SKEW
@@ -266,7 +270,8 @@ def refinement(dtype: torch.dtype, rule: RankRule, cut: float, wanted: str) -> R
     wide = 1e-9 if wanted == "covariance_distance" else 1e-12
     error, adjoint_error, stalled = (narrow, 1e-6, 0.0) if dtype == F32 else (wide, 1e-12, 1e-9)
     least, span = max(2.5e-6, 2 * rule.sure), max(1e-6, (2 * cut) ** 0.5)
-    return Refinement(error, adjoint_error, stalled, measuring(dtype).near, least, span)
+    last = 3e-8 if dtype == F64 and wanted != "covariance_distance" else 0  # a distance needs its residual
+    return Refinement(error, adjoint_error, stalled, measuring(dtype).near, least, span, last)
 
 
 # ---- The moving average G of the Fréchet loss.

@@ -17,6 +17,7 @@ from ..backends.plans import Plan
 from ..tolerances import F64
 from .blocks import blockwise
 from .pairs import are_matched
+from .refused import fill_gradients, mend_values
 from .route import Route, Spec, Task, Tensors, specs_of
 
 
@@ -76,6 +77,8 @@ class Shortcut(Route):
 
         if plan is not None and are_matched(first, inputs[-1]):
             return amended(result, state, *inputs)
+        if plan is not None and task.kernel == "programs" and mend_values(task, self.general, result, inputs):
+            return [result, state]
         if not _goes_by_pair(task):
             return generally(*inputs)
         return blockwise(amended, result_shape, _elements(first), (result, state, *inputs))
@@ -87,7 +90,10 @@ class Shortcut(Route):
             return self.planned(task, specs_of(inputs)).with_gradients(task, upstream, *inputs)[1:]
         room = [torch.empty_like(t) if task.needs[side] else None for side, t in enumerate(inputs)]
         gradients = [t for t in room if t is not None]
-        if plan is not None and not plan.backward(upstream, inputs, kept, room):
+        if plan is not None and task.kernel == "programs" and not are_matched(inputs[0], inputs[-1]):
+            if fill_gradients(task, self.general, plan, upstream, inputs, room):
+                return gradients
+        elif plan is not None and not plan.backward(upstream, inputs, kept, room):
             return gradients
 
         def generally(upstream: Tensor, kept: Tensor, *inputs: Tensor) -> Tensors:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..backends.formulas import reciprocal_or_zero
+from ..backends.plans import Weights
 from ..backends.reference import Backend
 from ..geometry import leftover, mean, transport
 from ..linalg import covariance
@@ -24,7 +25,7 @@ from .registration import Derivatives, Operator, Saved, Signature, Tensors, or_z
 State = Callable[[], dict[str, Tensor]]
 
 
-def transport_map(state: State, options: covariance.Options, a: Tensor, b: Tensor) -> Tensor:
+def transport_map(state: State, options: transport.Options, a: Tensor, b: Tensor) -> Tensor:
     """A ridge makes sense only in float64, and the rank only in the input's dtype."""
 
     def solved(a: Tensor, b: Tensor) -> Tensor:
@@ -37,15 +38,16 @@ def transport_map(state: State, options: covariance.Options, a: Tensor, b: Tenso
         inside = projector @ solve(x, whole @ y.r, options.backend)
         return symmetric_part(2 * inside - inside @ projector)
 
-    ridges = state()["ridges"]
+    ridges = transport.ridges_in(state()["state"])
     has_ridge = ridges.flatten(-2).any(-1)[..., None, None]
     raised = [torch.where(has_ridge, t, identity(t)) for t in transport.raised(ridges, a, b)]
     return torch.where(has_ridge, solved(*raised), solved(a, b))
 
 
-def cross_term(_: Any, options: covariance.Options, a: Tensor, b: Tensor) -> Tensor:
+def cross_term(_: Any, options: transport.Options, a: Tensor, b: Tensor) -> Tensor:
     x, y = factor(a, options.backend), factor(b, options.backend)
-    return 2 * symmetric_part(x.r.mT @ measured_polar(x, y, a.dtype, options.backend)[1] @ y.r)
+    half = x.r.mT @ measured_polar(x, y, a.dtype, options.backend)[1] @ y.r
+    return 2 * symmetric_part(Weights.at(options.t).halved(half, a, b))
 
 
 def table(_: Any, options: covariance.Options, a: Tensor) -> Tensor:

@@ -58,7 +58,7 @@ COUNTS = {
     "thin distance": (lambda name: step(bures_ops.covariance_distance, *THIN, backend=name), 57),
     "sqrtm": (lambda name: step(bures_ops.sqrtm, A, backend=name), 31),
     "inv_sqrtm": (lambda name: step(bures_ops.inv_sqrtm, A, backend=name), 37),
-    "transport_map": (lambda name: step(bures_ops.transport_map, A, B, backend=name), 77),
+    "transport_map": (lambda name: step(bures_ops.transport_map, A, B, backend=name), 71),
     "frechet_distance": (lambda name: step(bures_ops.frechet_distance, X, Y, backend=name), 72),
     "fid": (lambda name: functools.partial(bures_ops.fid, X[0], A, Y[0], B, backend=name), 29),
     "FrechetLoss": (frechet_loss, 76),
