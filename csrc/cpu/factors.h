@@ -20,7 +20,7 @@ inline Matrix<double> multiply_factors(const Team& team, Scratch& lasting, Facto
   return m;
 }
 
-// Whether Rb is a triangle among the pivots of Ra and zero elsewhere, as with definite matrices and their dead variables.
+// Whether Rb is a triangle among the pivots of Ra and zero elsewhere, as it is if only dead variables cost rank.
 inline bool is_nested(Factor a, Factor b) {
   const Index d = a.d, k = b.rank();
   std::vector<char> sides(d);
@@ -109,8 +109,10 @@ inline double meet(const Team& team, Factor a, Factor b, double weight, const Ai
   if ((out.is_transposed = a.rank() < b.rank())) std::swap(a, b), whole = {};
   const Index p = std::max<Index>(a.rank(), 1), k = std::max<Index>(b.rank(), 1);
   const bool nested = b.rank() == a.d || (k >= kSandwichedFrom && is_nested(a, b));
-  if (nested && !out.data && may_be_narrow(k, aim))
-    if (const double nuclear = narrow_nuclear_norm(team, a, b, whole, weight, aim); !std::isnan(nuclear)) return nuclear;
+  if (nested && !out.data && may_be_narrow(k, aim)) {
+    const double nuclear = narrow_nuclear_norm(team, a, b, whole, weight, aim);
+    if (!std::isnan(nuclear)) return nuclear;
+  }
   Scratch scratch(team);
   Cross cross{{}, p, k, k, weight};
   if (nested && p == k) cross.log_determinant = log_determinant(a, b);

@@ -86,8 +86,8 @@ std::pair<Wide, Wide> solve_in_lanes(const Terms& terms, Index first, Matrix<dou
   return {along - terms.shifts(first) * squares, squares};
 }
 
-// Measures the error of Tr T^(1/2) in O(k^2) operations. A change E of T changes that trace by 1 / pi times the integral
-// over log s of s^(3/2) Tr (T + s)^-1 E (T + s)^-1. A random Y samples each term, since M gives Y^T T Y with no E.
+// Measures the error of Tr T^(1/2) in O(k^2) operations. A change E of T changes that trace by 1 / pi times the
+// integral over log s of s^(3/2) Tr (T + s)^-1 E (T + s)^-1. A random Y samples each term: M gives Y^T T Y with no E.
 class TraceProbe {
  public:
   // A rule goes on to magnify the noise in a null direction well below its rung.
