@@ -13,8 +13,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.dlpack import to_dlpack
 
-from ..tolerances import CORRECTION, FAINT_SHARE, LEFT_OUT, NEAR, PLAIN_NORM, THIN_PIVOT, Aim
+from ..tolerances import CORRECTION, F64, FAINT_SHARE, LEFT_OUT, NEAR, PLAIN_NORM, THIN_PIVOT, Aim
 from . import lapack
 from .lapack import half_gram, times, times_triangle
 from .plans import Problem
@@ -125,8 +126,9 @@ class Side(NamedTuple):
 
 
 def admitted(a: Tensor, skew: float) -> Side:
-    """The symmetric part, which is sound if A is finite and surely near it. It may be A itself."""
-    wide = a.double()
+    """The symmetric part, which is sound if A is finite and surely near it. It may be A's memory."""
+    # A storage that NumPy has seen can never be resized, so the caller's own is kept from it.
+    wide = torch.from_dlpack(to_dlpack(a)) if a.dtype is F64 and a.is_cpu else a.double()
     if not isinstance(entries := hosted(wide), Tensor):
         gap, variances = entries - entries.swapaxes(-2, -1), entries.diagonal(0, -2, -1)
         widest = np.maximum.reduce(gap, (-2, -1))

@@ -58,6 +58,8 @@ class Slope(NamedTuple):
     def at(self, backend: Backend, g: Tensor) -> Tensor:
         def outside(found: Tensor, turned: Tensor, core: Tensor, left: Tensor, values: Tensor) -> Tensors:
             rest = turned - product(backend, left.mT, core)
+            # Twice, since a faint value would magnify the rounding that the first projection leaves.
+            rest = rest - product(backend, left.mT, product(backend, left, rest))
             return [found.addcmul(rest, reciprocal_or_zero(values)[..., None, :])]
 
         left, right, values = self

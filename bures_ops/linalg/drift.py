@@ -24,8 +24,8 @@ from .symmetric import product
 LEAP = 4
 # The cube of this s is still a number.
 LEAST_ROOT = 1e-100
-# The same in float32, for an s between this and its reciprocal.
-LEAST_NARROW_ROOT = 1e-11
+# The same in float32, for an s between this and its reciprocal, and an earlier s of at most so many times it.
+LEAST_NARROW_ROOT, MOST_NARROW_LEAP = 1e-11, 1e3
 # A difference on its way to float32 is taken so many rows at a time, which spares a float64 matrix.
 STRIP = 128
 # An average is stale once a batch is further from it than chance explains, by a MARGIN and then by STALE
@@ -50,7 +50,7 @@ class Change:
         # s is taken halfway to the target, which bounds the term where the average has no variance.
         squares = larger.addcmul_(target, target).div_(2).clamp_min_(LEAST_ROOT**2)
         s = squares.sqrt()
-        if dtype == F32 and s.min() > LEAST_NARROW_ROOT and s.max() < 1 / LEAST_NARROW_ROOT:
+        if dtype == F32 and _fits_float32(s, earlier):
             s, squares, gaps = s.float(), squares.float(), torch.empty_like(gram, dtype=F32)
             for strip, new, old in zip(*(t.split(STRIP) for t in (gaps, gram, earlier)), strict=True):
                 torch.sub(new, old, out=strip)
@@ -75,6 +75,12 @@ class Change:
         # With fewer rows than directions the batch's change is mostly noise, and counts in proportion.
         add_(turned, pull, (self.share - 1) / max(self.n - 2, w.shape[1]))
         return torch.dot(w.view(-1), itself.view(-1))
+
+
+def _fits_float32(s: Tensor, earlier: Tensor) -> bool:
+    """An average that was just dropped can be far larger than s."""
+    is_moderate = (s > LEAST_NARROW_ROOT) & (s < 1 / LEAST_NARROW_ROOT)
+    return bool((is_moderate & (earlier.diagonal().sqrt() < MOST_NARROW_LEAP * s)).all())
 
 
 class Drift:

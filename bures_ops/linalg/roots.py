@@ -167,7 +167,8 @@ class InverseRoute(RootRoute):
         is_scaled = (units != 1).any(-1)
         found = self.cut(backend, _in_units(backend, a, units, is_scaled), factor, share)
         (result,) = backend.amend(is_scaled, found[:1], whiten, found[0], units, found[1])
-        return [result.to(a.dtype, copy=True).contiguous(), units, *(t.contiguous() for t in found)]
+        # In mixed units, rounding would reach the rows of variables with no variance.
+        return [(result * outer(a.any(-1))).to(a.dtype).contiguous(), units, *(t.contiguous() for t in found)]
 
     def backward(self, task: Task, upstream: Tensor, inputs: Tensors, state: Tensors) -> Tensors:
         def through_root(g: Tensor, inverse: Tensor, units: Tensor, rank: Tensor) -> list[Tensor]:

@@ -193,3 +193,10 @@ def test_a_float32_root_of_equal_correlations_squares_back_in_every_entry(cpp, d
     a[apart:, apart:] = correlation
     root = cpp.sqrtm(a.fill_diagonal_(1)).double()
     assert (root @ root - a).abs().max() <= 1e-4
+
+
+@pytest.mark.parametrize(("unit", "wild"), [(1e-5, 1e9), (1e-3, 1e14), (1e3, 1e-9)])
+def test_a_float32_frechet_loss_has_a_gradient_after_a_wild_batch(cpp, unit, wild):
+    loss = FrechetLoss(Moments().update(unit * gaussian(0, 400, 128, dtype=F32)), backend=cpp.name)
+    for seed, size in enumerate([unit, unit, wild, unit, unit], 1):
+        assert gradients(loss, size * gaussian(seed, 64, 128, dtype=F32))[1].isfinite().all()

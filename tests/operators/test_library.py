@@ -279,3 +279,19 @@ def test_no_eigensolver_gets_more_matrices_than_a_card_takes(monkeypatch):
     values, vectors = eigenpairs(torch.empty(4, 5000, 10, 10, dtype=F64, device="meta"))
     assert counts == [16384, 20_000 - 16384]
     assert (values.shape, vectors.shape) == ((4, 5000, 10), (4, 5000, 10, 10))
+
+
+@pytest.mark.parametrize("d", [2, 5, 100])
+@pytest.mark.parametrize("rows", [3, 200])
+def test_inputs_can_still_be_resized(d, rows):
+    x = gaussian(0, rows, d)
+    a, b = x.mT @ x, torch.eye(d, dtype=F64)
+    for function, inputs in (
+        (bures_ops.sqrtm, [a]),
+        (bures_ops.covariance_distance, [a, b]),
+        (bures_ops.transport_map, [a, b]),
+        (bures_ops.frechet_distance, [x, 2 * x]),
+    ):
+        inputs = [t.clone().requires_grad_() for t in inputs]
+        function(*inputs, backend="torch").sum().backward()
+        assert all(t.untyped_storage().resizable() for t in inputs), function

@@ -254,3 +254,31 @@ def test_every_rank_rule_judges_a_borderline_matrix_alike(
     )
     moved = matrix_backend.covariance_distance(a, torch.eye(d, dtype=dtype)) - (1 + (2**0.5 - 1) ** 2)
     assert float(moved / (-2 * width)) == pytest.approx(float(in_root), abs=0.1)
+
+
+@pytest.mark.parametrize("seed", [1, 8])
+def test_a_geodesics_gradient_where_the_singular_values_are_sixteen_decades_apart(shipped, seed):
+    pair = Pair(seed, 3, "sparse", 8)
+    sizes = pair.covariances(pair.free(), F64).sum(0).diagonal().sqrt()
+    probe = gaussian(3, 3, 3) / sizes / sizes[:, None]
+
+    def by_closed_form(free):
+        """The polar factor of a 2 x 2 matrix is that plus its cofactors, normalised."""
+        x, y = pair.rows(free)
+        m = x @ y.mT
+        turn = m + m.det().sign() * m.flip(0, 1) * torch.tensor([[1, -1], [-1, 1]])
+        middle = (x + turn / turn[0].norm() @ y) / 2
+        return (middle.mT @ middle * probe).sum()
+
+    def ours(free):
+        return (shipped.geodesic(*pair.covariances(free, F64), 0.5) * probe).sum()
+
+    found, expected = (gradients(f, pair.free())[1] for f in (ours, by_closed_form))
+    assert oracle.relative_error(found, expected) <= 1e-6
+
+
+@pytest.mark.parametrize("dtype", [F32, F64])
+def test_whitening_in_mixed_units_ignores_a_dead_variable(shipped, dtype):
+    x = gaussian(0, 20, 43) * torch.logspace(0, -8, 43, dtype=F64)[gaussian(1, 43).argsort()]
+    x[:, [5, 17, 30]] = 0
+    assert not gradients(shipped.inv_sqrtm, (x.mT @ x).to(dtype))[0][[5, 17, 30]].any()
