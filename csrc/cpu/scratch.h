@@ -37,7 +37,7 @@ inline void prefer_huge_pages([[maybe_unused]] void* start, [[maybe_unused]] siz
 // Allocations last until the Scratch ends. Every member of the team makes the same calls and gets the same memory.
 class Scratch {
  public:
-  explicit Scratch(const Team& team) : team_(team), stack_(thread_stack()), mark_(stack_.used) {}
+  explicit Scratch(const Team& team) : team_(team), stack_(thread_stack(team)), mark_(stack_.used) {}
   Scratch(const Scratch&) = delete;
   ~Scratch() {
     team_.barrier();
@@ -77,9 +77,10 @@ class Scratch {
     size_t used = 0;
   };
 
-  static Stack& thread_stack() {
-    thread_local Stack stack;
-    return stack;
+  // What a thread uses alone lies apart from what teams share, so that it is never in another core's cache.
+  static Stack& thread_stack(const Team& team) {
+    thread_local Stack stacks[2];
+    return stacks[team.size > 1];
   }
 
   static Block allocate(size_t bytes) {

@@ -72,11 +72,11 @@ struct Block {
 struct Team {
   struct Common {
     Interruption& interruption;
-    void* slot = nullptr;
     std::atomic<bool> out_of_memory{false};
     std::mutex spare_lock{};
     std::vector<Block> spare{};  // large blocks that this call is done with; see scratch.h
     alignas(64) std::atomic<Index> arrivals{0};
+    uint64_t slots[2] = {};  // beside the arrivals, so that they cross between cores together
   };
   int rank, size;
   Common* common;
@@ -100,19 +100,22 @@ struct Team {
     }
   }
 
-  void* from_leader(void* value) const {
+  // Two slots take turns, so that none is overwritten while a late member still reads it.
+  template <class T>
+  T from_leader(T value) const {
+    static_assert(sizeof(T) <= sizeof(uint64_t));
     if (size == 1) return value;
-    if (leads()) common->slot = value;
+    uint64_t& slot = common->slots[common->arrivals.load(std::memory_order_relaxed) / size % 2];
+    if (leads()) std::memcpy(&slot, &value, sizeof value);
     barrier();
-    value = common->slot;
-    barrier();
+    std::memcpy(&value, &slot, sizeof value);
     return value;
   }
 
   // Members may see this at different times, so they skip work on it but never a barrier.
   bool interrupted() const { return common->interruption.poll(); }
   // The same answer for all, who may then leave together.
-  bool all_interrupted() const { return from_leader(leads() && interrupted() ? common : nullptr); }
+  bool all_interrupted() const { return from_leader(leads() && interrupted()); }
 
   // A failure must not unwind past a barrier at which the other members will wait.
   template <class Body>
@@ -130,9 +133,7 @@ struct Team {
     if (size == 1 || !is_small) return body(*this);
     double result = 0;
     if (leads()) guarded([&] { result = body(alone()); });
-    const double shared = *static_cast<double*>(from_leader(&result));
-    barrier();
-    return shared;
+    return from_leader(result);
   }
 
   // body(team, side) for sides 0 and 1: on a thread each if `apart`, or else by everyone in turn.
@@ -146,7 +147,7 @@ struct Team {
         guarded([&] { body(alone(), side); });
     }
     barrier();
-    return from_leader(common->out_of_memory ? nullptr : common);
+    return from_leader(!common->out_of_memory);
   }
 };
 

@@ -72,6 +72,11 @@ inline void reduce_to_tridiagonal(const Team& whole, Matrix<double> a, const Red
       store(u + j, reflector), store(p + j, Wide{}), store(p + size + j, Wide{});
       if (team.leads() && j < k) store_wide(t.reflectors[i] + j, reflector, std::min(kWide, k - j));
     }
+    if (whole.size > 1 && team.leads() && i + 1 < k) prefetch_row<true>(t.reflectors[i + 1] + first, k - first);
+    const int owner = (i + 1) / pad % team.size;
+    double* post = posted(team.rank, i);
+    if (team.size > 1) prefetch_row<true>(post + first, size - first);
+    if (team.size > 1 && team.rank == owner) prefetch_row<true>(post + size + first, size - first);
     // Blocks are dealt once and for all, and walked to and fro, so that they stay in one core's cache if they can.
     for (Index lowest = (i + 1) / pad, end = ceil_div(k, pad), turn = lowest; turn < end; turn++)
       if (const Index block = i % 2 ? turn : lowest + end - 1 - turn; team.size == 1 || block % team.size == team.rank)
@@ -80,8 +85,6 @@ inline void reduce_to_tridiagonal(const Team& whole, Matrix<double> a, const Red
     pivot_row = a[i + 1];
     if (team.size > 1) {
       // All that crosses between cores is written in one burst and fetched in another, the next row included.
-      const int owner = (i + 1) / pad % team.size;
-      double* post = posted(team.rank, i);
       for (Index j = first; j < size; j += kWide) store(post + j, load(p + j) + load(p + size + j));
       if (team.rank == owner) std::copy(pivot_row + first, pivot_row + size, post + size + first);
       team.barrier();
