@@ -15,8 +15,8 @@ INSTRUCTION_SETS: dict[str, list[str]] = {"portable": []}
 if platform.machine() == "x86_64":
     # This is x86-64-v2. Without its 64-bit comparisons, GCC 12 crashes on the masks of lanes.
     INSTRUCTION_SETS["portable"] = ["-msse4.2"]
-    INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma", "-mprfchw"]
-    INSTRUCTION_SETS["avx512"] = ["-mavx512f", "-mavx512dq", "-mavx512vl", "-mfma", "-mprfchw"]
+    INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma"]
+    INSTRUCTION_SETS["avx512"] = ["-mavx512f", "-mavx512dq", "-mavx512vl", "-mfma"]
 
 # Python's own flags may include -fwrapv, which hinders the loop optimiser.
 FLAGS = [

@@ -163,6 +163,8 @@ class Aim(NamedTuple):
     narrow_sums: float = 5e-7
     # An error that was measured on random vectors may be this many times larger.
     probe_margin: float = 2
+    # The `last_span` for a basis that must be orthonormal to twelve digits.
+    basis_span: float = 2**-7
 
 
 LOSS = {

@@ -34,7 +34,7 @@ void reduce_to_band(const Team& team, const Source& a, const Reduced& t) {
   Scratch scratch(team);
   Strips<T, b> strips(team, scratch, a, t.k);
   const Index size = strips.size;
-  const Matrix<T> v = scratch.matrix<T>(team.size * b, size).block(team.rank * b, 0, b, size);
+  const Matrix<T> v = scratch.matrix_each<T>(b, size);
   T* const post = scratch.array<T>(size * b);
   for (Index top = 0; top < t.k; top += b) {
     if (top % (8 * b) == 0 && team.all_interrupted()) return;

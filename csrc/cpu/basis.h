@@ -20,18 +20,19 @@ void load_reflectors(const Reduced& t, Index top, Range columns, Matrix<T> v) {
 }
 
 // X becomes Q X, or Q^T X on the way `to` the reduced basis, on one thread.
-inline void reflect_columns(const Team& alone, const Reduced& t, Matrix<double> whole, Basis to) {
+template <class T>
+void reflect_columns(const Team& alone, const Reduced& t, Matrix<T> whole, Basis to) {
   [[maybe_unused]] const FlushSubnormals flush;
-  const Index size = whole.rows, most = whole.columns > 32 ? 32 : 8, blocks = ceil_div(t.k - t.width, most);
+  const Index size = whole.rows, most = whole.columns > 32 ? (size > 640 ? 32 : 16) : kPad<T>, blocks = ceil_div(t.k - t.width, most);
   const bool back = to == Basis::kOriginal;
   Scratch scratch(alone);
-  const Matrix<double> rows = scratch.matrix<double>(most, size), columns = scratch.matrix<double>(size + most, most);
-  const Matrix<double> along = scratch.matrix<double>(most, whole.columns);
+  const Matrix<T> rows = scratch.matrix<T>(most, size), columns = scratch.matrix<T>(size + most, most);
+  const Matrix<T> along = scratch.matrix<T>(most, whole.columns);
   for (Index turn = 0; turn < blocks && !alone.interrupted(); turn++) {
     const Index top = (back ? blocks - 1 - turn : turn) * most, m = size - top, b = std::min(most, m);
-    const Matrix<double> v = rows.block(0, top, b, m), x = whole.block(top, 0, m, whole.columns);
-    const Matrix<double> flipped = columns.block(0, 0, m, b), small = columns.block(size, 0, b, b);
-    const Matrix<double> y = along.block(0, 0, b, whole.columns);
+    const Matrix<T> v = rows.block(0, top, b, m), x = whole.block(top, 0, m, whole.columns);
+    const Matrix<T> flipped = columns.block(0, 0, m, b), small = columns.block(size, 0, b, b);
+    const Matrix<T> y = along.block(0, 0, b, whole.columns);
     load_reflectors(t, top, {top, size}, rows.block(0, 0, b, size));
     transpose(alone, v, flipped);
     product(alone, plain(v), flipped, small, {}, Shape::kSymmetric);
@@ -49,7 +50,7 @@ void reflect_in_strips(const Team& team, const Reduced& t, Matrix<T> f, Basis to
   const bool back = to == Basis::kOriginal;
   Scratch scratch(team);
   Strips<T, b> strips(team, scratch, source_of(f), t.k);
-  const Matrix<T> rows = scratch.matrix<T>(team.size * b, strips.size).block(team.rank * b, 0, b, strips.size);
+  const Matrix<T> rows = scratch.matrix_each<T>(b, strips.size);
   Index last = strips.size;
   for (Index turn = 0; turn < blocks; turn++) {
     if (turn % 8 == 7 && team.all_interrupted()) return;

@@ -23,9 +23,10 @@ struct Batch {
 
 inline double reciprocal_or_zero(double x) { return x < std::numeric_limits<double>::min() ? 0 : 1 / x; }
 
+inline Source centred_rows(const Batch& x) { return {x.values, x.values.columns, x.center ? x.mean : nullptr}; }
+
 inline Source unit_rows(const Team& team, Scratch& scratch, const Batch& x) {
-  Source rows{x.values};
-  rows.mean = x.center ? x.mean : nullptr;
+  Source rows = centred_rows(x);
   rows.scale = reciprocal_or_zero(std::sqrt(*x.trace));
   if (x.eps == 0) return rows;
   double* scales = scratch.array<double>(x.values.rows);
@@ -70,18 +71,26 @@ double safe_norm(const S* values, Index count) {
 
 // Adds (row - first) over `rows` to `sums`, four rows at a time. Taking the first row off makes equal rows exact.
 template <class S>
-void add_rows(const S* data, Index d, Range rows, double* sums) {
+void add_rows(const S* data, Index d, Index width, Range rows, double* sums) {
   Index i = rows.begin;
   for (; i + 4 <= rows.end; i += 4)
-    for_wides(d, [&](Index j, auto n) {
+    for_wides(width, [&](Index j, auto n) {
       const Wide first = load_wide(data + j, n);
       auto term = [&](Index row) { return load_wide(data + (i + row) * d + j, n) - first; };
       store(sums + j, load(sums + j) + ((term(0) + term(1)) + (term(2) + term(3))));
     });
   for (; i < rows.end; i++)
-    for_wides(d, [&](Index j, auto n) {
+    for_wides(width, [&](Index j, auto n) {
       store(sums + j, load(sums + j) + (load_wide(data + i * d + j, n) - load_wide(data + j, n)));
     });
+}
+
+inline void sum_trace(const Batch& x) {
+  *x.trace = sum_wides(x.values.rows, [&](Index i, auto count) {
+    const Wide norm = load_wide(x.norms + i, count);
+    const Wide length = x.eps == 0 ? norm : norm / (norm < x.eps ? Wide{} + x.eps : norm);
+    return length * length;
+  });
 }
 
 inline void prepare(const Team& team, const Batch& x) {
@@ -92,7 +101,7 @@ inline void prepare(const Team& team, const Batch& x) {
       Scratch scratch(team);
       double* sums = scratch.array<double>(team.size * padded);
       std::fill_n(sums + team.rank * padded, padded, 0.0);
-      add_rows(data, d, rows, sums + team.rank * padded);
+      add_rows(data, d, d, rows, sums + team.rank * padded);
       team.barrier();
       for (int member = 1; member < team.size; member++)
         for (Index j = columns.begin; j < columns.end; j++) sums[j] += sums[member * padded + j];
@@ -107,12 +116,27 @@ inline void prepare(const Team& team, const Batch& x) {
           d, [&](Index j, auto count) { return load_wide(data + i * d + j, count) - load_wide(x.mean + j, count); });
   });
   team.barrier();
-  if (!team.leads()) return;
-  *x.trace = sum_wides(n, [&](Index i, auto count) {
-    const Wide norm = load_wide(x.norms + i, count);
-    const Wide length = x.eps == 0 ? norm : norm / (norm < x.eps ? Wide{} + x.eps : norm);
-    return length * length;
-  });
+  if (team.leads()) sum_trace(x);
+}
+
+inline void prepare_both(const Team& team, const Batch& x, const Batch& y, bool apart) {
+  if (!team.both_sides(apart, [&](const Team& workers, int side) { prepare(workers, side ? y : x); }))
+    throw std::bad_alloc();
+}
+
+// `prepare` for a few columns of float32 rows: it writes their means, and adds their part of each row's square.
+template <Index Most>
+void prepare_columns(const Batch& x, Range columns, double* squares) {
+  const Index n = x.values.rows, d = x.values.columns, width = columns.size();
+  const float* data = static_cast<const float*>(x.values.data) + columns.begin;
+  alignas(64) double mean[Most] = {};
+  if (x.center) add_rows(data, d, width, {0, n}, mean);
+  for (Index j = 0; j < width; j++) x.mean[columns.begin + j] = mean[j] = x.center ? data[j] + mean[j] / n : 0;
+  for (Index i = n; i-- > 0;)
+    squares[i] += sum_wides(width, [&](Index j, auto count) {
+      const Wide centred = load_wide(data + i * d + j, count) - load(mean + j);
+      return centred * centred;
+    });
 }
 
 }  // namespace bures

@@ -171,13 +171,12 @@ class Elimination {
   Wide clamped_ = {};
 };
 
-// Column j of R is multiplied by sizes[j], if given. `a` is destroyed.
-inline Findings cholesky(const Team& team, Matrix<double> a, Cutoff cutoff, Factor out, const double* sizes = nullptr) {
+inline void eliminate_panels(const Team& team, Matrix<double> a, Cutoff cutoff, Factor out, const double* sizes,
+                             Findings* findings) {
   const Index d = out.d, height = std::min<Index>(d, d > 512 ? 64 : d > 40 ? 32 : 40);
   Scratch scratch(team);
   const Matrix<double> panel = scratch.matrix<double>(height, d);
   Elimination elimination(scratch, a);
-  Findings* findings = scratch.array<Findings>(1);
   if (team.leads()) {
     elimination.start(cutoff, d, sizes);
     std::fill_n(out.pivots, d, -1);
@@ -207,7 +206,17 @@ inline Findings cholesky(const Team& team, Matrix<double> a, Cutoff cutoff, Fact
     findings->rank = rank;
   }
   if (out.r) fill(team, {out.r + rank * d, true, false, d - rank, d}, 0);
-  team.barrier();
+}
+
+// The leader reads all of a panel's pivot rows, so a smaller matrix is best left in its own cache.
+constexpr Index kFactoredByTeam = 400;
+
+// Column j of R is multiplied by sizes[j], if given. `a` is destroyed.
+inline Findings cholesky(const Team& team, Matrix<double> a, Cutoff cutoff, Factor out, const double* sizes = nullptr) {
+  Scratch scratch(team);
+  Findings* findings = scratch.array<Findings>(1);
+  team.narrowed(out.d < kFactoredByTeam,
+                [&](const Team& workers) { return eliminate_panels(workers, a, cutoff, out, sizes, findings), 0; });
   return *findings;
 }
 

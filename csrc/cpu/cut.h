@@ -73,10 +73,15 @@ class Cut {
 
   // F = the power halves / 2 in the reduced basis, for `halves` from -3 to 2.
   void power(const Team& team, int halves, Matrix<double> f) const {
-    t_.with_width([&](auto width) { write<width>(team, halves, f); });
+    team.narrowed(t_.k < kCutByTeam, [&](const Team& workers) {
+      return t_.with_width([&](auto width) { write<width>(workers, halves, f); }), 0;
+    });
   }
 
  private:
+  // Its barriers come every few rows, which only a large matrix pays for.
+  static constexpr Index kCutByTeam = 512;
+
   struct Complex {
     Wide re, im;
     BURES_INLINE Complex(Wide real = Wide{}, Wide imaginary = Wide{}) : re(real), im(imaginary) {}

@@ -57,6 +57,7 @@ class DirectCovariances {
     const Index n = live.count, least_rank = job_.only_definite ? d_ : 1;
     if (n < least_rank) return std::nan("");
     MatrixInput input(live.gathered(scratch));
+    input.had_dead = n < d_;
     if (n < d_ && input.least_variance(job_.rule.faintest) < job_.rule.least_variance) return std::nan("");
     if (job_.only_definite && input.begins_singular(team, job_.rule)) return std::nan("");
     const double trace = input.trace(), gain = 1 / std::sqrt(trace);

@@ -22,19 +22,20 @@ class DirectRoots : public RootState {
   bool forward() {
     if (live_.count < (job_.only_definite ? d_ : 1)) return false;
     MatrixInput input(live_.gathered(scratch_), memory_ + kHead);
-    scale_ = input.scale, size_ = input.d;
-    if (may_be_definite(input)) {
+    scale_ = input.scale, size_ = input.d, input.had_dead = size_ < d_;
+    // Beside dead variables, faint ones mostly mean a singular matrix. Its factor would show that as soon as a test.
+    const bool factors_first = input.had_dead && input.least_variance() <= 2 * job_.rule.sure;
+    if (!factors_first && may_be_definite(input)) {
       if (!input.reduce(team_, job_.rule)) return false;
-      // The largest variance is 1, so an eigenvalue bounds those of the correlations from below.
-      if (survey(0, has_like_units(input) ? job_.root.least_even : job_.root.least_share) &&
-          least() > job_.root.definite_cut * top_ &&
-          (least() > 2 * job_.rule.sure || input.is_definite(team_, job_.rule, job_.rule.sure)))
-        return by_reduction(input);
+      if (is_plainly_definite(input)) return by_reduction(input);
       if (!job_.only_definite && has_like_units(input) && splits_by_counts(input)) return by_reduction(input);
     }
     if (job_.only_definite) return false;
     const Factor factor{scratch_.array<double>(size_ * size_), scratch_.array<int32_t>(size_), size_};
     Findings found = input.ranked_factor(team_, job_.rule, 1, factor);
+    if (factors_first && input.is_whole && input.least_variance() >= job_.root.least_share &&
+        input.reduce(team_, job_.rule) && is_plainly_definite(input))
+      return by_reduction(input);
     if (input.is_indefinite) {
       if (!input.reduce(team_, job_.rule)) return false;
       if ((has_like_units(input) || !keeps()) && splits_by_counts(input)) return by_reduction(input);
@@ -57,6 +58,13 @@ class DirectRoots : public RootState {
     const double variance = input.least_variance();
     if (variance < job_.root.least_share || input.begins_singular(team_, job_.rule)) return false;
     return variance > 2 * job_.rule.sure || input.is_definite(team_, job_.rule, job_.rule.sure);
+  }
+
+  // Once it is reduced. The largest variance is 1, so an eigenvalue bounds those of the correlations from below.
+  bool is_plainly_definite(MatrixInput& input) {
+    return survey(0, has_like_units(input) ? job_.root.least_even : job_.root.least_share) &&
+           least() > job_.root.definite_cut * top_ &&
+           (least() > 2 * job_.rule.sure || input.is_whole || input.is_definite(team_, job_.rule, job_.rule.sure));
   }
 
   // A's eigenvalues bound those of its correlations, so they may show that it is singular, and where its rank ends.

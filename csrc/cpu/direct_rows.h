@@ -1,5 +1,6 @@
 // The distance between two batches and its gradients, by the mathematics of linalg/rows.py, in one call each way.
 #pragma once
+#include "cross_product.h"
 #include "gradient.h"
 #include "meeting.h"
 #include "refine.h"
@@ -34,11 +35,8 @@ class DirectRows {
   }
 
   bool forward() {
-    if (!team_.both_sides(are_worked_apart(team_, job_),
-                          [&](const Team& team, int side) { prepare(team, sides_[side]); }))
-      return false;
-    const double overlap = job_.rows.features ? meet_factors() : meet_rows(), a = sides_[0].size(),
-                 b = sides_[1].size();
+    const double overlap = job_.rows.features ? meet_factors() : meet_rows();
+    const double a = sides_[0].size(), b = sides_[1].size();
     double value = distance_or_nan(job_, operands_, a * a + b * b, 2 * a * b * overlap);
     if (job_.rows.means) value += between_means(a * a + b * b);
     if (team_.leads()) set_first(operands_.result, value);
@@ -75,16 +73,10 @@ class DirectRows {
   double meet_rows() {
     double* overlaps[2] = {kept(job_.n), kept(job_.m)};
     const Tensor p = tall_turn();
-    const Source left = unit_rows(team_, scratch_, sides_[longer()]);
-    const Source right = unit_rows(team_, scratch_, sides_[1 - longer()]).flipped();
-    Cross cross{{}, p.rows, p.columns, std::min(p.columns - (job_.rows.center != 0), job_.d), weight()};
-    if (job_.is_double || job_.aim.near > 0) {
-      cross.m = multiply<double>(team_, scratch_, left, right);
-    } else {
-      cross.m = scratch_.matrix<double>(p.rows, p.columns);
-      Scratch narrow(team_);
-      pack(team_, source_of(multiply<float>(team_, narrow, left, right)), p.rows, p.columns, cross.m);
-    }
+    const Matrix<double> m = cross_product(team_, scratch_, sides_[longer()], sides_[1 - longer()],
+                                           !job_.is_double && job_.aim.near == 0, are_worked_apart(team_, job_));
+    Cross cross{m, p.rows, p.columns, std::min(p.columns - (job_.rows.center != 0), job_.d), weight()};
+    cross.is_graded = false;
     const bool fills = job_.is_double && cross.rank == cross.k - 1 && job_.rows.center;
     const double* nulls[2] = {};
     for (int side = 0; side < 2 && fills; side++) nulls[side] = null_vector(sides_[side]);
@@ -124,6 +116,7 @@ class DirectRows {
   }
 
   double meet_factors() {
+    prepare_both(team_, sides_[0], sides_[1], are_worked_apart(team_, job_));
     const Meeting meeting(scratch_, pieces_, job_.d, operands_.state);
     const double narrow = !operands_.state && may_be_narrow(job_.d, job_.aim) ? meet_as<float>(meeting) : std::nan("");
     return std::isnan(narrow) ? meet_as<double>(meeting) : narrow;

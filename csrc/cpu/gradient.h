@@ -1,7 +1,7 @@
 // The backward product, with the derivatives of normalisation and centring in its epilogue (Backend.pull_back).
 #pragma once
 #include "batch.h"
-#include "product.h"
+#include "multiply.h"
 
 namespace bures {
 
@@ -111,7 +111,10 @@ void kernel_gradient(const Team& team, const PullBack& pull_back, const Batch& o
       const Range strip{first, std::min(first + width, columns.end)};
       const Index padded = round_up(strip.size(), kPad<T>);
       pack_stored(others, {0, depth}, strip, right.block(0, 0, depth, padded));
-      product(alone, plain(left), right.block(0, 0, depth, padded), h.block(0, 0, h.rows, padded));
+      Ahead ahead;
+      want(ahead, others, {0, depth}, {strip.end, std::min(strip.end + width, columns.end)});
+      product(alone, plain(left), right.block(0, 0, depth, padded), h.block(0, 0, h.rows, padded), {}, Shape::kFull,
+              &ahead);
       std::fill_n(sums, padded, 0.0);
       for (Index i = 0; i < n; i++) {
         if (i + kPrefetchRows < n) {

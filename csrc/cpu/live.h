@@ -12,14 +12,9 @@ class LiveVariables {
     const Index d = matrix.rows;
     while (count < d && diagonal_entry(matrix, count) != 0) count++;
     if (count == d) return;
-    columns_ = scratch.array<Index>(d + 1);
-    if (team.leads()) {
-      columns_[d] = 0;
-      for (Index j = 0; j < d; j++)
-        if (holds_anything(j)) columns_[columns_[d]++] = j;
-    }
-    team.barrier();
-    count = columns_[d];
+    columns_ = scratch.array<Index>(d);
+    double* entries = scratch.array<double>(round_up(d, kWide));
+    count = team.from_leader(team.leads() ? list_live(entries) : 0);
   }
 
   Tensor gathered(Scratch& scratch) const {
@@ -62,12 +57,22 @@ class LiveVariables {
   }
 
  private:
-  bool holds_anything(Index j) const {
+  // Gives their number. `entries` is room to count what each variable's row and column hold.
+  Index list_live(double* entries) const {
     const Index d = matrix_.rows;
-    bool found = diagonal_entry(matrix_, j) != 0;
+    std::fill_n(entries, round_up(d, kWide), 0.0);
     matrix_.visit([&](const auto* data) {
-      for (Index i = 0; i < d && !found; i++) found = data[j * d + i] != 0 || data[i * d + j] != 0;
+      for (Index i = 0; i < d; i++) {
+        const double in_row = sum_wides(d, [&](Index j, auto n) {
+          const Wide holds = load_wide(data + i * d + j, n) != 0 ? broadcast(1) : Wide{};
+          return store(entries + j, load(entries + j) + holds), holds;
+        });
+        entries[i] += in_row;
+      }
     });
+    Index found = 0;
+    for (Index j = 0; j < d; j++)
+      if (entries[j] > 0) columns_[found++] = j;
     return found;
   }
 
@@ -97,7 +102,7 @@ class LiveVariables {
 
   const Team& team_;
   const Tensor matrix_;
-  Index* columns_ = nullptr;  // the live variables, and after d of them their number
+  Index* columns_ = nullptr;  // the live variables
 };
 
 }  // namespace bures

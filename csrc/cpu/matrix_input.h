@@ -38,6 +38,8 @@ class MatrixInput {
   bool is_reduced = false;    // whether the room that it was given holds its reduced form
   // What its factor showed: that its live variables are definite, or that it is not even semi-definite.
   bool is_whole = false, is_indefinite = false;
+  // Set where dead variables were left out. Those that remain are then seldom independent.
+  bool had_dead = false;
 
   explicit MatrixInput(const Tensor& matrix, double* room = nullptr) : d(matrix.rows), matrix_(matrix), room_(room) {
     for (Index j = 0; j < d; j++) scale = std::max(scale, std::abs(diagonal_entry(matrix, j)));
@@ -173,7 +175,7 @@ class MatrixInput {
     if (!live) return found;
     const bool even = is_even(rule), takes_singular = least_variance(rule.faintest) >= rule.least_variance;
     if (live < d && !takes_singular) return found;
-    if (even || live < d || !is_definite(team, rule, rule.sure)) {
+    if (even || live < d || had_dead || !is_definite(team, rule, rule.sure)) {
       found = factor(team, {rule.level, rule.faintest / rule.lift}, rule.lift, gain, out);
       if (!fits(found, gain, rule.skew)) return is_indefinite = takes_singular, refused();
       // A variable that is no pivot, and that the pivots explain to within the margin, settles it.

@@ -211,9 +211,9 @@ PyObject* py_inverse_root(PyObject*, PyObject* args) {
   const Terms terms{g.t, g.top, rule_down_to(g.depth, is_double ? kDouble : kSingle), true};
   const double gain = 1 / std::sqrt(reduced[Spectrum::doubles(d)]);
   return call.run(6 * elements(out) * (d + kPass) + 1e5, d < 160 ? d : 4, [&](const Team& team, Index) {
-    if (rows.rows) return rows_times_power(team, terms, rows, out, gain);
     Scratch scratch(team);
-    const Matrix<double> f = scratch.matrix<double>(d, d);
+    const Matrix<double> f = scratch.matrix<double>(out.rows, d);
+    if (rows.rows) return rows_times_power(team, terms, Source{rows}, rows.rows, f), unpack(team, f, out, gain);
     original_power(team, g.t, g.top, terms.rule, true, f);
     write_with_twins(team, source_of(f), out,
                      [=](Index, Index, Wide entry, Wide twin) { return (entry + twin) * (gain / 2); });

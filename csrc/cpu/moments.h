@@ -16,7 +16,7 @@ inline bool accumulate(const Team& team, const Tensor& batch, Tally tally) {
   const double before = *tally.count, count = before + n;
   Scratch scratch(team);
   const Matrix<double> rows = scratch.matrix<double>(std::min(n, most), d),
-                       sums = scratch.matrix<double>(team.size * strip, d);
+                       sums = scratch.matrix_each<double>(strip, d);
   double *centre = scratch.array<double>(2 * rows.columns + team.size), *gap = centre + rows.columns,
          *poison = gap + rows.columns;
   const Range columns = team.share(d, kPad<double>);
@@ -66,7 +66,7 @@ inline bool accumulate(const Team& team, const Tensor& batch, Tally tally) {
         const Index height = std::min(strip, rows.columns - top), width = rows.columns - top;
         const bool is_whole = d == rows.columns;  // if not, a product's padding would run past the scatter's rows
         const Matrix<double> sum = is_whole ? Matrix<double>{scatter + top * d + top, height, width, d}
-                                            : sums.block(team.rank * strip, 0, height, width);
+                                            : sums.block(0, 0, height, width);
         product(team.alone(), transposed(rows).at(top, 0), rows.block(0, top, depth, width), sum,
                 {1, double(is_whole), sum.data});
         for (Index i = 0; !is_whole && i < std::min(height, d - top); i++) {

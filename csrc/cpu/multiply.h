@@ -1,5 +1,7 @@
 // A product of two Sources of any size, packed a block at a time so that neither is ever copied whole.
 #pragma once
+#include <functional>
+
 #include "pack.h"
 #include "product.h"
 
@@ -10,9 +12,20 @@ constexpr Index kResultBlock = 288, kPackDepth = 128;
 // A float32 sum runs no longer than this before it is added in float64: rounding can be biased.
 constexpr Index kLongestSum = 32 * kPackDepth;
 
+// These rows and columns of `from`, as its transposition flag shows them.
+inline void want(Ahead& ahead, const Source& from, Range rows, Range columns) {
+  if (from.is_transposed) std::swap(rows, columns);
+  if (rows.size() > 0 && columns.size() > 0)
+    from.visit([&](const auto* data) {
+      ahead.add(data + rows.begin * from.stride + columns.begin, rows.size(), columns.size(), from.stride);
+    });
+}
+
 // A B in `scratch`, whole on return. With Shape::kUpper, it is known to be symmetric.
+// A member calls `before` with each piece of the depth that it is about to pack, for each block of the result.
 template <class T>
-Matrix<T> multiply(const Team& team, Scratch& scratch, const Source& a, const Source& b, Shape shape = Shape::kFull) {
+Matrix<T> multiply(const Team& team, Scratch& scratch, const Source& a, const Source& b, Shape shape = Shape::kFull,
+                   const std::function<void(Range)>& before = nullptr) {
   const Index n = a.height(), m = b.width(), depth = a.width();
   const bool upper = shape == Shape::kUpper, is_gram = upper && a.data == b.data;
   const Index down = ceil_div(n, kResultBlock), across = ceil_div(m, kResultBlock);
@@ -42,6 +55,7 @@ Matrix<T> multiply(const Team& team, Scratch& scratch, const Source& a, const So
           for (Index k = ks.begin; k < ks.end && !team.interrupted(); k += chunk) {
             const Range piece{k, std::min(k + chunk, ks.end)};
             const Index padded = round_up(piece.size(), kPad<T>);
+            if (before) before(piece);
             pack(b, piece, js, right.block(0, 0, padded, c.columns));
             Left<T> factor = transposed(right);
             if (!is_packed && a.is_transposed) {
@@ -51,8 +65,12 @@ Matrix<T> multiply(const Team& team, Scratch& scratch, const Source& a, const So
               pack_stored(a, is, piece, left.block(0, 0, c.rows, padded));
               factor = plain(left);
             }
+            Ahead ahead;
+            const Range next{piece.end, std::min(piece.end + chunk, ks.end)};
+            want(ahead, b, next, js);
+            if (!is_packed) want(ahead, a, is, next);
             product(alone, factor, right.block(0, 0, piece.size(), c.columns), c, {1, T(k > ks.begin), c.data},
-                    diagonal ? Shape::kUpper : Shape::kFull);
+                    diagonal ? Shape::kUpper : Shape::kFull, &ahead);
           }
         }
   });

@@ -50,10 +50,9 @@ Source source_of(Matrix<T> m) {
 
 // Strips of a wide tensor are too short for the hardware prefetcher.
 constexpr Index kPrefetchRows = 4;
-// A row that is to be written is also taken from any other core that has read it.
-template <bool Writes = false, class S>
+template <class S>
 BURES_INLINE void prefetch_row(const S* row, Index count) {
-  for (Index j = 0; j < count; j += 64 / sizeof(S)) __builtin_prefetch(row + j, Writes);
+  for (Index j = 0; j < count; j += 64 / sizeof(S)) __builtin_prefetch(row + j);
 }
 
 // Stored rows and columns of `from` into `to`, whose remainder is zeroed.

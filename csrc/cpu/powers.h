@@ -37,12 +37,12 @@ struct Terms {
 // No rule has more nodes.
 constexpr Index kMostNodes = 160;
 
-// The whole power of a tridiagonal T. Above the diagonal, each entry of (T + s)^-1 is the one below it times a step.
+// The power of a tridiagonal T. Above the diagonal, each entry of (T + s)^-1 is the one below it times a step.
 class TridiagonalPower {
  public:
   // Each member makes its own table. It is small, and sharing the work would pass its cache lines to and fro.
   TridiagonalPower(const Team& team, const Terms& terms)
-      : k_(terms.t.k), count_(terms.rule.count), constant_(terms.constant()), scratch_(team), all_(own_table(team)) {
+      : k_(terms.t.k), count_(terms.rule.count), constant_(terms.constant()), scratch_(team), all_(scratch_.matrix_each<double>(2 * k_, count_)) {
     Pivots<1> chains[kMostNodes / kWide];
     for (Index i = 0; i < k_; i++)
       for (Index n = 0; n < all_.columns; n += kWide)
@@ -73,10 +73,46 @@ class TridiagonalPower {
     team.barrier();
   }
 
+  // X becomes the power times X, on one thread.
+  void multiply(const Team& alone, Matrix<double> x) const {
+    [[maybe_unused]] const FlushSubnormals flush;
+    Scratch scratch(alone);
+    const Matrix<double> given = scratch.matrix<double>(k_, kVectors * kWide), sums = scratch.matrix<double>(k_, kVectors * kWide);
+    for (Index left = 0; left < x.columns; left += kVectors * kWide)
+      with_constant<kVectors>((x.columns - left) / kWide, [&](auto vectors) {
+        for (Index i = 0; i < k_; i++)
+          for (Index j = 0; j < vectors * kWide; j += kWide)
+            store(given[i] + j, load(x[i] + left + j)), store(sums[i] + j, constant_ * load(given[i] + j));
+        for (Index n = 0; n < count_; n += kNodes) add_products<vectors>(given, sums, n);
+        for (Index i = 0; i < k_; i++) std::copy_n(sums[i], vectors * kWide, x[i] + left);
+      });
+  }
+
  private:
-  Matrix<double> own_table(const Team& team) {
-    const Matrix<double> tables = scratch_.matrix<double>(team.size * 2 * k_, count_);
-    return tables.block(team.rank * 2 * k_, 0, 2 * k_, tables.columns);
+  // So many nodes by so many vectors of columns fill the registers.
+  static constexpr int kNodes = kPad<double>, kVectors = 2;
+
+  // The part on and above the diagonal gathers on the way up, and the part below it on the way down.
+  template <int Vectors>
+  BURES_INLINE void add_products(Matrix<double> given, Matrix<double> sums, Index first) const {
+    auto sweep = [&](Index i, Index direction, auto term) BURES_LAMBDA {
+      Wide gathered[kNodes][Vectors] = {};
+      for (const Index end = i + direction * k_; i != end; i += direction) {
+        const double *step = steps(i) + first, *diagonal = diagonals(i) + first;
+        Wide x[Vectors], sum[Vectors];
+        for (int v = 0; v < Vectors; v++) x[v] = load(given[i] + v * kWide), sum[v] = load(sums[i] + v * kWide);
+#pragma GCC unroll 8
+        for (int n = 0; n < kNodes; n++)
+          for (int v = 0; v < Vectors; v++) term(x[v], step[n], diagonal[n], gathered[n][v], sum[v]);
+        for (int v = 0; v < Vectors; v++) store(sums[i] + v * kWide, sum[v]);
+      }
+    };
+    sweep(k_ - 1, -1, [](Wide x, double step, double diagonal, Wide& below, Wide& sum) BURES_LAMBDA {
+      sum += below = below * step + x * diagonal;
+    });
+    sweep(0, 1, [](Wide x, double step, double diagonal, Wide& above, Wide& sum) BURES_LAMBDA {
+      sum += above * diagonal, above = (above + x) * step;
+    });
   }
 
   double* steps(Index i) const { return all_[2 * i]; }
@@ -184,8 +220,8 @@ class Solves {
   void sum_strips(const Team& team, Matrix<T> out, bool is_lower, Entries entries) const {
     [[maybe_unused]] const FlushSubnormals flush;
     Scratch scratch(team);
-    const Matrix<T> strips = scratch.matrix<T>(3 * team.size * out.rows, kStrip);
-    auto own = [&](int index) { return strips.block((3 * team.rank + index) * out.rows, 0, out.rows, kStrip); };
+    const Matrix<T> strips = scratch.matrix_each<T>(3 * out.rows, kStrip);
+    auto own = [&](int index) { return strips.block(index * out.rows, 0, out.rows, kStrip); };
     const Matrix<T> given = own(0), strip = own(1), sums = own(2);
     for_strips(team, out.columns, [&](Index left, auto vectors) {
       const Index first = is_lower ? left : 0;
@@ -205,8 +241,7 @@ class Solves {
     [[maybe_unused]] const FlushSubnormals flush;
     constexpr Index lanes = kLanes<T>;
     Scratch scratch(team);
-    const Matrix<T> half = scratch.matrix<T>(k_, k_), strips = scratch.matrix<T>(team.size * g.rows, kStrip);
-    const Matrix<T> strip = strips.block(team.rank * g.rows, 0, g.rows, kStrip);
+    const Matrix<T> half = scratch.matrix<T>(k_, k_), strip = scratch.matrix_each<T>(g.rows, kStrip);
     for (Index i = k_; i < strip.rows; i++) std::fill_n(strip[i], kStrip, T{0});
     for_strips(team, g.columns, [&](Index left, auto vectors) {
       for (Index i = 0; i < z.rows; i++)
@@ -277,27 +312,39 @@ void power_derivative(const Team& team, const Terms& terms, Matrix<T> g, Matrix<
   terms.t.with_width([&](auto width) { Solves<T, width>(team, terms).derivative(team, g, z); });
 }
 
-inline void reduced_power(const Team& team, const Terms& terms, Matrix<double> f) {
-  terms.t.width == 1 ? TridiagonalPower(team, terms).write(team, f) : Solves<double, kBand>(team, terms).write(team, f);
+// Calls body with the quicker way to the power for this width.
+template <class Body>
+void with_power(const Team& team, const Terms& terms, Body body) {
+  terms.t.width == 1 ? body(TridiagonalPower(team, terms)) : body(Solves<double, kBand>(team, terms));
 }
 
-// Some rows times the power in the original basis. For few rows that is less work than the whole power.
-inline void rows_times_power(const Team& team, const Terms& terms, const Tensor& rows, const Tensor& out, double gain) {
-  terms.t.with_width([&](auto width) {
-    const Solves<double, width> solves(team, terms);
-    const Range mine = team.share(rows.rows, kPad<double>);
-    if (!mine.size()) return;
+inline void reduced_power(const Team& team, const Terms& terms, Matrix<double> f) {
+  with_power(team, terms, [&](const auto& power) { power.write(team, f); });
+}
+
+// The first `count` rows times the power in the original basis, with no whole power and nothing shared between members.
+// The way back is in `Back`. It only rotates, so it rounds about as much as a result of that type does.
+template <class Back = double>
+void rows_times_power(const Team& team, const Terms& terms, const Source& rows, Index count, Matrix<double> out) {
+  const Index k = terms.t.k, width = round_up(ceil_div(out.rows, team.size), kPad<Back>);
+  const Range all = team.share(out.rows, kPad<Back>), mine{all.begin, std::clamp(count, all.begin, all.end)};
+  Scratch scratch(team);
+  const Matrix<double> x = scratch.matrix_each<double>(k, width).left(all.size());
+  Matrix<Back> back;
+  if constexpr (sizeof(Back) == 8)
+    back = x;
+  else
+    back = scratch.matrix_each<Back>(k, width).left(all.size());
+  with_power(team, terms, [&](const auto& power) {
+    if (!all.size()) return;
     team.guarded([&] {
       const Team alone = team.alone();
-      Scratch scratch(alone);
-      const Matrix<double> x = scratch.matrix<double>(rows.columns, mine.size());
-      pack(Source{rows}.flipped(), {0, rows.columns}, mine, x);
+      pack(rows.flipped(), {0, k}, mine, x);
       reflect_columns(alone, terms.t, x, Basis::kReduced);
-      solves.multiply(alone, x);
-      reflect_columns(alone, terms.t, x, Basis::kOriginal);
-      const Tensor part{static_cast<double*>(out.data) + mine.begin * out.columns, true, false, mine.size(),
-                        out.columns};
-      unpack(alone, transposed_copy(alone, scratch, source_of(x)), part, gain);
+      power.multiply(alone, x);
+      if (sizeof(Back) < 8) pack(source_of(x), {0, k}, {0, mine.size()}, back);
+      reflect_columns(alone, terms.t, back, Basis::kOriginal);
+      pack(source_of(back).flipped(), {0, mine.size()}, {0, k}, out.block(all.begin, 0, all.size(), out.columns));
     });
   });
 }

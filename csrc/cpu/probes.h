@@ -13,12 +13,7 @@ class Probes {
   // Noise times scale(row, column).
   template <class Scale>
   Matrix<double> draw(Scale scale) {
-    const Matrix<double> z = scratch_.matrix<double>(d_, kCount);
-    Noise noise;
-    for (Index i = 0; team_.leads() && i < z.rows; i++)
-      for (Index j = 0; j < kCount; j++) z[i][j] = i < d_ ? noise.next() * scale(i, j) : 0;
-    team_.barrier();
-    return z;
+    return Noise().matrix(team_, scratch_, d_, kCount, scale);
   }
 
   Matrix<double> times(Matrix<double> a, Matrix<double> z, double gain = 1) {

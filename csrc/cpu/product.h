@@ -44,6 +44,35 @@ BURES_INLINE void prefetch_span(const T* first) {
   if (Count * sizeof(T) % 64) __builtin_prefetch(first + Count - 1, 0, Locality);
 }
 
+// Parts of the caller's tensors that will be wanted after a product. Its tiles fetch a few rows each, so that the wait
+// for memory passes while they multiply.
+class Ahead {
+ public:
+  template <class S>
+  void add(const S* first, Index rows, Index columns, Index stride) {
+    constexpr Index size = sizeof(S);
+    parts_[count_++] = {reinterpret_cast<const char*>(first), 0, rows, columns * size, stride * size, 0};
+  }
+
+  void spread_over(Index tiles) {
+    for (int n = 0; n < count_; n++) parts_[n].pace = ceil_div(parts_[n].rows, std::max<Index>(tiles, 1));
+  }
+
+  BURES_INLINE void fetch_some() {
+    for (Part* part = parts_; part < parts_ + count_; part++)
+      for (const Index end = std::min(part->done + part->pace, part->rows); part->done < end; part->done++)
+        for (Index j = 0; j < part->bytes; j += 64)
+          __builtin_prefetch(part->first + part->done * part->stride + j, 0, 2);
+  }
+
+ private:
+  struct Part {
+    const char* first;
+    Index done, rows, bytes, stride, pace;
+  } parts_[2];
+  int count_ = 0;
+};
+
 constexpr int kTileVectors = 3;
 // A block of A this deep and this high stays in L2 while panels of B pass through L1.
 constexpr Index kBlockDepth = 256, kBlockRows = kVectorBytes == 64 ? 256 : 128;
@@ -84,10 +113,11 @@ BURES_INLINE void tiles(Index rows, Index depth, Left<T> a, const T* b, Index b_
 // If `Far`, each tile fetches its part of C and a share of B's next panel. Past the last may lie another core's memory.
 template <class T, int Vectors, bool Far>
 void panel_product(Index rows, Index depth, Left<T> a, const T* b, Index b_stride, T* c, Index c_stride, Blend<T> blend,
-                   bool is_last) {
+                   bool is_last, Ahead* ahead) {
   constexpr Index width = Vectors * kLanes<T>;
   const Index share = Far && !is_last ? std::min<Index>(ceil_div(depth * kTileRows, rows), 16) : 0;
   tiles<T, Vectors>(rows, depth, a, b, b_stride, c, c_stride, blend, [=](Index top) __attribute__((always_inline)) {
+    if (ahead) ahead->fetch_some();
     for (int i = 0; Far && i < kTileRows; i++) prefetch_span<width, 3>(c + (top + i) * c_stride);
     for (Index k = top / kTileRows * share, end = std::min(k + share, depth); k < end; k++)
       prefetch_span<width, 2>(b + k * b_stride + width);
@@ -126,10 +156,13 @@ Left<T> interleaved(Left<T> a, Index rows, Index depth, T* room) {
 // Some rows of C, on one thread. With `room`, blocks of A are interleaved there first.
 template <class T, bool Far>
 void product_rows(const Team& team, Range rows, Left<T> a, Matrix<T> b, Matrix<T> c, Blend<T> blend, bool full,
-                  T* room) {
+                  T* room, Ahead* ahead) {
   constexpr Index lanes = kLanes<T>, strip = kPad<T>;
   const Index step = b.rows <= kBlockDepth ? b.rows : ceil_div(b.rows, ceil_div(b.rows, kBlockDepth));
   const bool is_long = double(b.rows) * c.rows * c.columns > kWorkPerPoll;
+  if (ahead)
+    ahead->spread_over(ceil_div(b.rows, step) * rows.size() / kTileRows * ceil_div(c.columns, kTileVectors * lanes) /
+                       (full ? 1 : 2));
   for (Index k = 0; k < b.rows; k += step, blend = {blend.alpha, 1, c.data})
     for (Index first = rows.begin; first < rows.end; first += kBlockRows) {
       const Index depth = std::min(step, b.rows - k), last = std::min(first + kBlockRows, rows.end);
@@ -142,7 +175,7 @@ void product_rows(const Team& team, Range rows, Left<T> a, Matrix<T> b, Matrix<T
         Left<T> part = block;
         part.data += (i - first) / kTileRows * block.tile_stride;
         kernels[width / lanes - 1](height, depth, part, b[k] + j, b.stride, c[i] + j, c.stride,
-                                   {blend.alpha, blend.beta, d}, j + width == c.columns);
+                                   {blend.alpha, blend.beta, d}, j + width == c.columns, ahead);
       };
       for (Index j = full ? 0 : first, width; j < c.columns; j += width) {
         width = vectors_in_panel((c.columns - j) / lanes) * lanes;
@@ -155,16 +188,17 @@ void product_rows(const Team& team, Range rows, Left<T> a, Matrix<T> b, Matrix<T
 
 // The depth is b.rows. Members take strips of C's rows. There is no barrier: C is whole after the caller's next one.
 template <class T>
-void product(const Team& team, Left<T> a, Matrix<T> b, Matrix<T> c, Blend<T> blend = {}, Shape shape = Shape::kFull) {
+void product(const Team& team, Left<T> a, Matrix<T> b, Matrix<T> c, Blend<T> blend = {}, Shape shape = Shape::kFull,
+             Ahead* ahead = nullptr) {
   const bool full = shape == Shape::kFull;
   const Range rows = full ? team.share(c.rows, kPad<T>) : share_of_triangle(team, c.rows, kPad<T>);
   if (c.rows < 32 || (c.rows + b.rows) * c.columns * Index{sizeof(T)} <= kNearBytes) {
-    product_rows<T, false>(team, rows, a, b, c, blend, full, nullptr);
+    product_rows<T, false>(team, rows, a, b, c, blend, full, nullptr, ahead);
   } else {
     team.guarded([&] {
       Scratch own(team.alone());
       T* room = a.row_stride == 1 && c.columns > 256 ? own.array<T>(kBlockRows * kBlockDepth) : nullptr;
-      product_rows<T, true>(team, rows, a, b, c, blend, full, room);
+      product_rows<T, true>(team, rows, a, b, c, blend, full, room, ahead);
     });
   }
   if (shape == Shape::kSymmetric)

@@ -10,7 +10,7 @@ namespace bures {
 constexpr Index kBand = 8;
 // A reduction in float32 needs a band of whole vectors too. It keeps no reflectors, and so gives only eigenvalues.
 constexpr Index kNarrowBand = 16;
-constexpr Index kBandedFrom = 640;
+constexpr Index kBandedFrom = 832;
 
 // Q = H(0) H(1) ..., where H(i) = I - v v^T for row i of `reflectors`. That row is zero before column i + width, and
 // is stored from the block of kPad that holds its diagonal.

@@ -22,6 +22,7 @@ struct Matrix {
   Matrix block(Index row, Index column, Index height, Index width) const {
     return {data + row * stride + column, height, width, stride};
   }
+  Matrix left(Index width) const { return {data, rows, round_up(width, kPad<T>), stride}; }  // in whole blocks
 };
 
 // Huge pages spare a fresh block most of its page faults and TLB misses.
@@ -43,7 +44,7 @@ class Scratch {
     team_.barrier();
     stack_.used = mark_;
     for (Block& block : large_)
-      if (kKeptBytes && block.bytes > kKeptBytes) {
+      if (kLargeBytes && block.bytes > kLargeBytes) {
         const std::lock_guard lock(team_.common->spare_lock);
         team_.common->spare.push_back(std::move(block));
       }
@@ -65,21 +66,30 @@ class Scratch {
     return {array<T>(rows * stride), rows, columns, stride};
   }
 
+  // The same, but each member gets one of its own.
+  template <class T>
+  Matrix<T> matrix_each(Index rows, Index columns) {
+    rows = round_up(rows, kPad<T>);
+    const Matrix<T> all = matrix<T>(team_.size * rows, columns);
+    return all.block(team_.rank * rows, 0, rows, all.columns);
+  }
+
  private:
   static constexpr size_t kLine = 64;
 #if defined(__SANITIZE_ADDRESS__)
-  static constexpr size_t kKeptBytes = 0;  // every array gets its own guarded block
+  static constexpr size_t kLargeBytes = 0;  // every array gets its own guarded block
 #else
-  static constexpr size_t kKeptBytes = 4 << 20;  // kept between calls: small calls would otherwise fault pages in
+  static constexpr size_t kLargeBytes = 4 << 20;
 #endif
+  // Kept between calls, which would otherwise fault their pages in. Only what has been used is resident.
   struct Stack {
-    Block block;
-    size_t used = 0;
+    size_t capacity, used = 0;
+    Block block{};
   };
 
   // What a thread uses alone lies apart from what teams share, so that it is never in another core's cache.
   static Stack& thread_stack(const Team& team) {
-    thread_local Stack stacks[2];
+    thread_local Stack stacks[2] = {{kLargeBytes}, {4 * kLargeBytes}};
     return stacks[team.size > 1];
   }
 
@@ -98,15 +108,15 @@ class Scratch {
       return block.memory && block.bytes >= bytes && block.bytes <= 2 * bytes;
     });
     if (fitting != spare.end()) return std::move(*fitting);
-    if (bytes > kKeptBytes) spare.clear();
+    if (bytes > kLargeBytes) spare.clear();
     Block block = allocate(bytes);
     if (block.memory) prefer_huge_pages(block.memory.get(), bytes);
     return block;
   }
 
   void* take(size_t bytes) {
-    if (stack_.used + bytes > kKeptBytes) return large_.emplace_back(large_block(bytes)).memory.get();
-    if (!stack_.block.memory && !(stack_.block = allocate(kKeptBytes)).memory) return nullptr;
+    if (stack_.used + bytes > stack_.capacity) return large_.emplace_back(large_block(bytes)).memory.get();
+    if (!stack_.block.memory && !(stack_.block = allocate(stack_.capacity)).memory) return nullptr;
     return stack_.block.memory.get() + std::exchange(stack_.used, stack_.used + bytes);
   }
 

@@ -163,7 +163,7 @@ class FlushSubnormals {
 };
 
 // Below these operation counts, starting a thread and sharing one entry between threads cost more than they save.
-constexpr double kWorkPerThread = 4e5, kWorkPerTeamMember = 1e6;
+constexpr double kWorkPerThread = 4e5, kWorkPerTeamMember = 2e6;
 // Reading the clock costs nothing beside this many operations.
 constexpr double kWorkPerPoll = 1e7;
 

@@ -1,8 +1,7 @@
 // The nuclear norm of M as Tr T^(1/2), for T the reduced form of M^T M, and whether rounding has left it enough digits.
 // Roots magnify the noise in small eigenvalues. The worst case is assumed first, and then the noise is measured.
 #pragma once
-#include <functional>
-
+#include "noise.h"
 #include "powers.h"
 
 namespace bures {
@@ -12,7 +11,7 @@ struct Aim {
   double value_error, root_error, near, floor, last_span, rough_span, is_double;
   double noise, graded_error, graded_span, small, least_pivot, cancellation, far;
   double residual_below, residual_error, rotated_span, root_bound_span;
-  double narrow_noise, narrow_sums, probe_margin;
+  double narrow_noise, narrow_sums, probe_margin, basis_span;
 
   // The error that is allowed in a distance which is this share of its traces.
   double allowed(double share, bool bounds_root = true) const {
@@ -36,6 +35,7 @@ struct Cross {
   Index p, k, rank;
   double weight = 1, added = 0;  // the second is a singular value that is no part of the distance
   double log_determinant = std::nan("");
+  bool is_graded = true;  // if so, small entries of P may need digits of their own
   // If one round resolves every singular value, M^T M is left here as a Spectrum and P is not made.
   double* spectrum = nullptr;
   // Where given, these make M^T M, M times a few columns, and M only if P is needed after all.
@@ -53,18 +53,6 @@ inline double determinant_error(const Reduced& t, const Cross& cross) {
   return std::isnan(cross.log_determinant) ? cross.log_determinant
                                            : std::abs(log_determinant(t) - 2 * cross.log_determinant) + 1e-12;
 }
-
-// Fixed numbers of either sign, with a variance of about 1.
-class Noise {
- public:
-  double next() {
-    state_ = state_ * 6364136223846793005u + 1442695040888963407u;
-    return (double(state_ >> 40) / (1 << 24) - 0.5) * 3.5;
-  }
-
- private:
-  uint64_t state_ = 1;
-};
 
 // Some columns of Z become those of Y = (T + s)^-1 Z, with a shift s for each. Gives their Y^T T Y and Y^T Y.
 template <int Width>
@@ -113,11 +101,9 @@ class TraceProbe {
   double sample(const Team& team) {
     Scratch scratch(team);
     const Index k = t_.k;
-    const Matrix<double> y = scratch.matrix<double>(k, kCount), steps = scratch.matrix<double>(k * t_.width, kCount);
+    const Matrix<double> y = noise_.matrix(team, scratch, k, kCount);
+    const Matrix<double> steps = scratch.matrix<double>(k * t_.width, kCount);
     double *forms = scratch.array<double>(2 * kCount), *squares = forms + kCount;
-    for (Index i = 0; team.leads() && i < y.rows; i++)
-      for (Index n = 0; n < kCount; n++) y[i][n] = i < k ? noise_.next() : 0;
-    team.barrier();
     const Range mine = team.share(kCount, kPad<double>);
     for (Index n = mine.begin; n < mine.end; n += kWide) {
       const auto [form, square] =

@@ -78,10 +78,10 @@ class Triangle {
   // X^T F X for a symmetric F, in the blocks on and above the diagonal for a lower X, and on and below it for an upper.
   void sandwich(const Team& team, Matrix<T> f, Matrix<T> out) const {
     Scratch scratch(team);
-    const Matrix<T> halves = scratch.matrix<T>(team.size * height_, x_.columns);
+    const Matrix<T> halves = scratch.matrix_each<T>(height_, x_.columns);
     for_strips(team, [&](Range rows) {
       const Range live = reach(rows);
-      const Matrix<T> half = halves.block(team.rank * height_, 0, rows.size(), x_.columns);
+      const Matrix<T> half = halves.block(0, 0, rows.size(), x_.columns);
       product(team.alone(), transposed(x_).at(rows.begin, live.begin), part(f, live, live),
               part(half, {0, half.rows}, live));
       for (Index left = live.begin; left < live.end; left += height_) {

@@ -2,6 +2,7 @@
 // M^T M holds singular values down to about 1e-8 of the largest. For more, a round ends with a rough P, whose
 // singular values are closer together and whose polar factor is still M's, and the next round begins from that.
 #pragma once
+#include "faint.h"
 #include "trace.h"
 
 namespace bures {
@@ -32,6 +33,31 @@ inline void unpack_oriented(const Team& team, Matrix<double> x, const Tensor& ou
   unpack(team, flipped, out);
 }
 
+inline double turn(const Team& team, const Cross& cross, const Aim& aim, const Tensor& out);
+
+// Ends the work on an X whose other directions are resolved. `null` of those that are left are known to be zero.
+inline void turn_faint(const Team& team, Matrix<double> x, const Cross& cross, Index count, const Aim& aim) {
+  auto polar = [&](Aim own, Index rank) {
+    return [&, own, rank](Matrix<double> a, Index rows, Matrix<double> out) {
+      turn(team, {a, rows, count, rank, 0}, own, {out.data, true, false, out.rows, out.stride});
+      team.barrier();
+    };
+  };
+  Aim orthonormal = aim;
+  orthonormal.floor = 1e-30, orthonormal.last_span = aim.basis_span, orthonormal.is_double = true;
+  turn_faint_directions(team, x, cross.p, cross.k, count, polar(orthonormal, count),
+                        polar(aim, count - (cross.k - cross.rank)));
+}
+
+// Where no more than one direction in so many is faint, turning those is quicker than another round.
+constexpr Index kFaintOneIn = 5;
+
+// Whether reflecting M's rows is quicker than forming the root. It is as many operations if M is square, and fewer if
+// half are in float32. It also shares them out, where a small root is one thread's work.
+inline bool is_turned_by_rows(const Cross& cross, bool is_narrow) {
+  return !cross.is_graded && cross.k >= 128 && cross.p <= 2 * cross.k && (is_narrow || cross.k < 512);
+}
+
 inline double turn_in_rounds(const Team& team, const Cross& cross, const Aim& aim, const Tensor& out) {
   const Index k = cross.k, null = k - cross.rank;
   const int last_rung = rung_of(aim.last_span), graded_rung = rung_of(aim.graded_span);
@@ -44,12 +70,15 @@ inline double turn_in_rounds(const Team& team, const Cross& cross, const Aim& ai
   const Reduced& t = spectrum.t;
   Matrix<double> m = cross.m, x = m, places[2] = {};
   double nuclear = std::nan(""), reached = 1, allowed = 0;  // the last as a share of the largest singular value
-  auto multiply_by_g = [&](Blend<double> blend) {
+  auto replace_x = [&](auto write) {
     std::swap(places[0], places[1]);
     if (!places[0].data) places[0] = scratch.matrix<double>(cross.p, k);
-    product(team, plain(x), g.block(0, 0, k, g.columns), places[0], blend);
+    write(places[0]);
     team.barrier();
     x = places[0];
+  };
+  auto multiply_by_g = [&](Blend<double> blend) {
+    replace_x([&](Matrix<double> next) { product(team, plain(x), g.block(0, 0, k, g.columns), next, blend); });
   };
   auto overlap = [&] {
     double sum = 0;
@@ -94,15 +123,32 @@ inline double turn_in_rounds(const Team& team, const Cross& cross, const Aim& ai
     // The last round goes no deeper than the floor, and than what it can resolve. More would only magnify rounding.
     if (const int deepest = std::clamp(floor_rung, 1, last_rung); is_last && (round > 0 || needed > span))
       needed = census.depth(census.below(deepest), deepest);
-    const int depth = census.safe_depth(is_last ? needed : std::min(needed, rough_rung));
-    const Accuracy accuracy = !is_last              ? kRough
+    // Where this round could resolve all but a few directions, it does so in full, and only those go on.
+    const int strong_rung = rung_of(aim.rough_span);
+    const Index faint = is_last ? 0 : census.below(strong_rung), sought = round_up(faint + 4, kPad<double>);
+    const bool deflates = faint > null && kFaintOneIn * sought <= k && !(cross.is_graded && out.data);
+    const int depth = census.safe_depth(is_last ? needed : deflates ? strong_rung : std::min(needed, rough_rung));
+    const Accuracy accuracy = !is_last && !deflates ? kRough
                               : std::isnan(nuclear) ? kDouble
                                                     : aim.accuracy(cross.share(nuclear));
-    original_power(team, t, census.top, rule_down_to(depth, accuracy), true, g);
-    multiply_by_g({});
+    const Terms terms{t, census.top, rule_down_to(depth, accuracy), true};
+    if (const bool is_narrow = is_last && accuracy == kSingle; is_turned_by_rows(cross, is_narrow)) {
+      replace_x([&](Matrix<double> next) {
+        (is_narrow ? rows_times_power<float> : rows_times_power<double>)(team, terms, source_of(x), cross.p, next);
+      });
+    } else {
+      original_power(team, t, census.top, terms.rule, true, g);
+      multiply_by_g({});
+    }
     reached *= std::sqrt(rung(depth));
     if (k > kBlockRows && team.all_interrupted()) return nuclear;
-    if (!is_last) continue;
+    if (deflates) {
+      Aim rest = aim;
+      rest.floor = floor / reached, rest.is_double = accuracy == kDouble;
+      turn_faint(team, x, cross, sought, rest);
+    } else if (!is_last) {
+      continue;
+    }
     if (std::isnan(nuclear)) {
       nuclear = overlap();
       // A deep round leaves P this far from orthogonal, and the overlap as far off. A Newton-Schulz step mends both.

@@ -13,7 +13,7 @@ from .test_frechet_loss import weighted_distance
 from .test_units import Units, assert_both_gradients
 
 # Past kBandedFrom of csrc/cpu/reduced.h, and no multiple of any block.
-D = 643
+D = 835
 
 
 def _exact_spread(x, y):

@@ -16,7 +16,7 @@ from .structured import misfit, projector_rank
 POWERS = {"sqrtm": 0.5, "inv_sqrtm": -0.5}
 VALUE = {F32: 1e-5, F64: 1e-9}
 # From this size on the reduction ends in a band.
-BANDED = 640
+BANDED = 832
 
 
 def sparse_rows(seed, n, d):
