@@ -150,8 +150,6 @@ class Aim(NamedTuple):
     least_pivot: float = 1e-4
     # float32 can add up terms whose squares are within this factor of their sum's.
     cancellation: float = 900
-    # A float64 mean whose square is this many times the traces is too coarse as one number.
-    far: float = 1e8
     # For rotations and closed forms: NEAR, how well the residual must agree, and the least squared span.
     residual_below: float = NEAR
     residual_error: float = 10 * ITERATED_ERROR

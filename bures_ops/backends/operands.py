@@ -17,12 +17,13 @@ class Preparation(NamedTuple):
 class Batch(NamedTuple):
     """A prepared batch X, held as its raw values and a few statistics so that it is never copied.
 
-    Row i of X is `(values[i] - mean) / max(norms[i], eps)`. Products use the *unit rows*
-    `X / sqrt(trace)`, whose Frobenius norm is 1 (or 0), so no scale of input overflows them.
+    Row i of X is `(values[i] - origin - mean) / max(norms[i], eps)`. The origin is the first row of centred
+    float64 values, since one number would round a large mean too much, and otherwise zero. Products use the
+    *unit rows* `X / sqrt(trace)`, whose Frobenius norm is 1 (or 0), so no scale of input overflows them.
     """
 
     values: Tensor  # (..., n, d), float32 or float64
-    mean: Tensor  # (..., d), float64; zero without centring
+    mean: Tensor  # (..., d), float64, from the origin; zero without centring
     norms: Tensor  # (..., n), float64: the lengths of the centred rows
     trace: Tensor  # (...), float64: |X|_F^2
     how: Preparation

@@ -308,8 +308,11 @@ def _pivot_values(factor: Factor) -> Tensor:
 
 
 def _prepare(values: Tensor, how: Preparation) -> Batch:
-    rows, offset = centred(values) if how.center else (values.double(), None)
-    mean = torch.zeros_like(rows[..., 0, :]) if offset is None else values[..., 0, :] + offset
+    rows, mean = centred(values) if how.center else (values.double(), None)
+    if mean is None:
+        mean = torch.zeros_like(rows[..., 0, :])
+    elif values.dtype != F64:
+        mean = values[..., 0, :] + mean
     norms = safe_norm(rows, (-1,))[..., 0]
     lengths = norms if how.eps is None else norms / norms.clamp_min(how.eps)
     return Batch(values, mean.contiguous(), norms, lengths.square().sum(-1), how)

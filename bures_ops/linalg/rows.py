@@ -20,7 +20,6 @@ import torch
 from torch import Tensor
 
 from .. import tolerances
-from ..backends.formulas import mean_less
 from ..backends.interruptible import qr
 from ..backends.operands import Batch, Factor, Polar, Preparation
 from ..backends.plans import Problem, RowTerms
@@ -97,7 +96,7 @@ def _aim(dtype: torch.dtype, options: Options) -> Aim:
 
 def _between_means(x: Any, y: Any) -> Tensor:
     gap: Tensor = x.mean - y.mean
-    return gap + (mean_less(x.values, x.mean) - mean_less(y.values, y.mean)) if x.values.dtype == F64 else gap
+    return gap + (x.values[..., 0, :] - y.values[..., 0, :]) if x.values.dtype == F64 else gap
 
 
 def by_fixed_schedule(task: Task, route: "RowsRoute", x: Any, y: Any) -> Tensors:
@@ -189,7 +188,7 @@ class RowsRoute(PairRoute):
         slopes = self.spread_slopes(task, upstream, x, y, *kept)
         if task.options.means:
             for slope, (own, other) in zip(slopes, compress(((x, y), (y, x)), task.needs), strict=True):
-                pull = (own.mean - other.mean) * upstream[..., None] * (2 / slope.shape[-2])
+                pull = _between_means(own, other) * upstream[..., None] * (2 / slope.shape[-2])
                 slope += pull[..., None, :].to(slope.dtype)
         return slopes
 

@@ -19,6 +19,18 @@ struct Batch {
   }
   double size() const { return std::sqrt(weight * *trace); }
   double row_scale(Index i) const { return eps == 0 ? 1 : norms[i] == 0 ? 0 : 1 / std::max(norms[i], eps); }
+
+  // Entries of row i from a column on, centred if they are to be, as a function of (j, count).
+  template <class S>
+  BURES_INLINE auto row(const S* data, Index i, Index column = 0) const {
+    return [row = data + i * values.columns + column, first = data + column, mean = mean + column, center = center](
+               Index j, auto n) BURES_LAMBDA { return center ? centred(row, first, mean, j, n) : load_wide(row + j, n); };
+  }
+
+  // In one column, this batch's mean less the other's.
+  double beyond(const Batch& other, Index j) const {
+    return (values.is_double ? element_of(values, j) - element_of(other.values, j) : 0) + (mean[j] - other.mean[j]);
+  }
 };
 
 inline double reciprocal_or_zero(double x) { return x < std::numeric_limits<double>::min() ? 0 : 1 / x; }
@@ -105,15 +117,13 @@ inline void prepare(const Team& team, const Batch& x) {
       team.barrier();
       for (int member = 1; member < team.size; member++)
         for (Index j = columns.begin; j < columns.end; j++) sums[j] += sums[member * padded + j];
-      for (Index j = columns.begin; j < columns.end; j++) x.mean[j] = data[j] + sums[j] / n;
+      for (Index j = columns.begin; j < columns.end; j++) x.mean[j] = (x.values.is_double ? 0 : data[j]) + sums[j] / n;
     } else {
       std::fill(x.mean + columns.begin, x.mean + columns.end, 0.0);
       team.barrier();
     }
     // Backwards, since the last rows are still in cache.
-    for (Index i = rows.end; i-- > rows.begin;)
-      x.norms[i] = safe_norm(
-          d, [&](Index j, auto count) { return load_wide(data + i * d + j, count) - load_wide(x.mean + j, count); });
+    for (Index i = rows.end; i-- > rows.begin;) x.norms[i] = safe_norm(d, x.row(data, i));
   });
   team.barrier();
   if (team.leads()) sum_trace(x);
@@ -134,8 +144,8 @@ void prepare_columns(const Batch& x, Range columns, double* squares) {
   for (Index j = 0; j < width; j++) x.mean[columns.begin + j] = mean[j] = x.center ? data[j] + mean[j] / n : 0;
   for (Index i = n; i-- > 0;)
     squares[i] += sum_wides(width, [&](Index j, auto count) {
-      const Wide centred = load_wide(data + i * d + j, count) - load(mean + j);
-      return centred * centred;
+      const Wide entries = centred(data + i * d, data, mean, j, count);
+      return entries * entries;
     });
 }
 

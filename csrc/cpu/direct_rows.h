@@ -38,7 +38,7 @@ class DirectRows {
     const double overlap = job_.rows.features ? meet_factors() : meet_rows();
     const double a = sides_[0].size(), b = sides_[1].size();
     double value = distance_or_nan(job_, operands_, a * a + b * b, 2 * a * b * overlap);
-    if (job_.rows.means) value += between_means(a * a + b * b);
+    if (job_.rows.means) value += between_means();
     if (team_.leads()) set_first(operands_.result, value);
     return !std::isnan(value);
   }
@@ -56,12 +56,10 @@ class DirectRows {
   int longer() const { return job_.n < job_.m; }
   double weight() const { return weight_of(sides_[0].size(), sides_[1].size()); }
 
-  // Their squared distance, or NaN if they are so large that their own rounding would show in it.
-  double between_means(double traces) const {
-    double gap = 0, size = 0;
-    for (Index j = 0; j < job_.d; j++)
-      gap += std::pow(sides_[0].mean[j] - sides_[1].mean[j], 2), size += std::pow(sides_[0].mean[j], 2);
-    return job_.is_double && size > job_.aim.far * (traces + gap) ? std::nan("") : gap;
+  double between_means() const {
+    double squares = 0;
+    for (Index j = 0; j < job_.d; j++) squares += std::pow(sides_[0].beyond(sides_[1], j), 2);
+    return squares;
   }
 
   double* kept(Index count) { return operands_.state ? pieces_.take(count) : nullptr; }

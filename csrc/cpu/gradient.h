@@ -15,7 +15,7 @@ class PullBack {
   // With `means`, the distance also holds the squared distance between the column means.
   PullBack(const Batch& own, const Batch& other, double upstream, bool means = false)
       : own_(own),
-        other_mean_(other.mean),
+        other_(other),
         gain_(2 * std::sqrt(own.weight) * upstream),
         own_size_(own.size()),
         other_size_(other.size()),
@@ -34,12 +34,10 @@ class PullBack {
   template <class T, class H>
   BURES_INLINE void write(Index i, Range columns, RowRule rule, const H* h, T* out, double* sums) const {
     const Index start = i * own_.values.columns + columns.begin;
-    const T* values = static_cast<const T*>(own_.values.data) + start;
-    const double* mean = own_.mean + columns.begin;
+    const auto entries = own_.row(static_cast<const T*>(own_.values.data), i, columns.begin);
     const double scale = own_.row_scale(i);
     for_wides(columns.size(), [=](Index j, auto n) {
-      const Wide centred = load_wide(values + j, n) - load_wide(mean + j, n);
-      const Wide g = (rule.along * centred + rule.across * load_wide(h + j)) * scale;
+      const Wide g = (rule.along * entries(j, n) + rule.across * load_wide(h + j)) * scale;
       store_wide(out + start + j, g, n);
       store(sums + j, load(sums + j) + g);
     });
@@ -51,7 +49,7 @@ class PullBack {
     if (!own_.center) return;
     const double share = 1.0 / own_.values.rows;
     for (Index j = 0; j < columns.size(); j++) {
-      const double gap = pull_ == 0 ? 0 : own_.mean[columns.begin + j] - other_mean_[columns.begin + j];
+      const double gap = pull_ == 0 ? 0 : own_.beyond(other_, columns.begin + j);
       means[j] = static_cast<T>((sums[j] - pull_ * gap) * share);
     }
     for (Index i = rows.end; i-- > rows.begin;) {
@@ -61,8 +59,7 @@ class PullBack {
   }
 
  private:
-  const Batch own_;
-  const double* const other_mean_;
+  const Batch own_, other_;
   const double gain_, own_size_, other_size_, shrink_, pull_;
 };
 

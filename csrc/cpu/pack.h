@@ -28,7 +28,15 @@ inline double element_of(const Tensor& t, Index i) {
 }
 inline double diagonal_entry(const Tensor& t, Index j) { return element_of(t, j * (t.columns + 1)); }
 
-// One matrix whose stored element (i, j) is read as (element - mean[j]) * scales[i] * scale.
+// Entries of a row, less their means. A float64 mean is measured from the `first` row, as `Batch` of
+// backends/operands.py explains.
+template <class S, class Count>
+BURES_INLINE Wide centred(const S* row, const S* first, const double* mean, Index j, Count n) {
+  if constexpr (sizeof(S) == 8) return load_wide(row + j, n) - load_wide(first + j, n) - load_wide(mean + j, n);
+  return load_wide(row + j, n) - load_wide(mean + j, n);
+}
+
+// One matrix whose stored element (i, j) is centred, if there are means, and multiplied by scales[i] * scale.
 struct Source : Tensor {
   Index stride = columns;
   const double* mean = nullptr;
@@ -68,8 +76,8 @@ void pack_stored(const Source& from, Range rows, Range columns, Matrix<T> to) {
       const double scale = from.scales ? from.scales[i] * from.scale : from.scale;
       for (Index j = count / kLanes<T> * kLanes<T>; j < to.columns; j += kLanes<T>) store(out + j, Vec<T>{});
       if (mean)
-        for_wides(count, [&](Index j, auto n) {
-          store_wide(out + j, (load_wide(in + j, n) - load_wide(mean + j, n)) * scale);
+        for_wides(count, [&, first = data + columns.begin](Index j, auto n) {
+          store_wide(out + j, centred(in, first, mean, j, n) * scale);
         });
       else
         for_wides(count, [&](Index j, auto n) { store_wide(out + j, load_wide(in + j, n) * scale); });

@@ -9,7 +9,7 @@ namespace bures {
 // As in bures_ops/tolerances.py, which explains each number.
 struct Aim {
   double value_error, root_error, near, floor, last_span, rough_span, is_double;
-  double noise, graded_error, graded_span, small, least_pivot, cancellation, far;
+  double noise, graded_error, graded_span, small, least_pivot, cancellation;
   double residual_below, residual_error, rotated_span, root_bound_span;
   double narrow_noise, narrow_sums, probe_margin, basis_span;
 

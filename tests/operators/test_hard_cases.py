@@ -1,9 +1,12 @@
 """Inputs on which other implementations are known to fail, with results from the float64 oracle."""
 
+import functools
+
 import pytest
 import torch
 
 from bench import oracle
+from bures_ops import frechet_distance
 
 from ..subject import gradients
 from .cases import (
@@ -17,6 +20,7 @@ from .cases import (
     gaussian,
     gradient_scale,
     hadamard,
+    oracle_distance,
 )
 
 # name: (the two batches, options, distance, norm of the second gradient)
@@ -121,3 +125,19 @@ def test_autocast_and_reduced_precision_products_change_no_bit(backend):
         torch.set_float32_matmul_precision(before)
     assert found[0].dtype == F32
     assert all(map(torch.equal, found, expected))
+
+
+@pytest.mark.parametrize("offset", [1e9, 1e14])
+@pytest.mark.parametrize("shapes", [((12, 6), (10, 6)), ((5, 9), (7, 9)), ((2, 1, 8, 6), (2, 9, 6))], ids=str)
+def test_float64_means_far_beyond_the_spread_cost_no_digits(backend, shapes, offset):
+    far = [gaussian(seed, *shape) * (1 + seed) + offset for seed, shape in enumerate(shapes)]
+    near = [rows - offset for rows in far]  # exactly
+
+    def frechet(x, y):
+        return oracle_distance(x, y, **UNBIASED) + (x.mean(-2) - y.mean(-2)).square().sum(-1)
+
+    for found, expected in (
+        (gradients(backend.distance, *far), gradients(oracle_distance, *near)),
+        (gradients(functools.partial(backend.call, frechet_distance), *far), gradients(frechet, *near)),
+    ):
+        torch.testing.assert_close(found, expected, rtol=1e-9, atol=1e-9)

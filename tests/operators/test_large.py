@@ -200,3 +200,80 @@ def test_a_float32_frechet_loss_has_a_gradient_after_a_wild_batch(cpp, unit, wil
     loss = FrechetLoss(Moments().update(unit * gaussian(0, 400, 128, dtype=F32)), backend=cpp.name)
     for seed, size in enumerate([unit, unit, wild, unit, unit], 1):
         assert gradients(loss, size * gaussian(seed, 64, 128, dtype=F32))[1].isfinite().all()
+
+
+def _with_faint_directions(n, m, count, decades):
+    """Rows whose X Y^T has `count` singular values from 1e-4 down to that many decades, and the rest above."""
+    k, d = min(n, m), max(n, m) + 30
+    sizes = torch.cat([torch.logspace(0, -1, k - count), torch.logspace(-2, -decades / 2, count)]).double()
+    left, right, axes = (torch.linalg.qr(gaussian(seed, rows, k)).Q for seed, rows in enumerate((n, m, d)))
+    return left * sizes @ axes.mT, right * sizes @ axes.mT
+
+
+@pytest.mark.parametrize(("n", "m", "count"), [(70, 70, 1), (150, 131, 2), (140, 290, 3)])
+@pytest.mark.parametrize(("faint", "decades"), [(2, 6), (9, 10), (18, 13)])
+def test_a_few_faint_directions_are_turned_like_the_rest(cpp, threads, n, m, count, faint, decades):
+    x, y = _with_faint_directions(n, m, faint, decades)
+    options = {"center": False, "normalize": False, "covariance": "mean"}
+    threads(count)
+    value, _, slope = gradients(cpp.distance, x, y, **options)
+    alone = cpp.distance(x, y, **options)
+    threads(1)
+    expected = cases.oracle_distance(x, y, **options)
+    assert max(abs(value - expected), abs(alone - expected)) <= 1e-11 * (x.square().sum() / n)
+    # The gradient is a multiple of Y less P^T X. Each direction is judged on its own scale.
+    u, _, vh = torch.linalg.svd(x @ y.mT, full_matrices=False)
+    turned = (y / m - slope / 2) * (n * m) ** 0.5
+    errors = (vh @ turned - u.mT @ x).norm(dim=1) / (u.mT @ x).norm(dim=1)
+    assert errors.max() <= 1e-3
+
+
+@pytest.mark.parametrize("dtype", [F32, F64])
+@pytest.mark.parametrize("rows", ["repeated", "on the axes"])
+def test_exact_zeros_among_few_faint_directions_leave_a_valid_gradient(cpp, dtype, rows):
+    x = y = torch.eye(136, 150, dtype=dtype)
+    if rows == "repeated":
+        x, y = (gaussian(seed, 136, 150, dtype=dtype) for seed in (0, 1))
+    x, y = 2 * x, y.clone()
+    y[:4] = y[4]
+    options = {"center": False, "normalize": False}
+    value, first, second = (t.double() for t in gradients(cpp.distance, x, y, **options))
+    cases.assert_value(value.to(dtype), x, y, **options)
+    expected = gradients(cases.oracle_distance, x.double(), y.double(), **options)[1]
+    assert oracle.relative_error(first, expected) <= cases.GRADIENT_BOUND[dtype]  # only this one is unique
+    turn = (y - second / 2) @ torch.linalg.pinv(x.double())
+    assert torch.linalg.matrix_norm(turn, 2) <= 1 + 1e-3
+
+
+@pytest.mark.parametrize("decades", [(-30, -30), (-9, -9), (-12, 12), (-9, 13), (16, 16), (30, 30)], ids=str)
+@pytest.mark.parametrize("count", [1, 3])
+def test_the_loss_takes_float32_rows_of_any_length(cpp, threads, decades, count):
+    """They are multiplied before their lengths are known."""
+    lengths = torch.logspace(*decades, 130)[:, None]
+    x = gaussian(0, 130, 700, dtype=F32)
+    x, y = x * lengths, (x + 0.5 * gaussian(1, 130, 700, dtype=F32)) * lengths.flip(0)
+    options = {"center": False, "eps": 1e-35}
+    threads(count)
+    value, _, slope = gradients(cpp.distance, x, y, **options)
+    threads(1)
+    cases.assert_value(value, x, y, **options)
+    expected = gradients(cases.oracle_distance, x.double(), y.double(), **options)[2]
+    assert oracle.relative_error(slope * lengths.flip(0), expected * lengths.flip(0)) <= 1e-5
+
+
+@pytest.mark.parametrize(("d", "count"), [(288, 2), (301, 3), (415, 7)])
+def test_a_tridiagonal_reduction_that_threads_share(cpp, threads, d, count):
+    a = cases.Matrix(0, d, d, 1e3, "geometric", 1).exact()
+    threads(count)
+    root = cpp.sqrtm(a)
+    threads(1)
+    assert oracle.relative_error(root, oracle.root(a)) <= 1e-12
+
+
+@pytest.mark.parametrize("dtype", [F32, F64])
+def test_faint_variables_beside_dead_ones_keep_a_definite_matrix_whole(cpp, solvers_run, dtype):
+    deviations = torch.logspace(0, -3.5, 70, dtype=F64).index_fill(0, torch.tensor([3, 40]), 0)
+    a = (cases.Matrix(0, 70, 70, 3, "geometric", 1).exact() * deviations * deviations[:, None]).to(dtype)
+    whitening = gradients(cpp.inv_sqrtm, a)[0].double()
+    assert set(solvers_run) == {"native"}
+    assert (whitening @ a.double() @ whitening - deviations.sign().diag()).abs().max() <= 1e-2

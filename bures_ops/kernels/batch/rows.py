@@ -12,7 +12,7 @@ class Rows(NamedTuple):
     """One side as a kernel argument. The fields are tensors and numbers outside, and Triton's own inside."""
 
     data: Any  # (..., n, d)
-    mean: Any  # (..., d), float64
+    mean: Any  # (..., d), float64, from the origin of `Batch`
     norms: Any  # (..., n), float64: the lengths of the centred rows
     trace: Any  # (...), float64
     n: Any
@@ -42,10 +42,20 @@ def unit_scales(x: Rows, entry: tl.tensor, rows: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def from_origin(x: Rows, entry: tl.tensor, rows: tl.tensor, columns: tl.tensor, d: tl.tensor) -> tl.tensor:
+    """Entries in float64, less the origin that their mean is measured from."""
+    data = x.data + entry * x.n * d
+    values = load_tile(data, rows, columns, x.n, d).to(tl.float64)
+    if data.dtype.element_ty == tl.float64:
+        values -= tl.load(data + columns, (columns < d) & (x.center != 0), 0.0)[None, :]
+    return values
+
+
+@triton.jit
 def scaled_tile(
     x: Rows, entry: tl.tensor, rows: tl.tensor, columns: tl.tensor, d: tl.tensor, scales: tl.tensor
 ) -> tl.tensor:
     """Centred entries times their row's scale, in float64, so that a large offset costs no digits."""
-    values = load_tile(x.data + entry * x.n * d, rows, columns, x.n, d).to(tl.float64)
+    values = from_origin(x, entry, rows, columns, d)
     mean = tl.load(x.mean + entry * d + columns, columns < d, 0.0)
     return (values - mean[None, :]) * scales[:, None]

@@ -12,7 +12,7 @@ import triton.language as tl
 from ..common import tuning
 from ..common.launch import launch
 from ..common.tiles import aligned, load_tile, locate, wide
-from .rows import Rows
+from .rows import Rows, from_origin
 
 
 def statistics(x: Rows, y: Rows) -> None:
@@ -67,7 +67,7 @@ def _statistics(
         for left in range(group * COLUMNS, d, groups * COLUMNS):
             columns = left + tl.arange(0, COLUMNS)
             means = tl.load(mean + columns, columns < d, 0.0)
-            z = load_tile(data, rows, columns, x.n, d).to(tl.float64) - means[None, :]
+            z = from_origin(x, entry, rows, columns, d) - means[None, :]
             if data.dtype.element_ty == tl.float64:  # only these squares can leave float64's range
                 higher = tl.maximum(peaks, tl.max(tl.abs(z), 1))
                 shrink = 1.0 / higher
@@ -92,4 +92,7 @@ def _column_means(
         rows = top + tl.arange(0, ROWS)
         shifted = load_tile(data, rows, columns, n, d).to(tl.float64) - first[None, :]
         total += tl.sum(tl.where((rows < n)[:, None], shifted, 0.0), 0)
-    return first + total / n.to(tl.float64)
+    mean = total / n.to(tl.float64)
+    if data.dtype.element_ty != tl.float64:
+        mean += first
+    return mean
