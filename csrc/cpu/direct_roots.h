@@ -90,6 +90,8 @@ class DirectRoots : public RootState {
         input.reduce(team_, job_.rule) && cut_root(size_ - rank, 1, squares_back(job_.rule.level)))
       return true;
     input.grade(team_, job_.rule, 1, factor, rank);
+    if (is_steep(factor, rank))
+      return !keeps() && root_in_rounds(columns_of(factor, rank), 1, squares_back(job_.root.misfit));
     const Matrix<double> columns = reduce_gram(factor, rank);
     if (rank < d_ && survey(0, job_.root.least_singular)) return by_basis(input, columns);
     return !keeps() && graded_root(columns, 1, squares_back(job_.root.misfit));
@@ -167,6 +169,7 @@ class DirectRoots : public RootState {
     if (cholesky(team_, f, {job_.rule.regraded, 0}, factor, weights).rank < rank) return false;
     truncate(team_, factor, rank);
     regrade(team_, job_.rule, factor, rank);
+    if (is_steep(factor, rank)) return root_in_rounds(columns_of(factor, rank), 1 / shrink, projects);
     return graded_root(reduce_gram(factor, rank), 1 / shrink, projects);
   }
 
@@ -205,10 +208,20 @@ class DirectRoots : public RootState {
     return power(inverse_, f), finish(f);
   }
 
+  // Whether the rows of R show that R R^T has an eigenvalue below its rounding.
+  static bool is_steep(Factor factor, Index rank) {
+    const double *first = factor.r, *last = first + (rank - 1) * factor.d;
+    return dot(last, last, factor.d) < rung(kRoundingRung) * dot(first, first, factor.d);
+  }
+
+  Matrix<double> columns_of(Factor factor, Index rank) {
+    size_ = rank;
+    return transposed_copy(team_, scratch_, Source{factor.rows(rank)});
+  }
+
   // Makes G = R R^T the reduced matrix, and returns R^T.
   Matrix<double> reduce_gram(Factor factor, Index rank) {
-    size_ = rank;
-    const Matrix<double> columns = transposed_copy(team_, scratch_, Source{factor.rows(rank)});
+    const Matrix<double> columns = columns_of(factor, rank);
     Scratch scratch(team_);
     bures::reduce_gram(team_, columns, factor.d, scratch.matrix<double>(rank, rank), reduced());
     return columns;
@@ -237,15 +250,21 @@ class DirectRoots : public RootState {
   }
 
   // The root of R^T R, times `gain`, if it passes a check. A graded G usually keeps its least eigenvalues to many
-  // digits. If not, B takes several rounds.
+  // digits.
   template <class Check>
   bool graded_root(Matrix<double> columns, double gain, Check passes) {
-    const Index n = live_.count;
     if (survey(0, rung(kRoundingRung))) {
       const Matrix<double> b = orthonormal(columns, scratch_.matrix<double>(size_, size_), kDouble);
       const Matrix<double> s = symmetric_product<double>(team_, scratch_, trimmed(b), trimmed(columns).flipped());
       if (passes(s)) return finish(s, gain);
     }
+    return root_in_rounds(columns, gain, passes);
+  }
+
+  // The same where B takes several rounds.
+  template <class Check>
+  bool root_in_rounds(Matrix<double> columns, double gain, Check passes) {
+    const Index n = live_.count;
     const Source b{{scratch_.array<double>(n * size_), true, false, n, size_}};
     double* sizes = scratch_.array<double>(columns.rows);
     for (Index j = 0; team_.leads() && j < columns.rows; j++) sizes[j] = dot(columns[j], columns[j], size_);

@@ -137,35 +137,50 @@ class RootState {
     const Matrix<T> z = scratch_.matrix<T>(size_, size_);
     change_basis(team_, reduced(), u, Basis::kReduced);
     const Terms terms{reduced(), top_, rule(), inverse_};
-    if (is_cut()) {
-      // With H the upper part's power -1/2 or -3/2, it is slope(Pi U Pi) + H U (I - Pi) and that term's transpose.
-      const Matrix<T> f = scratch_.matrix<T>(size_, size_), across = scratch_.matrix<T>(size_, size_);
-      auto rows = [&](Matrix<T> m) { return m.block(0, 0, size_, m.columns); };
-      cut_power(0, f);
-      product(team_, plain(u), rows(f), z);
-      team_.barrier();
-      add_to(u, z, -1);
-      product(team_, plain(f), rows(z), across, {}, Shape::kSymmetric);
-      team_.barrier();
-      power_derivative(team_, terms, across, z);
-      cut_power(inverse_ ? -3 : -1, f);
-      product(team_, plain(f), rows(u), across);
-      team_.barrier();
-      add_twins(across);
-      add_to(z, across, 1);
-    } else {
-      power_derivative(team_, terms, u, z);
-    }
+    is_cut() ? cut_slope(terms, u, z) : power_derivative(team_, terms, u, z);
     change_basis(team_, reduced(), z, Basis::kOriginal);
     return z;
   }
 
+  // With Pi = I - N^T N the upper part's projector and H its power -1/2 or -3/2, it is slope(Pi U Pi) + N^T N U H and
+  // that term's transpose.
   template <class T>
-  void add_to(Matrix<T> a, Matrix<T> b, int sign) const {
-    const Range mine = team_.share(a.rows);
+  void cut_slope(const Terms& terms, Matrix<T> u, Matrix<T> z) {
+    const Matrix<T> n = dropped_rows<T>(), f = scratch_.matrix<T>(size_, size_);
+    const Matrix<T> along = scratch_.matrix<T>(n.rows, size_), rows = scratch_.matrix<T>(n.rows, size_);
+    auto times = [&](Left<T> a, Matrix<T> b, Matrix<T> c, Blend<T> blend = {}) {
+      product(team_, a, b, c, blend);
+      team_.barrier();
+    };
+    auto add_both_ways = [&](Matrix<T> to, T sign) {
+      times(transposed(n), rows, to, {sign, 0.5, to.data});
+      add_twins(to);
+    };
+    const Source a = source_of(along), flipped = source_of(n).flipped();
+    times(plain(n), u, along);
+    pack(team_, a, n.rows, size_, rows);
+    times(plain(multiply<T>(team_, scratch_, a, flipped)), n, rows, {-0.5, 1, rows.data});
+    add_both_ways(u, -1);
+    power_derivative(team_, terms, u, z);
+    cut_power(inverse_ ? -3 : -1, f);
+    times(plain(along), f, rows);
+    add_both_ways(z, 1);
+  }
+
+  // An orthonormal basis of what is cut off. Any factor of its projector is one.
+  template <class T>
+  Matrix<T> dropped_rows() {
+    const Matrix<double> lower = scratch_.matrix<double>(size_, size_);
+    cut_power(0, lower);
+    const Range mine = team_.share(size_);
     for (Index i = mine.begin; i < mine.end; i++)
-      for (Index j = 0; j < a.columns; j += kLanes<T>) store(a[i] + j, load(a[i] + j) + T(sign) * load(b[i] + j));
-    team_.barrier();
+      for (Index j = 0; j < lower.columns; j += kWide)
+        store(lower[i] + j, (indices_from(j) == double(i) ? broadcast(1) : Wide{}) - load(lower[i] + j));
+    const Factor factor{scratch_.array<double>(size_ * size_), scratch_.array<int32_t>(size_), size_};
+    // What is left of a projector has a trace of at least 1, so its largest pivot is far above this.
+    const Index count = std::max<Index>(cholesky(team_, lower, {0, 0.1 / size_}, factor).rank, 1);
+    const Matrix<T> n = scratch_.matrix<T>(count, size_);
+    return pack(team_, Source{factor.rows(count)}, count, size_, n), n;
   }
 
   // A becomes A + A^T.

@@ -203,7 +203,7 @@ def test_a_float32_frechet_loss_has_a_gradient_after_a_wild_batch(cpp, unit, wil
 
 
 def _with_faint_directions(n, m, count, decades):
-    """Rows whose X Y^T has `count` singular values from 1e-4 down to that many decades, and the rest above."""
+    """X Y^T has `count` singular values from 1e-4 down to that many decades. The rest are large."""
     k, d = min(n, m), max(n, m) + 30
     sizes = torch.cat([torch.logspace(0, -1, k - count), torch.logspace(-2, -decades / 2, count)]).double()
     left, right, axes = (torch.linalg.qr(gaussian(seed, rows, k)).Q for seed, rows in enumerate((n, m, d)))
