@@ -42,6 +42,23 @@ void reflect_columns(const Team& alone, const Reduced& t, Matrix<T> whole, Basis
   }
 }
 
+inline Index most_rows_each(const Team& team, Matrix<double> m) { return round_up(ceil_div(m.rows, team.size), kPad<float>); }
+
+// The first `count` rows times Q. A member's rows are the columns of an X, which then(alone, X) takes further.
+template <class Then>
+void reflect_own_rows(const Team& team, const Reduced& t, const Source& rows, Index count, Matrix<double> out, Then then) {
+  const Range all = team.share(out.rows, kPad<float>), mine{all.begin, std::clamp(count, all.begin, all.end)};
+  Scratch scratch(team);
+  const Matrix<double> x = scratch.matrix_each<double>(t.k, most_rows_each(team, out)).left(all.size());
+  if (!all.size()) return;
+  team.guarded([&] {
+    pack(rows.flipped(), {0, t.k}, mine, x);
+    reflect_columns(team.alone(), t, x, Basis::kReduced);
+    const Source found = source_of(then(team.alone(), x));
+    pack(found.flipped(), {0, mine.size()}, {0, t.k}, out.block(all.begin, 0, all.size(), out.columns));
+  });
+}
+
 // A whole symmetric F becomes Q F Q^T, or Q^T F Q on the way `to` the reduced basis.
 template <class T>
 void reflect_in_strips(const Team& team, const Reduced& t, Matrix<T> f, Basis to) {

@@ -109,7 +109,7 @@ class MatrixInput {
     const Matrix<double> a = scratch.matrix<double>(d, d);
     pack(team, a);
     if (!(skew <= rule.skew * norm && norm <= d + 1 && norm > 0)) return false;
-    bures::reduce(team, a, Reduced::in(room_, d));
+    bures::reduce(team, a, reduced());
     return is_reduced = true;
   }
 
@@ -215,7 +215,7 @@ class MatrixInput {
 
   // Once it is reduced: whether it is plainly near a semi-definite matrix.
   bool is_near(const RankRule& rule) const {
-    return Counts(Reduced::in(room_, d)).has_negatives_within(rule.negative * norm);
+    return Counts(reduced()).has_negatives_within(rule.negative * norm);
   }
 
   // The graded factor of the nearest semi-definite matrix, if that is near.
@@ -224,7 +224,7 @@ class MatrixInput {
     if (!room_)
       return MatrixInput(matrix_, scratch.array<double>(Reduced::doubles(d))).nearest_factor(team, rule, gain, out);
     if (!reduce(team, rule) || !is_near(rule)) return refused();
-    const Reduced t = Reduced::in(room_, d);
+    const Reduced t = reduced();
     const Matrix<double> a = scratch.matrix<double>(d, d);
     double* gains = scratch.array<double>(d);
     if (team.leads()) std::fill_n(gains, d, gain);
@@ -239,6 +239,7 @@ class MatrixInput {
   // From this size on, a look at a corner costs little beside the work that it may spare.
   static constexpr int kSmallestCornered = 64;
 
+  Reduced reduced() const { return Reduced::in(room_, d, kRootBandedFrom); }
   static Findings refused() { return {-1, 0, 0, 0, 0}; }
 
   const Tensor matrix_;

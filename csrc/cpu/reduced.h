@@ -10,7 +10,8 @@ namespace bures {
 constexpr Index kBand = 8;
 // A reduction in float32 needs a band of whole vectors too. It keeps no reflectors, and so gives only eigenvalues.
 constexpr Index kNarrowBand = 16;
-constexpr Index kBandedFrom = 832;
+// A root does more with T afterwards, above all where it cuts its spectrum.
+constexpr Index kBandedFrom = 832, kRootBandedFrom = 1400;
 
 // Q = H(0) H(1) ..., where H(i) = I - v v^T for row i of `reflectors`. That row is zero before column i + width, and
 // is stored from the block of kPad that holds its diagonal.
@@ -23,8 +24,8 @@ struct Reduced {
   double& at(Index i, Index offset) const { return diagonals[offset * k + i]; }
 
   static constexpr Index doubles(Index k) { return k * (k + 2); }
-  static Reduced in(double* memory, Index k) {
-    const Index width = k < kBandedFrom ? 1 : kBand;
+  static Reduced in(double* memory, Index k, Index banded_from) {
+    const Index width = k < banded_from ? 1 : kBand;
     return {k, width, memory, {memory + (width + 1) * k, k - width + 1, k, k}};
   }
 

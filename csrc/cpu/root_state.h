@@ -29,7 +29,7 @@ class RootState {
  protected:
   static constexpr Index kHead = 7;
 
-  Reduced reduced() const { return Reduced::in(memory_ + kHead, size_); }
+  Reduced reduced() const { return Reduced::in(memory_ + kHead, size_, kRootBandedFrom); }
   Source basis() const { return {{memory_ + kHead + Reduced::doubles(size_), true, false, d_, size_}}; }  // B^T
   Accuracy accuracy() const { return job_.is_double ? kDouble : kSingle; }
   const Rule& rule() const { return rule_down_to(depth_, accuracy()); }

@@ -74,41 +74,33 @@ std::pair<Wide, Wide> solve_in_lanes(const Terms& terms, Index first, Matrix<dou
   return {along - terms.shifts(first) * squares, squares};
 }
 
-// Measures the error of Tr T^(1/2) in O(k^2) operations. A change E of T changes that trace by 1 / pi times the
-// integral over log s of s^(3/2) Tr (T + s)^-1 E (T + s)^-1. A random Y samples each term: M gives Y^T T Y with no E.
-class TraceProbe {
+// What T and M each say of random columns Y = (T + s)^-1 Z, in O(k^2) operations.
+class Sampler {
  public:
-  // A rule goes on to magnify the noise in a null direction well below its rung.
-  TraceProbe(const Reduced& t, double top, int depth, const Cross& cross) : t_(t), top_(top), cross_(cross) {
-    const double least = rung(depth) / (cross.rank < t.k ? 4096 : 16);
-    spacing_ = -std::log(least) / (kCount - 1);
-    for (Index n = 0; n < kCount; n++) shifts_.nodes[n] = least * std::exp(n * spacing_);
+  static constexpr Index kCount = 16;
+  struct Samples {
+    double by_t[kCount], by_m[kCount], squares[kCount];  // Y^T T Y, the same from M, and Y^T Y
+  };
+
+  // Column n has the shift least * e^(n spacing), as a share of `top`.
+  Sampler(const Reduced& t, double top, const Cross& cross, double least, double spacing)
+      : t_(t), top_(top), cross_(cross) {
+    for (Index n = 0; n < kCount; n++) shifts_.nodes[n] = least * std::exp(n * spacing);
   }
 
-  // Chance mostly makes the error look too large, so a near miss is sampled again.
-  bool is_within(const Team& team, double allowed) {
-    for (int samples = 1; samples <= kMostSamples; samples++) {
-      const double error = sample(team) / samples;
-      if (!(error > allowed && error * std::sqrt(samples) < allowed * std::sqrt(kMostSamples))) return error <= allowed;
-    }
-    return false;
-  }
+  double shift(Index n) const { return shifts_.nodes[n] * top_; }
 
- private:
-  static constexpr Index kCount = 16, kMostSamples = 8;
-
-  // The sum of the samples so far. No term is taken to cancel another.
-  double sample(const Team& team) {
+  Samples draw(const Team& team) {
     Scratch scratch(team);
     const Index k = t_.k;
     const Matrix<double> y = noise_.matrix(team, scratch, k, kCount);
     const Matrix<double> steps = scratch.matrix<double>(k * t_.width, kCount);
-    double *forms = scratch.array<double>(2 * kCount), *squares = forms + kCount;
+    Samples* shared = scratch.array<Samples>(1);
     const Range mine = team.share(kCount, kPad<double>);
     for (Index n = mine.begin; n < mine.end; n += kWide) {
       const auto [form, square] =
           t_.with_width([&](auto width) { return solve_in_lanes<width>({t_, top_, shifts_, true}, n, y, steps); });
-      store(forms + n, form), store(squares + n, square);
+      store(shared->by_t + n, form), store(shared->squares + n, square), store(shared->by_m + n, Wide{});
     }
     const Matrix<double> own = y.block(0, mine.begin, y.rows, mine.size());
     if (mine.size()) team.guarded([&] { reflect_columns(team.alone(), t_, own, Basis::kOriginal); });
@@ -116,24 +108,50 @@ class TraceProbe {
     const Source vectors = source_of(y.block(0, 0, k, kCount)), m = source_of(cross_.m.block(0, 0, cross_.p, k));
     const Matrix<double> images =
         cross_.times ? cross_.times(team, scratch, vectors) : multiply<double>(team, scratch, m, vectors);
-    double error = 0;
-    for (Index n = 0; n < kCount; n++) {
-      double gap = forms[n];
-      for (Index i = 0; i < cross_.p; i++) gap -= images[i][n] * images[i][n];
-      const double s = shifts_.nodes[n] * top_;
-      if (!(std::abs(gap) < 0.1 * s * squares[n])) return INFINITY;  // E is no small change
-      error += s * std::sqrt(s) * std::abs(gaps_[n] += gap);
-    }
-    return error * spacing_ / std::acos(-1.0);
+    Samples found = *shared;
+    for (Index i = 0; i < cross_.p; i++)
+      for (Index n = 0; n < kCount; n++) found.by_m[n] += images[i][n] * images[i][n];
+    return found;
   }
 
+ private:
   const Reduced t_;
   const double top_;
   const Cross& cross_;
   Rule shifts_{kCount, std::vector<double>(kCount), {}};
-  double spacing_, gaps_[kCount] = {};
   Noise noise_;
 };
+
+// Measures the error of Tr T^(1/2). A change E of T changes that trace by 1 / pi times the integral over log s of
+// s^(3/2) Tr (T + s)^-1 E (T + s)^-1, from the `least` s on. Each column samples a term, since M has no E.
+inline bool is_trace_within(const Team& team, const Reduced& t, double top, const Cross& cross, double least,
+                            double allowed) {
+  constexpr int kMostDraws = 8;
+  const double spacing = -std::log(least) / (Sampler::kCount - 1);
+  Sampler sampler(t, top, cross, least, spacing);
+  double gaps[Sampler::kCount] = {};
+  for (int draws = 1; draws <= kMostDraws; draws++) {
+    const Sampler::Samples found = sampler.draw(team);
+    double error = 0;  // no term is taken to cancel another
+    for (Index n = 0; n < Sampler::kCount; n++) {
+      const double s = sampler.shift(n), gap = found.by_t[n] - found.by_m[n];
+      if (!(std::abs(gap) < 0.1 * s * found.squares[n])) return false;  // E is no small change
+      error += s * std::sqrt(s) * std::abs(gaps[n] += gap) * spacing / std::acos(-1.0) / draws;
+    }
+    // Chance mostly makes the error look too large, so a near miss is sampled again.
+    if (!(error > allowed && error * std::sqrt(draws) < allowed * std::sqrt(kMostDraws))) return error <= allowed;
+  }
+  return false;
+}
+
+// About twice a bound on the sum of the `count` singular values whose squares T has lost in its rounding.
+// With s just above that, s Y is Z in their directions and nearly zero in the others.
+inline double lost_singular_values(const Team& team, const Reduced& t, double top, const Cross& cross, Index count) {
+  Sampler sampler(t, top, cross, rung(kRoundingRung - 2), 0);
+  const Sampler::Samples found = sampler.draw(team);
+  const double squares = std::accumulate(found.by_m, found.by_m + Sampler::kCount, 0.0) / Sampler::kCount;
+  return 2 * sampler.shift(0) * std::sqrt(count * squares);
+}
 
 struct Trace {
   double value;    // NaN if it may be less accurate than the aim asks
@@ -149,24 +167,38 @@ inline Trace trusted_trace(const Team& team, const Reduced& t, Census& census, c
   };
   // With each singular value off by up to `most`. Errors take either sign, but what is unresolved is left out.
   auto passes = [&](Trace trace, int depth, double most) {
+    // For two more rungs a rule misses only a 500th of its last rung's root.
+    const int seen = std::max(depth, std::min(depth + 2, kRoundingRung - 1));
     double squares = 0;
-    for (int j = 1; j <= depth; j++) {
+    for (int j = 1; j <= seen; j++) {
       const Index count = census.below(j - 1) - census.below(j) + (j == depth ? 64 * null : 0);
       squares += count * std::min(aim.noise * aim.noise / 4 / rung(j), most * most);
     }
-    const Index unresolved = std::max<Index>(census.below(depth) - null, 0);
-    const double doubt = std::sqrt(squares) + unresolved * std::sqrt(std::max(rung(depth) / 400, aim.noise / 4));
+    auto beyond = [&](int j) { return std::max<Index>(census.below(j) - null, 0); };
+    const double doubt = std::sqrt(squares) + (beyond(depth) - beyond(seen)) * std::sqrt(rung(depth)) / 500 +
+                         beyond(seen) * std::sqrt(std::max(rung(depth) / 400, aim.noise / 4));
     return doubt * std::sqrt(census.top) + aim.noise * trace.value <= trace.allowed;
   };
   const int above_rounding = census.safe_depth(census.depth(null, kRoundingRung - 1));
   Trace trace = down_to(above_rounding);
   if (passes(trace, above_rounding, 1)) return trace;
-  const int depth = census.depth(null, kRungs);
+  // A rule misses under a fortieth of its rung's root in each singular value below that, which is negligible here.
+  const int negligible = std::clamp(rung_of(trace.allowed / cross.k / std::sqrt(census.top)), above_rounding, kRungs + 1);
+  const int depth = census.depth(null, negligible - 1);
   if (t.reflectors.data && depth <= kRungs && census.safe_depth(depth) == depth) {
     if (depth != above_rounding) trace = down_to(depth);
     const double error = determinant_error(t, cross);
     if (error < 0.1 && passes(trace, depth, 4 * error * std::sqrt(rung(depth)))) return trace;
-    if (TraceProbe(t, census.top, depth, cross).is_within(team, trace.allowed / aim.probe_margin)) return trace;
+    // A rule goes on to magnify the noise in a null direction well below its rung.
+    const double least = rung(depth) / (census.below(depth) > 0 ? 4096 : 16);
+    if (is_trace_within(team, t, census.top, cross, least, trace.allowed / aim.probe_margin)) return trace;
+  }
+  // Repeated rows, or different dead variables on the two sides, leave more zeros than the rank says.
+  const Index lost = census.below(kRoundingRung - 1);
+  if (t.reflectors.data && lost > null && lost_singular_values(team, t, census.top, cross, lost) <= trace.allowed / 4) {
+    Cross lower = cross;
+    lower.rank = cross.k - lost;
+    return trusted_trace(team, t, census, lower, aim);
   }
   return {std::nan(""), trace.allowed};
 }

@@ -47,6 +47,7 @@ class Steps {
     auto blocks_before = [&](Index block) { return team.size == 1 ? block : ceil_div(block - team.rank, team.size); };
     double *w = vectors_[base + 2], *p = vectors_[base + 3];
     for (Index i = steps.begin; i < steps.end; i++) {
+      if (i % 16 == 15 && k - i > 2 * kBlockRows && team.all_interrupted()) return;
       double *v = vectors_[base + i % 2], *u = vectors_[base + 1 - i % 2];
       const Index first = i / pad * pad, next = (i + 1) / pad;
       const double vi = v[i], wi = w[i], row = i;

@@ -14,7 +14,9 @@ struct Spectrum {
 
   static constexpr Index kHead = 2;
   static constexpr Index doubles(Index k) { return kHead + Reduced::doubles(k); }
-  static Spectrum in(double* memory, Index k) { return {memory[0], memory[1], Reduced::in(memory + kHead, k)}; }
+  static Spectrum in(double* memory, Index k) {
+    return {memory[0], memory[1], Reduced::in(memory + kHead, k, kBandedFrom)};
+  }
 };
 
 // `g` is room for X^T X.
@@ -31,6 +33,19 @@ inline void unpack_oriented(const Team& team, Matrix<double> x, const Tensor& ou
   const Matrix<double> flipped = scratch.matrix<double>(x.columns, x.rows);
   transpose(team, x, flipped);
   unpack(team, flipped, out);
+}
+
+// |M|_* from M Q, or NaN, for half the work of a second round. Where a graded M has dependent columns, M^T M has lost
+// their small eigenvalues. Q moves those directions to the last columns, whose products then keep the digits.
+inline double regraded_trace(const Team& team, Matrix<double> m, const Cross& cross, const Aim& aim, const Reduced& t,
+                             Matrix<double> g) {
+  Scratch scratch(team);
+  const Cross graded{scratch.matrix<double>(cross.p, cross.k), cross.p, cross.k, cross.rank, cross.weight, cross.added};
+  const Reduced again = Spectrum::in(scratch.array<double>(Spectrum::doubles(t.k)), t.k).t;
+  reflect_own_rows(team, t, source_of(m), cross.p, graded.m, [](const Team&, Matrix<double> x) { return x; });
+  reduce_gram(team, graded.m, cross.p, g, again);
+  Census census(again);
+  return trusted_trace(team, again, census, graded, aim).value;
 }
 
 inline double turn(const Team& team, const Cross& cross, const Aim& aim, const Tensor& out);
@@ -86,7 +101,7 @@ inline double turn_in_rounds(const Team& team, const Cross& cross, const Aim& ai
     return sum;
   };
   for (int round = 0;; round++) {
-    const bool is_unformed = round == 0 && cross.gram;
+    bool is_unformed = round == 0 && cross.gram;
     is_unformed ? reduce(team, g, t) : reduce_gram(team, x, cross.p, g, t);
     Census census(t);
     if (!(census.top > 1e-120) || !(census.top < 1e120)) {
@@ -98,6 +113,10 @@ inline double turn_in_rounds(const Team& team, const Cross& cross, const Aim& ai
     if (round == 0) {
       const Trace trace = trusted_trace(team, t, census, cross, aim);
       nuclear = trace.value, allowed = trace.allowed / std::sqrt(census.top);
+      if (!out.data && std::isnan(nuclear) && cross.is_graded) {
+        if (is_unformed) x = m = cross.form(team, scratch), is_unformed = false;
+        nuclear = regraded_trace(team, m, cross, aim, t, g);
+      }
       if (!out.data && !std::isnan(nuclear)) return nuclear;
       // A turn costs a value only its square, so a value alone can take wider rounds.
       if (!out.data) rough_rung = std::max(rough_rung, rung_of(std::cbrt(std::pow(k * aim.noise, 2) / allowed)) - 1);
@@ -126,7 +145,7 @@ inline double turn_in_rounds(const Team& team, const Cross& cross, const Aim& ai
     // Where this round could resolve all but a few directions, it does so in full, and only those go on.
     const int strong_rung = rung_of(aim.rough_span);
     const Index faint = is_last ? 0 : census.below(strong_rung), sought = round_up(faint + 4, kPad<double>);
-    const bool deflates = faint > null && kFaintOneIn * sought <= k && !(cross.is_graded && out.data);
+    const bool deflates = faint > null && kFaintOneIn * sought <= k && !cross.is_graded;
     const int depth = census.safe_depth(is_last ? needed : deflates ? strong_rung : std::min(needed, rough_rung));
     const Accuracy accuracy = !is_last && !deflates ? kRough
                               : std::isnan(nuclear) ? kDouble
