@@ -130,7 +130,7 @@ def near_share(dtype: torch.dtype, longest_sum: int) -> float:
 
 
 class Aim(NamedTuple):
-    """How far a polar factor is taken. Spans are ratios of singular values. csrc/cpu/turn.h mirrors it."""
+    """How far a polar factor is taken. Spans are ratios of singular values. csrc/cpu/cross.h mirrors it."""
 
     value_error: float
     root_error: float

@@ -23,7 +23,8 @@ void load_reflectors(const Reduced& t, Index top, Range columns, Matrix<T> v) {
 template <class T>
 void reflect_columns(const Team& alone, const Reduced& t, Matrix<T> whole, Basis to) {
   [[maybe_unused]] const FlushSubnormals flush;
-  const Index size = whole.rows, most = whole.columns > 32 ? (size > 640 ? 32 : 16) : kPad<T>, blocks = ceil_div(t.k - t.width, most);
+  const Index size = whole.rows, most = whole.columns > 32 ? (size > 640 ? 32 : 16) : kPad<T>,
+              blocks = ceil_div(t.k - t.width, most);
   const bool back = to == Basis::kOriginal;
   Scratch scratch(alone);
   const Matrix<T> rows = scratch.matrix<T>(most, size), columns = scratch.matrix<T>(size + most, most);
@@ -42,11 +43,14 @@ void reflect_columns(const Team& alone, const Reduced& t, Matrix<T> whole, Basis
   }
 }
 
-inline Index most_rows_each(const Team& team, Matrix<double> m) { return round_up(ceil_div(m.rows, team.size), kPad<float>); }
+inline Index most_rows_each(const Team& team, Matrix<double> m) {
+  return round_up(ceil_div(m.rows, team.size), kPad<float>);
+}
 
 // The first `count` rows times Q. A member's rows are the columns of an X, which then(alone, X) takes further.
 template <class Then>
-void reflect_own_rows(const Team& team, const Reduced& t, const Source& rows, Index count, Matrix<double> out, Then then) {
+void reflect_own_rows(const Team& team, const Reduced& t, const Source& rows, Index count, Matrix<double> out,
+                      Then then) {
   const Range all = team.share(out.rows, kPad<float>), mine{all.begin, std::clamp(count, all.begin, all.end)};
   Scratch scratch(team);
   const Matrix<double> x = scratch.matrix_each<double>(t.k, most_rows_each(team, out)).left(all.size());

@@ -24,7 +24,8 @@ struct Batch {
   template <class S>
   BURES_INLINE auto row(const S* data, Index i, Index column = 0) const {
     return [row = data + i * values.columns + column, first = data + column, mean = mean + column, center = center](
-               Index j, auto n) BURES_LAMBDA { return center ? centred(row, first, mean, j, n) : load_wide(row + j, n); };
+               Index j, auto n)
+               BURES_LAMBDA { return center ? centred(row, first, mean, j, n) : load_wide(row + j, n); };
   }
 
   // In one column, this batch's mean less the other's.

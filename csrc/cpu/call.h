@@ -3,8 +3,8 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
-#include "polar.h"
 #include "factors.h"
+#include "polar.h"
 
 namespace bures {
 

@@ -214,9 +214,7 @@ class MatrixInput {
   }
 
   // Once it is reduced: whether it is plainly near a semi-definite matrix.
-  bool is_near(const RankRule& rule) const {
-    return Counts(reduced()).has_negatives_within(rule.negative * norm);
-  }
+  bool is_near(const RankRule& rule) const { return Counts(reduced()).has_negatives_within(rule.negative * norm); }
 
   // The graded factor of the nearest semi-definite matrix, if that is near.
   Findings nearest_factor(const Team& team, const RankRule& rule, double gain, Factor out) {

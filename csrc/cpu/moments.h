@@ -65,8 +65,8 @@ inline bool accumulate(const Team& team, const Tensor& batch, Tally tally) {
       for (Index top = team.rank * strip; top < d; top += team.size * strip) {
         const Index height = std::min(strip, rows.columns - top), width = rows.columns - top;
         const bool is_whole = d == rows.columns;  // if not, a product's padding would run past the scatter's rows
-        const Matrix<double> sum = is_whole ? Matrix<double>{scatter + top * d + top, height, width, d}
-                                            : sums.block(0, 0, height, width);
+        const Matrix<double> sum =
+            is_whole ? Matrix<double>{scatter + top * d + top, height, width, d} : sums.block(0, 0, height, width);
         product(team.alone(), transposed(rows).at(top, 0), rows.block(0, top, depth, width), sum,
                 {1, double(is_whole), sum.data});
         for (Index i = 0; !is_whole && i < std::min(height, d - top); i++) {

@@ -42,7 +42,11 @@ class TridiagonalPower {
  public:
   // Each member makes its own table. It is small, and sharing the work would pass its cache lines to and fro.
   TridiagonalPower(const Team& team, const Terms& terms)
-      : k_(terms.t.k), count_(terms.rule.count), constant_(terms.constant()), scratch_(team), all_(scratch_.matrix_each<double>(2 * k_, count_)) {
+      : k_(terms.t.k),
+        count_(terms.rule.count),
+        constant_(terms.constant()),
+        scratch_(team),
+        all_(scratch_.matrix_each<double>(2 * k_, count_)) {
     Pivots<1> chains[kMostNodes / kWide];
     for (Index i = 0; i < k_; i++)
       for (Index n = 0; n < all_.columns; n += kWide)
@@ -77,7 +81,8 @@ class TridiagonalPower {
   void multiply(const Team& alone, Matrix<double> x) const {
     [[maybe_unused]] const FlushSubnormals flush;
     Scratch scratch(alone);
-    const Matrix<double> given = scratch.matrix<double>(k_, kVectors * kWide), sums = scratch.matrix<double>(k_, kVectors * kWide);
+    const Matrix<double> given = scratch.matrix<double>(k_, kVectors * kWide),
+                         sums = scratch.matrix<double>(k_, kVectors * kWide);
     for (Index left = 0; left < x.columns; left += kVectors * kWide)
       with_constant<kVectors>((x.columns - left) / kWide, [&](auto vectors) {
         for (Index i = 0; i < k_; i++)

@@ -1,6 +1,7 @@
 // Checks of a root, for O(d^2) operations. A NaN fails them.
 #pragma once
 #include "job.h"
+#include "noise.h"
 
 namespace bures {
 
@@ -50,9 +51,11 @@ inline bool squares_back(const Team& team, Matrix<double> s, Factor factor, Inde
   const Matrix<double> half = multiply<double>(team, scratch, r, source_of(z.block(0, 0, d, Probes::kCount)));
   const Matrix<double> expected =
       multiply<double>(team, scratch, r.flipped(), source_of(half.block(0, 0, rank, Probes::kCount)));
-  return probes.agree(found, expected, [&](Index i, Index j) {
-    return j % 2 ? misfit * input.norm / std::sqrt(d) : own_misfit * deviation(i);
-  });
+  double squares = 0;  // each probe's are about those of S S - R^T R, and may be a ninth of that by chance
+  for (Index i = 0; i < d; i++)
+    for (Index j = 1; j < Probes::kCount; j += 2) squares += std::pow(found[i][j] - expected[i][j], 2);
+  return 3 * std::sqrt(squares / (Probes::kCount / 2)) <= misfit * input.norm &&
+         probes.agree(found, expected, [&](Index i, Index j) { return j % 2 ? INFINITY : own_misfit * deviation(i); });
 }
 
 // Whether S S has the diagonal of A. That is where float32 reflections miss most, if a strong direction meets sums of

@@ -155,8 +155,8 @@ Left<T> interleaved(Left<T> a, Index rows, Index depth, T* room) {
 
 // Some rows of C, on one thread. With `room`, blocks of A are interleaved there first.
 template <class T, bool Far>
-void product_rows(const Team& team, Range rows, Left<T> a, Matrix<T> b, Matrix<T> c, Blend<T> blend, bool full,
-                  T* room, Ahead* ahead) {
+void product_rows(const Team& team, Range rows, Left<T> a, Matrix<T> b, Matrix<T> c, Blend<T> blend, bool full, T* room,
+                  Ahead* ahead) {
   constexpr Index lanes = kLanes<T>, strip = kPad<T>;
   const Index step = b.rows <= kBlockDepth ? b.rows : ceil_div(b.rows, ceil_div(b.rows, kBlockDepth));
   const bool is_long = double(b.rows) * c.rows * c.columns > kWorkPerPoll;

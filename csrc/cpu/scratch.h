@@ -1,4 +1,4 @@
-// Working memory: padded matrices from a per-thread stack.
+// Working memory: padded matrices from stacks that each thread keeps.
 #pragma once
 #include "team.h"
 

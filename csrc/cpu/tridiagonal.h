@@ -128,7 +128,8 @@ inline void reduce_to_tridiagonal(const Team& team, Matrix<double> a, const Redu
     const Matrix<double> own = scratch.matrix_each<double>(height, size);
     auto for_rows = [&](Index from, auto copy) {
       for (Index place = 0, left = team.rank * pad; left < size; place += pad, left += team.size * pad)
-        for (Index i = std::max(left, from); i < left + pad; i++) copy(a[i] + left, own[place + i - left] + left, size - left);
+        for (Index i = std::max(left, from); i < left + pad; i++)
+          copy(a[i] + left, own[place + i - left] + left, size - left);
     };
     for_rows(0, [](double* given, double* copy, Index count) { std::copy_n(given, count, copy); });
     steps.take(team, {0, shared}, own, a[0]);

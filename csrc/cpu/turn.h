@@ -1,6 +1,7 @@
 // The nuclear norm of M and its polar factor P = M (M^T M)^(-1/2), by the rational functions of quadrature.h.
 // M^T M holds singular values down to about 1e-8 of the largest. For more, a round ends with a rough P, whose
 // singular values are closer together and whose polar factor is still M's, and the next round begins from that.
+// Where only a few are left unresolved, faint.h takes those alone.
 #pragma once
 #include "faint.h"
 #include "trace.h"
@@ -65,7 +66,8 @@ inline void turn_faint(const Team& team, Matrix<double> x, const Cross& cross, I
 }
 
 // Where no more than one direction in so many is faint, turning those is quicker than another round.
-constexpr Index kFaintOneIn = 5;
+// A few spare ones make sure that random directions meet them all.
+constexpr Index kFaintOneIn = 5, kSpareDirections = 4;
 
 // Whether reflecting M's rows is quicker than forming the root. It is as many operations if M is square, and fewer if
 // half are in float32. It also shares them out, where a small root is one thread's work.
@@ -143,10 +145,10 @@ inline double turn_in_rounds(const Team& team, const Cross& cross, const Aim& ai
     if (const int deepest = std::clamp(floor_rung, 1, last_rung); is_last && (round > 0 || needed > span))
       needed = census.depth(census.below(deepest), deepest);
     // Where this round could resolve all but a few directions, it does so in full, and only those go on.
-    const int strong_rung = rung_of(aim.rough_span);
-    const Index faint = is_last ? 0 : census.below(strong_rung), sought = round_up(faint + 4, kPad<double>);
-    const bool deflates = faint > null && kFaintOneIn * sought <= k && !cross.is_graded;
-    const int depth = census.safe_depth(is_last ? needed : deflates ? strong_rung : std::min(needed, rough_rung));
+    const int strong_rung = is_last || cross.is_graded ? 0 : census.safe_depth(rung_of(aim.rough_span));
+    const Index faint = census.below(strong_rung), sought = round_up(faint + kSpareDirections, kPad<double>);
+    const bool deflates = faint > null && kFaintOneIn * sought <= k;
+    const int depth = deflates ? strong_rung : census.safe_depth(is_last ? needed : std::min(needed, rough_rung));
     const Accuracy accuracy = !is_last && !deflates ? kRough
                               : std::isnan(nuclear) ? kDouble
                                                     : aim.accuracy(cross.share(nuclear));

@@ -14,6 +14,7 @@ from .test_units import Units, assert_both_gradients
 
 # Past kBandedFrom of csrc/cpu/reduced.h, and no multiple of any block.
 D = 835
+ROOT_D = 1403  # the same for kRootBandedFrom
 
 
 def _exact_spread(x, y):
@@ -23,11 +24,12 @@ def _exact_spread(x, y):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "spectrum", "count"), [(F32, "geometric", 2), (F64, "one large", 1), (F64, "one small", 3)]
+    ("d", "dtype", "spectrum", "count"),
+    [(ROOT_D, F32, "geometric", 2), (643, F64, "one large", 1), (ROOT_D, F64, "one small", 3)],
 )
-def test_roots_and_their_gradients(cpp, threads, solvers_run, dtype, spectrum, count):
-    a = cases.Matrix(0, D, D, 1e3, spectrum, 1).exact().to(dtype)
-    upstream, bound = gaussian(0, D, D).tril(), 1e-4 if dtype == F32 else 1e-9
+def test_roots_and_their_gradients(cpp, threads, solvers_run, d, dtype, spectrum, count):
+    a = cases.Matrix(0, d, d, 1e3, spectrum, 1).exact().to(dtype)
+    upstream, bound = gaussian(0, d, d).tril(), 1e-4 if dtype == F32 else 1e-9
     upstream = upstream + upstream.mT
     threads(count)
     root, z = (t.double() for t in gradients(cpp.sqrtm, a, upstream=upstream))
@@ -35,7 +37,7 @@ def test_roots_and_their_gradients(cpp, threads, solvers_run, dtype, spectrum, c
     threads(1)
     assert set(solvers_run) == {"native"}
     for found, power in ((root, 0.5), (whitening, -0.5)):
-        allowed = bounds.root(dtype, 1e3, D, inverse=power < 0, singular=False)
+        allowed = bounds.root(dtype, 1e3, d, inverse=power < 0, singular=False)
         assert oracle.relative_error(found, oracle.root(a, power)) <= allowed
     assert oracle.relative_error(root @ z + z @ root, upstream) <= bound
 
@@ -60,8 +62,9 @@ def test_a_distance_and_both_its_maps(cpp, threads, solvers_run, dtype, spectrum
 
 def test_a_matrix_that_is_a_band_already(cpp):
     a = torch.linspace(1, 4, D, dtype=F64).diag() + torch.full((D - 1,), 0.25, dtype=F64).diag(1)
-    a = a + a.triu(1).mT
-    assert oracle.relative_error(cpp.sqrtm(a), oracle.root(a)) <= 1e-12
+    a, identity = a + a.triu(1).mT, torch.eye(D, dtype=F64)
+    slope = gradients(cpp.covariance_distance, a, identity)[2]
+    assert oracle.relative_error(identity - slope, oracle.root(a)) <= 1e-12
 
 
 @pytest.mark.parametrize(("dtype", "d", "count"), [(F32, 300, 1), (F32, D, 2), (F64, D, 3)])
@@ -277,3 +280,25 @@ def test_faint_variables_beside_dead_ones_keep_a_definite_matrix_whole(cpp, solv
     whitening = gradients(cpp.inv_sqrtm, a)[0].double()
     assert set(solvers_run) == {"native"}
     assert (whitening @ a.double() @ whitening - deviations.sign().diag()).abs().max() <= 1e-2
+
+
+@pytest.mark.parametrize("decades", [0, 1, 3, 5])
+@pytest.mark.parametrize(("d", "count"), [(60, 1), (270, 2)])
+def test_a_value_whose_sides_have_different_dead_variables(cpp, threads, decades, d, count):
+    """Their product has a lower rank than either."""
+    x, y = (gaussian(seed, 2 * d, d) * torch.logspace(0, -decades, d, dtype=F64) for seed in (0, 1))
+    x[:, 3:8] = y[:, 20:25] = 0
+    expected, traces = _exact_spread(x, y)
+    threads(count)
+    found = cpp.covariance_distance(x.mT @ x, y.mT @ y)
+    threads(1)
+    assert abs(found - expected) <= 2 * tolerances.ROOT_ERROR[F64] * (expected * traces).sqrt()
+
+
+@pytest.mark.parametrize("apart", [0, 1e-11, 1e-9, 1e-8, 1e-7, 1e-6])
+def test_nearly_repeated_rows_are_not_taken_for_repeated_ones(cpp, apart):
+    x, y = (gaussian(seed, 100, 300) for seed in (0, 1))
+    x[:8] = x[8] + apart * gaussian(2, 8, 300)
+    expected, traces = _exact_spread(x - x.mean(0), y - y.mean(0))
+    found = cpp.distance(x, y, normalize=False)
+    assert abs(found - expected) <= 2 * tolerances.ROOT_ERROR[F64] * (expected * traces).sqrt()

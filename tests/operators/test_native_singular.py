@@ -16,7 +16,7 @@ from .structured import misfit, projector_rank
 POWERS = {"sqrtm": 0.5, "inv_sqrtm": -0.5}
 VALUE = {F32: 1e-5, F64: 1e-9}
 # From this size on the reduction ends in a band.
-BANDED = 832
+BANDED = 1400
 
 
 def sparse_rows(seed, n, d):
@@ -41,8 +41,8 @@ def exact_distance(x, y):
         (17, 16, F64, 1),
         (67, 55, F32, 1),
         (200, 189, F64, 3),
-        (BANDED + 3, 600, F32, 2),
-        (BANDED, 540, F64, 3),
+        (530, 300, F32, 2),
+        (BANDED + 3, 1300, F64, 3),
     ],
 )
 def test_roots_of_nearly_full_rank(cpp, threads, solvers_run, name, d, rank, dtype, count):
@@ -88,7 +88,7 @@ def test_the_gradient_of_a_sparse_root(cpp, solvers_run, n):
     assert oracle.relative_error(found[:, is_live], (rows @ (probe + probe.mT))[:, is_live]) <= 1e-3
 
 
-@pytest.mark.parametrize(("d", "rank", "count"), [(20, 9, 1), (70, 10, 1), (180, 150, 2), (BANDED, 300, 2)])
+@pytest.mark.parametrize(("d", "rank", "count"), [(20, 9, 1), (70, 10, 1), (180, 150, 2), (BANDED, 700, 2)])
 def test_a_matrix_that_rounding_made_indefinite(cpp, threads, solvers_run, d, rank, count):
     a, b = Matrix(0, d, rank, 100, "geometric", 1).exact().bfloat16().float(), torch.eye(d)
     threads(count)
