@@ -159,8 +159,10 @@ class Aim(NamedTuple):
     # entry of a float32 covariance, whose roundings may share a sign.
     narrow_noise: float = 2e-7
     narrow_sums: float = 5e-7
-    # An error that was measured on random vectors may be this many times larger.
-    probe_margin: float = 2
+    # The odds against an error that is just too large passing a measurement on random vectors.
+    probe_odds: float = 1000
+    # An eigenvalue's relative error may be this many times that of their product, in which errors cancel.
+    determinant_margin: float = 64
     # The `last_span` for a basis that must be orthonormal to twelve digits.
     basis_span: float = 2**-7
 

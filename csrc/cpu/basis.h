@@ -23,8 +23,9 @@ void load_reflectors(const Reduced& t, Index top, Range columns, Matrix<T> v) {
 template <class T>
 void reflect_columns(const Team& alone, const Reduced& t, Matrix<T> whole, Basis to) {
   [[maybe_unused]] const FlushSubnormals flush;
-  const Index size = whole.rows, most = whole.columns > 32 ? (size > 640 ? 32 : 16) : kPad<T>,
-              blocks = ceil_div(t.k - t.width, most);
+  // A block's own work grows with its height, so only many long columns pay for a tall one.
+  const Index size = whole.rows, most = whole.columns <= 32 ? kPad<T> : size <= 640 ? 16 : 32;
+  const Index blocks = ceil_div(t.k - t.width, most);
   const bool back = to == Basis::kOriginal;
   Scratch scratch(alone);
   const Matrix<T> rows = scratch.matrix<T>(most, size), columns = scratch.matrix<T>(size + most, most);
@@ -41,26 +42,6 @@ void reflect_columns(const Team& alone, const Reduced& t, Matrix<T> whole, Basis
     chain_reflections(small, y, y, {0, y.columns}, back);
     product(alone, plain(flipped), y, x, {-1, 1, x.data});
   }
-}
-
-inline Index most_rows_each(const Team& team, Matrix<double> m) {
-  return round_up(ceil_div(m.rows, team.size), kPad<float>);
-}
-
-// The first `count` rows times Q. A member's rows are the columns of an X, which then(alone, X) takes further.
-template <class Then>
-void reflect_own_rows(const Team& team, const Reduced& t, const Source& rows, Index count, Matrix<double> out,
-                      Then then) {
-  const Range all = team.share(out.rows, kPad<float>), mine{all.begin, std::clamp(count, all.begin, all.end)};
-  Scratch scratch(team);
-  const Matrix<double> x = scratch.matrix_each<double>(t.k, most_rows_each(team, out)).left(all.size());
-  if (!all.size()) return;
-  team.guarded([&] {
-    pack(rows.flipped(), {0, t.k}, mine, x);
-    reflect_columns(team.alone(), t, x, Basis::kReduced);
-    const Source found = source_of(then(team.alone(), x));
-    pack(found.flipped(), {0, mine.size()}, {0, t.k}, out.block(all.begin, 0, all.size(), out.columns));
-  });
 }
 
 // A whole symmetric F becomes Q F Q^T, or Q^T F Q on the way `to` the reduced basis.

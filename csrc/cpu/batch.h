@@ -23,9 +23,10 @@ struct Batch {
   // Entries of row i from a column on, centred if they are to be, as a function of (j, count).
   template <class S>
   BURES_INLINE auto row(const S* data, Index i, Index column = 0) const {
-    return [row = data + i * values.columns + column, first = data + column, mean = mean + column, center = center](
-               Index j, auto n)
-               BURES_LAMBDA { return center ? centred(row, first, mean, j, n) : load_wide(row + j, n); };
+    const S *first = data + column, *own = first + i * values.columns;
+    const double* means = center ? mean + column : nullptr;
+    return [=](Index j, auto n)
+               BURES_LAMBDA { return means ? centred(own, first, means, j, n) : load_wide(own + j, n); };
   }
 
   // In one column, this batch's mean less the other's.

@@ -215,8 +215,8 @@ constexpr Index kFactoredByTeam = 400;
 inline Findings cholesky(const Team& team, Matrix<double> a, Cutoff cutoff, Factor out, const double* sizes = nullptr) {
   Scratch scratch(team);
   Findings* findings = scratch.array<Findings>(1);
-  team.narrowed(out.d < kFactoredByTeam,
-                [&](const Team& workers) { return eliminate_panels(workers, a, cutoff, out, sizes, findings), 0; });
+  auto eliminate = [&](const Team& workers) { return eliminate_panels(workers, a, cutoff, out, sizes, findings), 1; };
+  if (!team.narrowed(out.d < kFactoredByTeam, eliminate)) throw std::bad_alloc();
   return *findings;
 }
 

@@ -331,17 +331,25 @@ inline void reduced_power(const Team& team, const Terms& terms, Matrix<double> f
 // The way back is in `Back`. It only rotates, so it rounds about as much as a result of that type does.
 template <class Back = double>
 void rows_times_power(const Team& team, const Terms& terms, const Source& rows, Index count, Matrix<double> out) {
+  const Index k = terms.t.k, most = round_up(ceil_div(out.rows, team.size), kPad<Back>);
+  const Range all = team.share(out.rows, kPad<Back>), mine{all.begin, std::clamp(count, all.begin, all.end)};
   Scratch scratch(team);
-  const Matrix<Back> narrow = scratch.matrix_each<Back>(sizeof(Back) < 8 ? terms.t.k : 0, most_rows_each(team, out));
+  const Matrix<double> x = scratch.matrix_each<double>(k, most).left(all.size());  // this member's rows, as columns
+  Matrix<Back> back;
+  if constexpr (sizeof(Back) == 8)
+    back = x;
+  else
+    back = scratch.matrix_each<Back>(k, most).left(all.size());
   with_power(team, terms, [&](const auto& power) {
-    reflect_own_rows(team, terms.t, rows, count, out, [&](const Team& alone, Matrix<double> x) {
+    if (!all.size()) return;
+    team.guarded([&] {
+      const Team alone = team.alone();
+      pack(rows.flipped(), {0, k}, mine, x);
+      reflect_columns(alone, terms.t, x, Basis::kReduced);
       power.multiply(alone, x);
-      Matrix<Back> back = narrow.left(x.columns);
-      if constexpr (sizeof(Back) < 8)
-        pack(source_of(x), {0, x.rows}, {0, x.columns}, back);
-      else
-        back = x;
-      return reflect_columns(alone, terms.t, back, Basis::kOriginal), back;
+      if (sizeof(Back) < 8) pack(source_of(x), {0, k}, {0, mine.size()}, back);
+      reflect_columns(alone, terms.t, back, Basis::kOriginal);
+      pack(source_of(back).flipped(), {0, mine.size()}, {0, k}, out.block(all.begin, 0, all.size(), out.columns));
     });
   });
 }

@@ -77,7 +77,7 @@ class Sampler {
 // Measures the error of Tr T^(1/2). A change E of T changes that trace by 1 / pi times the integral over log s of
 // s^(3/2) Tr (T + s)^-1 E (T + s)^-1, from the `least` s on. Each column samples a term, since M has no E.
 inline bool is_trace_within(const Team& team, const Reduced& t, double top, const Cross& cross, double least,
-                            double allowed) {
+                            double allowed, double odds) {
   constexpr int kMostDraws = 8;
   const double spacing = -std::log(least) / (Sampler::kCount - 1);
   Sampler sampler(t, top, cross, least, spacing);
@@ -90,8 +90,10 @@ inline bool is_trace_within(const Team& team, const Reduced& t, double top, cons
       if (!(std::abs(gap) < 0.1 * s * found.squares[n])) return false;  // E is no small change
       error += s * std::sqrt(s) * std::abs(gaps[n] += gap) * spacing / std::acos(-1.0) / draws;
     }
-    // Chance mostly makes the error look too large, so a near miss is sampled again.
-    if (!(error > allowed && error * std::sqrt(draws) < allowed * std::sqrt(kMostDraws))) return error <= allowed;
+    // Where one direction holds the error, n draws all fall short of it by a factor f about once in f^n times.
+    if (error * std::pow(odds, 1.0 / draws) <= allowed) return true;
+    // Chance more often makes it look too large, which the remaining draws would lessen only by so much.
+    if (!(error * std::pow(odds, 1.0 / kMostDraws) * std::sqrt(double(draws) / kMostDraws) < allowed)) return false;
   }
   return false;
 }

@@ -127,7 +127,8 @@ struct Team {
     }
   }
 
-  // The number that body(team) gives. If `is_small`, the leader runs it alone while the others wait.
+  // The number that body(team) gives. If `is_small`, the leader runs it alone while the others wait, and
+  // the number is 0 if memory ran out.
   template <class Body>
   double narrowed(bool is_small, Body body) const {
     if (size == 1 || !is_small) return body(*this);

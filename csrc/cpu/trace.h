@@ -26,32 +26,26 @@ inline Trace trusted_trace(const Team& team, const Reduced& t, Census& census, c
   };
   // With each singular value off by up to `most`. Errors take either sign, but what is unresolved is left out.
   auto passes = [&](Trace trace, int depth, double most) {
-    // For two more rungs a rule misses only a 500th of its last rung's root.
-    const int seen = std::max(depth, std::min(depth + 2, kRoundingRung - 1));
     double squares = 0;
-    for (int j = 1; j <= seen; j++) {
+    for (int j = 1; j <= depth; j++) {
       const Index count = census.below(j - 1) - census.below(j) + (j == depth ? 64 * null : 0);
       squares += count * std::min(aim.noise * aim.noise / 4 / rung(j), most * most);
     }
-    auto beyond = [&](int j) { return std::max<Index>(census.below(j) - null, 0); };
-    const double doubt = std::sqrt(squares) + (beyond(depth) - beyond(seen)) * std::sqrt(rung(depth)) / 500 +
-                         beyond(seen) * std::sqrt(std::max(rung(depth) / 400, aim.noise / 4));
+    const Index unresolved = std::max<Index>(census.below(depth) - null, 0);
+    const double doubt = std::sqrt(squares) + unresolved * std::sqrt(std::max(rung(depth) / 400, aim.noise / 4));
     return doubt * std::sqrt(census.top) + aim.noise * trace.value <= trace.allowed;
   };
   const int above_rounding = census.safe_depth(census.depth(null, kRoundingRung - 1));
   Trace trace = down_to(above_rounding);
   if (passes(trace, above_rounding, 1)) return trace;
-  // A rule misses under a fortieth of its rung's root in each singular value below that, which is negligible here.
-  const int negligible =
-      std::clamp(rung_of(trace.allowed / cross.k / std::sqrt(census.top)), above_rounding, kRungs + 1);
-  const int depth = census.depth(null, negligible - 1);
+  const int depth = census.depth(null, kRungs);
   if (t.reflectors.data && depth <= kRungs && census.safe_depth(depth) == depth) {
     if (depth != above_rounding) trace = down_to(depth);
     const double error = determinant_error(t, cross);
-    if (error < 0.1 && passes(trace, depth, 4 * error * std::sqrt(rung(depth)))) return trace;
+    if (error < 0.1 && passes(trace, depth, aim.determinant_margin * error * std::sqrt(rung(depth)))) return trace;
     // A rule goes on to magnify the noise in a null direction well below its rung.
-    const double least = rung(depth) / (census.below(depth) > 0 ? 4096 : 16);
-    if (is_trace_within(team, t, census.top, cross, least, trace.allowed / aim.probe_margin)) return trace;
+    const double least = rung(depth) / (null > 0 ? 4096 : 16);
+    if (is_trace_within(team, t, census.top, cross, least, trace.allowed, aim.probe_odds)) return trace;
   }
   // Repeated rows, or different dead variables on the two sides, leave more zeros than the rank says.
   const Index lost = census.below(kRoundingRung - 1);

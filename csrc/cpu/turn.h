@@ -36,19 +36,6 @@ inline void unpack_oriented(const Team& team, Matrix<double> x, const Tensor& ou
   unpack(team, flipped, out);
 }
 
-// |M|_* from M Q, or NaN, for half the work of a second round. Where a graded M has dependent columns, M^T M has lost
-// their small eigenvalues. Q moves those directions to the last columns, whose products then keep the digits.
-inline double regraded_trace(const Team& team, Matrix<double> m, const Cross& cross, const Aim& aim, const Reduced& t,
-                             Matrix<double> g) {
-  Scratch scratch(team);
-  const Cross graded{scratch.matrix<double>(cross.p, cross.k), cross.p, cross.k, cross.rank, cross.weight, cross.added};
-  const Reduced again = Spectrum::in(scratch.array<double>(Spectrum::doubles(t.k)), t.k).t;
-  reflect_own_rows(team, t, source_of(m), cross.p, graded.m, [](const Team&, Matrix<double> x) { return x; });
-  reduce_gram(team, graded.m, cross.p, g, again);
-  Census census(again);
-  return trusted_trace(team, again, census, graded, aim).value;
-}
-
 inline double turn(const Team& team, const Cross& cross, const Aim& aim, const Tensor& out);
 
 // Ends the work on an X whose other directions are resolved. `null` of those that are left are known to be zero.
@@ -103,7 +90,7 @@ inline double turn_in_rounds(const Team& team, const Cross& cross, const Aim& ai
     return sum;
   };
   for (int round = 0;; round++) {
-    bool is_unformed = round == 0 && cross.gram;
+    const bool is_unformed = round == 0 && cross.gram;
     is_unformed ? reduce(team, g, t) : reduce_gram(team, x, cross.p, g, t);
     Census census(t);
     if (!(census.top > 1e-120) || !(census.top < 1e120)) {
@@ -115,10 +102,6 @@ inline double turn_in_rounds(const Team& team, const Cross& cross, const Aim& ai
     if (round == 0) {
       const Trace trace = trusted_trace(team, t, census, cross, aim);
       nuclear = trace.value, allowed = trace.allowed / std::sqrt(census.top);
-      if (!out.data && std::isnan(nuclear) && cross.is_graded) {
-        if (is_unformed) x = m = cross.form(team, scratch), is_unformed = false;
-        nuclear = regraded_trace(team, m, cross, aim, t, g);
-      }
       if (!out.data && !std::isnan(nuclear)) return nuclear;
       // A turn costs a value only its square, so a value alone can take wider rounds.
       if (!out.data) rough_rung = std::max(rough_rung, rung_of(std::cbrt(std::pow(k * aim.noise, 2) / allowed)) - 1);

@@ -302,3 +302,20 @@ def test_nearly_repeated_rows_are_not_taken_for_repeated_ones(cpp, apart):
     expected, traces = _exact_spread(x - x.mean(0), y - y.mean(0))
     found = cpp.distance(x, y, normalize=False)
     assert abs(found - expected) <= 2 * tolerances.ROOT_ERROR[F64] * (expected * traces).sqrt()
+
+
+@pytest.mark.parametrize(
+    ("n", "d", "rank", "decades"),
+    [(50, 70, 47, 2.7), (32, 64, 12, 0.6), (48, 24, 24, 3.85), (60, 30, 30, 2.8)],
+)
+def test_no_value_passes_its_checks_by_chance(cpp, n, d, rank, decades):
+    """The checks are sampled, so it takes many problems to see one slip through."""
+    left, right = (torch.linalg.qr(gaussian(seed, 1500, rows, rank)).Q for seed, rows in enumerate((n, d)))
+    sizes = torch.logspace(0, -decades, rank, dtype=F64)
+    if rank == d:
+        sizes = sizes[-1].where(torch.arange(d) >= d // 2, 1)
+    x, growth = left * sizes @ right.mT, torch.logspace(-1, -3.5, 1500, dtype=F64)
+    found = cpp.distance(x, x * (1 + growth[:, None, None]), center=False, normalize=False)
+    expected, traces = (sizes.square().sum() * t for t in (growth**2, 1 + (1 + growth) ** 2))
+    assert ((found - expected).abs() <= 1e-10 * traces).all()
+    assert decades > 3 or ((found.sqrt() - expected.sqrt()).abs() <= 1e-11 * traces.sqrt()).all()
