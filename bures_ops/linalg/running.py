@@ -16,7 +16,7 @@ from .symmetric import diagonal, product
 
 PROBES = 8
 # With fewer rows than this short of G's size, the whole root is the quicker way to them.
-ROWS_SHORT_BY = 256
+ROWS_SHORT_BY = 96
 
 
 def by_inverse_root(task: Task, g: Tensor, w: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor] | None:
