@@ -72,7 +72,7 @@ struct Call {
 
   // A large result is fresh from the system, and its page faults can cost as much as computing it.
   void expect(const Tensor& result) const {
-    HugePages::prefer(result.data, entries * result.rows * result.columns * (result.is_double ? 8 : 4));
+    prefer_huge_pages(result.data, entries * result.rows * result.columns * (result.is_double ? 8 : 4));
   }
   void expect(const Factor& result) const { expect(Tensor{result.r, true, false, result.d, result.d}); }
 

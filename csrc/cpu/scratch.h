@@ -25,36 +25,29 @@ struct Matrix {
   Matrix left(Index width) const { return {data, rows, round_up(width, kPad<T>), stride}; }  // in whole blocks
 };
 
-// Huge pages spare a fresh block most of its page faults and TLB misses. But where the system has to gather them, or a
-// virtual machine's host has taken them back, they can double a call's time. After a few such, none are asked for.
-class HugePages {
- public:
-  // Gives the first of them, or null.
-  static char* prefer([[maybe_unused]] void* start, [[maybe_unused]] size_t bytes) {
+// Huge pages spare a fresh block most of its page faults and TLB misses. Gives the first of them, or null.
+inline char* prefer_huge_pages([[maybe_unused]] void* start, [[maybe_unused]] size_t bytes) {
 #if defined(MADV_HUGEPAGE)
-    constexpr uintptr_t page = 2 << 20;
-    const auto address = reinterpret_cast<uintptr_t>(start);
-    const uintptr_t first = (address + page - 1) / page * page, last = (address + bytes) / page * page;
-    if (first < last && slow_ < kMostSlow && madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE) == 0)
-      return reinterpret_cast<char*>(first);
+  constexpr uintptr_t page = 2 << 20;
+  const auto address = reinterpret_cast<uintptr_t>(start);
+  const uintptr_t first = (address + page - 1) / page * page, last = (address + bytes) / page * page;
+  if (first < last && madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE) == 0)
+    return reinterpret_cast<char*>(first);
 #endif
-    return nullptr;
-  }
+  return nullptr;
+}
 
-  // The same for a block that holds nothing yet, which shows how quickly they come.
-  static void try_out(void* start, size_t bytes) {
-    volatile char* first = prefer(start, bytes);
-    if (!first) return;
-    const auto before = std::chrono::steady_clock::now();
-    *first = 0;
-    slow_ += std::chrono::steady_clock::now() - before > kSlow;
-  }
-
- private:
-  static constexpr int kMostSlow = 3;
-  static constexpr std::chrono::milliseconds kSlow{1};  // ten times what it takes to clear one
-  static inline std::atomic<int> slow_{0};
-};
+// The same for working memory, of which a large call takes hundreds of pages. Where the system has to gather them, or a
+// virtual machine's host has taken them back, they can double its time. So after a few slow ones, none are asked for.
+inline void try_huge_pages(void* start, size_t bytes) {
+  constexpr std::chrono::milliseconds kSlow{1};  // ten times what it takes to clear one
+  static std::atomic<int> patience{3};
+  volatile char* first = patience > 0 ? prefer_huge_pages(start, bytes) : nullptr;
+  if (!first) return;
+  const auto before = std::chrono::steady_clock::now();
+  *first = 0;
+  patience -= std::chrono::steady_clock::now() - before > kSlow;
+}
 
 // Allocations last until the Scratch ends. Every member of the team makes the same calls and gets the same memory.
 class Scratch {
@@ -131,7 +124,7 @@ class Scratch {
     if (fitting != spare.end()) return std::move(*fitting);
     if (bytes > kLargeBytes) spare.clear();
     Block block = allocate(bytes);
-    if (block.memory) HugePages::try_out(block.memory.get(), bytes);
+    if (block.memory) try_huge_pages(block.memory.get(), bytes);
     return block;
   }
 
