@@ -115,7 +115,7 @@ KERNEL_DERIVATIVE_FLOOR = 1e-10
 # By the dtype iterated in: how far rounding can move one resolved singular value's square from 1.
 POLAR_ROUNDING = {F32: 5e-7, F64: 1e-13}
 # What rounding may add to an eigenvalue, as a share of the largest: in the reduction to a band, and
-# in a whole eigensolver, which goes on to rotate that form.
+# in a whole eigensolver, which goes on to rotate that form. The kernels raise the first for flat spectra.
 REDUCTION_NOISE = 4e-16
 EIGENSOLVER_NOISE = 8 * torch.finfo(F64).eps
 # Eigenvalues of A B below this share of the largest are float64's rounding.
@@ -161,8 +161,10 @@ class Aim(NamedTuple):
     narrow_sums: float = 5e-7
     # The odds against an error that is just too large passing a measurement on random vectors.
     probe_odds: float = 1000
-    # An eigenvalue's relative error may be this many times that of their product, in which errors cancel.
-    determinant_margin: float = 64
+    # Eigenvalues' relative errors cancel in their product by this factor about once in as many problems.
+    determinant_margin: float = 1e6
+    # A measurement counts only if the value would bear this relative error in the reduced form's diagonal.
+    measured_noise: float = 4 * REDUCTION_NOISE
     # The `last_span` for a basis that must be orthonormal to twelve digits.
     basis_span: float = 2**-7
 

@@ -9,7 +9,7 @@ struct Aim {
   double value_error, root_error, near, floor, last_span, rough_span, is_double;
   double noise, graded_error, graded_span, small, least_pivot, cancellation;
   double residual_below, residual_error, rotated_span, root_bound_span;
-  double narrow_noise, narrow_sums, probe_odds, determinant_margin, basis_span;
+  double narrow_noise, narrow_sums, probe_odds, determinant_margin, measured_noise, basis_span;
 
   // The error that is allowed in a distance which is this share of its traces.
   double allowed(double share, bool bounds_root = true) const {

@@ -17,6 +17,16 @@ struct Trace {
   double allowed;  // the error that the aim allows it
 };
 
+// Whatever is computed from T rounds as much as its diagonal does. Where that alone can move the trace too far, as when
+// T is not graded, a measurement would pass only by chance.
+inline bool is_measurable(const Team& team, Reduced t, double top, int depth, Trace trace, const Aim& aim) {
+  Scratch scratch(team);
+  double* raised = scratch.matrix_each<double>(t.width + 1, t.k).data;
+  for (Index i = 0; i < (t.width + 1) * t.k; i++) raised[i] = t.diagonals[i] * (i < t.k ? 1 + aim.measured_noise : 1);
+  t.diagonals = raised;
+  return trace_of_root(t, top, rule_down_to(depth, kDouble)) - trace.value <= trace.allowed;
+}
+
 inline Trace trusted_trace(const Team& team, const Reduced& t, Census& census, const Cross& cross, const Aim& aim) {
   const Index null = cross.k - cross.rank;
   auto down_to = [&](int depth) {
@@ -24,15 +34,17 @@ inline Trace trusted_trace(const Team& team, const Reduced& t, Census& census, c
     const bool bounds_root = null > 0 || depth <= rung_of_share(aim.root_bound_span);
     return Trace{trace, aim.allowed(cross.share(trace), bounds_root) / cross.weight};
   };
+  // Each eigenvalue near the largest adds to the noise in the others.
+  const double noise = aim.noise * std::max(1.0, std::cbrt((cross.k - census.below(2)) / 8.0));
   // With each singular value off by up to `most`. Errors take either sign, but what is unresolved is left out.
   auto passes = [&](Trace trace, int depth, double most) {
     double squares = 0;
     for (int j = 1; j <= depth; j++) {
       const Index count = census.below(j - 1) - census.below(j) + (j == depth ? 64 * null : 0);
-      squares += count * std::min(aim.noise * aim.noise / 4 / rung(j), most * most);
+      squares += count * std::min(noise * noise / 4 / rung(j), most * most);
     }
     const Index unresolved = std::max<Index>(census.below(depth) - null, 0);
-    const double doubt = std::sqrt(squares) + unresolved * std::sqrt(std::max(rung(depth) / 400, aim.noise / 4));
+    const double doubt = std::sqrt(squares) + unresolved * std::sqrt(std::max(rung(depth) / 400, noise / 4));
     return doubt * std::sqrt(census.top) + aim.noise * trace.value <= trace.allowed;
   };
   const int above_rounding = census.safe_depth(census.depth(null, kRoundingRung - 1));
@@ -41,11 +53,13 @@ inline Trace trusted_trace(const Team& team, const Reduced& t, Census& census, c
   const int depth = census.depth(null, kRungs);
   if (t.reflectors.data && depth <= kRungs && census.safe_depth(depth) == depth) {
     if (depth != above_rounding) trace = down_to(depth);
-    const double error = determinant_error(t, cross);
-    if (error < 0.1 && passes(trace, depth, aim.determinant_margin * error * std::sqrt(rung(depth)))) return trace;
-    // A rule goes on to magnify the noise in a null direction well below its rung.
-    const double least = rung(depth) / (null > 0 ? 4096 : 16);
-    if (is_trace_within(team, t, census.top, cross, least, trace.allowed, aim.probe_odds)) return trace;
+    if (is_measurable(team, t, census.top, depth, trace, aim)) {
+      const double error = determinant_error(t, cross);
+      if (error < 0.1 && passes(trace, depth, aim.determinant_margin * error * std::sqrt(rung(depth)))) return trace;
+      // A rule goes on to magnify the noise in a null direction well below its rung.
+      const double least = rung(depth) / (null > 0 ? 4096 : 16);
+      if (is_trace_within(team, t, census.top, cross, least, trace.allowed, aim.probe_odds)) return trace;
+    }
   }
   // Repeated rows, or different dead variables on the two sides, leave more zeros than the rank says.
   const Index lost = census.below(kRoundingRung - 1);

@@ -319,3 +319,20 @@ def test_no_value_passes_its_checks_by_chance(cpp, n, d, rank, decades):
     expected, traces = (sizes.square().sum() * t for t in (growth**2, 1 + (1 + growth) ** 2))
     assert ((found - expected).abs() <= 1e-10 * traces).all()
     assert decades > 3 or ((found.sqrt() - expected.sqrt()).abs() <= 1e-11 * traces.sqrt()).all()
+
+
+@pytest.mark.parametrize(
+    ("count", "d", "strong", "is_tapered", "decades"),
+    [(6000, 31, 2, False, 6), (6000, 20, 10, False, 8), (30_000, 12, 6, True, 6), (150, 255, 254, False, 8)],
+)
+def test_a_flat_spectrum_with_faint_directions_keeps_its_bounds(cpp, count, d, strong, is_tapered, decades):
+    """No order of the variables grades such a matrix, and many strong directions add to its rounding."""
+    axes = torch.linalg.qr(gaussian(0, count, d, d)).Q
+    depths = (torch.arange(d, dtype=F64) - strong + 1).clamp(0, d - strong if is_tapered else 1)
+    spans = decades - torch.linspace(0.03, 1.3, count, dtype=F64)
+    variances = 10 ** (-depths / depths[-1] * spans[:, None])
+    others = variances * (1 + 0.01 * gaussian(1, count, d).sigmoid())
+    found = cpp.covariance_distance(*(axes * v[:, None] @ axes.mT for v in (variances, others)))
+    expected, traces = (variances.sqrt() - others.sqrt()).square().sum(-1), (variances + others).sum(-1)
+    assert ((found - expected).abs() <= 1e-10 * traces).all()
+    assert decades > 6 or ((found.sqrt() - expected.sqrt()).abs() <= 1e-11 * traces.sqrt()).all()
