@@ -120,8 +120,11 @@ REDUCTION_NOISE = 4e-16
 EIGENSOLVER_NOISE = 8 * torch.finfo(F64).eps
 # Eigenvalues of A B below this share of the largest are float64's rounding.
 PRODUCT_NOISE = 1e-14
-# Below this ratio of squared singular values, the root of a distance has no bound of its own.
+# Below this ratio of squared singular values, the root of a distance has no bound of its own, unless
+# angles between singular sides may be the cause.
 ROOT_BOUND_SPAN = 1e-13
+# An eigenvalue's error may be this many times what the determinant and the inverse's norm both show.
+WITNESS_MARGIN = 64
 
 
 def near_share(dtype: torch.dtype, longest_sum: int) -> float:
@@ -161,7 +164,7 @@ class Aim(NamedTuple):
     narrow_sums: float = 5e-7
     # The odds against an error that is just too large passing a measurement on random vectors.
     probe_odds: float = 1000
-    # Eigenvalues' relative errors cancel in their product by this factor about once in as many problems.
+    # Errors can cancel in a determinant. About one problem in this many hides an error larger by this factor.
     determinant_margin: float = 1e6
     # A measurement counts only if the value would bear this relative error in the reduced form's diagonal.
     measured_noise: float = 4 * REDUCTION_NOISE

@@ -179,6 +179,11 @@ def met(
     def pivots() -> Seen:
         return seen(ra.diagonal(0, -2, -1)) * seen(rb.diagonal(0, -2, -1))
 
+    def witnesses() -> tuple[Seen, Tensor]:
+        identity = torch.eye(m.shape[-1], dtype=m.dtype, device=m.device)
+        inverse_a, inverse_b = (lapack.back_substituted(r, identity) for r in (ra, rb))
+        return pivots(), times_triangle(inverse_b.mT, inverse_a)
+
     def is_wide() -> bool:
         """The pivots have the geometric mean of the singular values."""
         if margin and not unproven:
@@ -199,7 +204,7 @@ def met(
     ra, rb = factors
     m, traces = lapack.triangles_times(ra, rb), a.trace + b.trace
     traces = traces if every(is_sound) else np.where(is_sound, traces, PLAIN_NORM)
-    singular = decomposed(m, m.shape[-1], aim, keeps, traces if for_value else None, pivots, is_wide)
+    singular = decomposed(m, m.shape[-1], aim, keeps, traces if for_value else None, witnesses, is_wide)
     if keeps and not isinstance(m, Tensor):
         ra, rb, m = map(torch.from_numpy, (ra, rb, m))
     if keeps and some(

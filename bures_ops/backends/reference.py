@@ -199,15 +199,17 @@ class Backend:
     def meet(self, a: Factor, b: Factor, aim: Aim, keeps: bool) -> Polar:
         """`turn` of Ra Rb^T."""
 
-        def pivots() -> Seen:
-            return seen(_pivot_values(a) * _pivot_values(b))
+        def witnesses() -> tuple[Seen, Tensor]:
+            identity = torch.eye(d, dtype=F64, device=m.device).expand_as(m).contiguous()
+            inverse = self.matmul(self.solve(b, identity).mT, self.solve(a, identity), F64)
+            return seen(_pivot_values(a) * _pivot_values(b)), inverse
 
         d, ranks = a.r.shape[-1], (a.rank, b.rank)
         if not self._takes_library(a.r):
             return self._turn(self.matmul(a.r, b.r.mT, F64), torch.minimum(*ranks), aim, keeps)
         height, width = (max(int(rank.max()), 1) for rank in ranks)
         m = self.matmul(a.r[..., :height, :].contiguous(), b.r[..., :width, :].contiguous().mT, F64)
-        found = self._turn(m, torch.minimum(*ranks), aim, keeps, pivots if height == width == d else None)
+        found = self._turn(m, torch.minimum(*ranks), aim, keeps, witnesses if height == width == d else None)
         if not found.p.numel() or height == width == d:
             return found
         return found._replace(p=torch.nn.functional.pad(found.p, (0, d - width, 0, d - height)))
@@ -216,7 +218,7 @@ class Backend:
         return min(m.shape[-2:]) > self.most_iterated and self.can_look(m)
 
     def _turn(
-        self, m: Tensor, rank: Tensor, aim: Aim, keeps: bool, pivots: singular_values.Pivots = None
+        self, m: Tensor, rank: Tensor, aim: Aim, keeps: bool, witnesses: singular_values.Witnesses = None
     ) -> Polar:
         def iterated(m: Tensor, rank: Tensor) -> list[Tensor]:
             p = self.resolved_polar(m, rank, aim.floor)
@@ -225,7 +227,7 @@ class Backend:
         if not (has_library := self._takes_library(m)):
             p, overlap = iterated(m, rank)
             return Polar(p, overlap, is_iterated=True)
-        *found, is_left = singular_values.polar(m, rank, aim, keeps, pivots)
+        *found, is_left = singular_values.polar(m, rank, aim, keeps, witnesses)
         p, overlap = only_where(is_left, found, iterated, m, rank.expand(m.shape[:-2]))
         return Polar(p, overlap, is_iterated=False)
 

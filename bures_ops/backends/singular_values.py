@@ -12,12 +12,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..tolerances import EIGENSOLVER_NOISE, FAINT_SHARE, NEAR, REDUCTION_NOISE, ROOT_BOUND_SPAN, Aim
+from ..tolerances import (
+    EIGENSOLVER_NOISE,
+    FAINT_SHARE,
+    NEAR,
+    REDUCTION_NOISE,
+    ROOT_BOUND_SPAN,
+    WITNESS_MARGIN,
+    Aim,
+)
 from .lapack import eigenpairs, half_gram, svd, times
 from .subsets import FEW_ENTRIES, Either, Seen, every, seen, sent, summed, without_refused
 
-# It gives numbers whose product is the determinant of M.
-Pivots = Callable[[], Seen] | None
+# From a square M's factors: numbers whose product is its determinant, and its inverse or that transposed.
+Witnesses = Callable[[], tuple[Seen, Tensor]] | None
 
 
 class Singular(NamedTuple):
@@ -89,7 +97,7 @@ def decomposed(
     aim: Aim,
     keeps: bool,
     traces: Seen,
-    pivots: Pivots = None,
+    witnesses: Witnesses = None,
     is_wide: Callable[[], bool] = bool,
 ) -> Singular:
     """Of a finite M that is not tall, and has at most this rank. U is made if it `keeps`.
@@ -110,7 +118,7 @@ def decomposed(
         return found_of(*svd(m, keeps))
     squares, left = eigenpairs(half_gram(m), keeps)
     found = found_of(values := np.sqrt(np.maximum(seen(squares), 0)), left)
-    suffices = np.True_ if traces is None else _keeps_the_distance(found, aim, traces, pivots)
+    suffices = np.True_ if traces is None else _keeps_the_distance(found, aim, traces, witnesses)
     if needs_span:
         suffices = suffices & (found.least >= aim.last_span * found.values[..., -1])
     if every(suffices):
@@ -138,7 +146,7 @@ def _seek_again(m: Tensor, faint: Tensor, strong: Tensor, squares: Tensor) -> Se
     return values
 
 
-def _keeps_the_distance(found: Singular, aim: Aim, traces: Seen, pivots: Pivots) -> Seen:
+def _keeps_the_distance(found: Singular, aim: Aim, traces: Seen, witnesses: Witnesses) -> Seen:
     def doubt(noise: Seen) -> Seen:
         # Errors take either sign and mostly cancel, but not where an eigenvalue was clamped to zero.
         doubts = (np.sqrt(squares + noise) - values) * found.is_live
@@ -157,23 +165,26 @@ def _keeps_the_distance(found: Singular, aim: Aim, traces: Seen, pivots: Pivots)
         distance = np.maximum(traces - 2 * summed(values), NEAR * traces)
         tight = np.minimum(aim.root_error * np.sqrt(distance * traces), allowed)
     suffices = doubt(noise) <= tight
-    if pivots is None or every(suffices):
+    if witnesses is None or every(suffices):
         return suffices
     # Cholesky factors grade M, which often keeps even its least eigenvalues to many digits. The determinant
-    # is their product, and shows how many.
-    least_error = np.expm1(2 * abs(np.log(values / pivots()).sum(-1, keepdims=True)))
-    noise = np.minimum(noise, 4 * least_error * values[..., :1] * values)
+    # and the inverse's norm show how many. Errors may cancel in either, but seldom in both.
+    pivots, inverse = witnesses()
+    in_product = np.log(values / pivots).sum(-1)
+    in_inverse = np.log(summed(1 / squares) ** 0.5 / seen(torch.linalg.matrix_norm(inverse)))
+    least_error = np.expm1(2 * np.maximum(abs(in_product), abs(in_inverse)))[..., None]
+    noise = np.minimum(noise, 2 * WITNESS_MARGIN * least_error * values[..., :1] * values)
     has_root_bound = squares[..., 0] >= ROOT_BOUND_SPAN * squares[..., -1]
     return suffices | (doubt(noise) <= np.where(has_root_bound, tight, allowed))
 
 
 @np.errstate(all="ignore")
-def polar(m: Tensor, rank: Tensor, aim: Aim, keeps: bool, pivots: Pivots = None) -> Sequence[Tensor]:
+def polar(m: Tensor, rank: Tensor, aim: Aim, keeps: bool, witnesses: Witnesses = None) -> Sequence[Tensor]:
     """P if it `keeps`, <P, M> and where they fall short of the aim, for M made of factors with norms of 1."""
     is_tall, is_sound = m.shape[-2] > m.shape[-1], np.isfinite(seen(m.sum((-2, -1))))
     wide = without_refused(m.mT if is_tall else m, is_sound)
     ranks = np.broadcast_to(seen(rank).clip(1, wide.shape[-2]), m.shape[:-2])
-    found, p = decomposed(wide, ranks, aim, keeps, 2, pivots), m[..., :0, :0]
+    found, p = decomposed(wide, ranks, aim, keeps, 2, witnesses), m[..., :0, :0]
     if keeps:
         p, is_sound = found.polar(wide, aim), is_sound & found.resolves(aim, 1)
         p = (p.mT if is_tall else p).contiguous()

@@ -34,6 +34,8 @@ struct Cross {
   double weight = 1, added = 0;  // the second is a singular value that is no part of the distance
   double log_determinant = std::nan("");
   bool is_graded = true;  // if so, small entries of P may need digits of their own
+  // Angles between the sides' ranges can spread the singular values, though each side is well conditioned.
+  bool may_be_oblique = true;
   // If one round resolves every singular value, M^T M is left here as a Spectrum and P is not made.
   double* spectrum = nullptr;
   // Where given, these make M^T M, M times a few columns, and M only if P is needed after all.

@@ -31,7 +31,7 @@ inline Trace trusted_trace(const Team& team, const Reduced& t, Census& census, c
   const Index null = cross.k - cross.rank;
   auto down_to = [&](int depth) {
     const double trace = trace_of_root(t, census.top, rule_down_to(depth, kDouble));
-    const bool bounds_root = null > 0 || depth <= rung_of_share(aim.root_bound_span);
+    const bool bounds_root = null > 0 || cross.may_be_oblique || depth <= rung_of_share(aim.root_bound_span);
     return Trace{trace, aim.allowed(cross.share(trace), bounds_root) / cross.weight};
   };
   // Each eigenvalue near the largest adds to the noise in the others.

@@ -325,14 +325,30 @@ def test_no_value_passes_its_checks_by_chance(cpp, n, d, rank, decades):
     ("count", "d", "strong", "is_tapered", "decades"),
     [(6000, 31, 2, False, 6), (6000, 20, 10, False, 8), (30_000, 12, 6, True, 6), (150, 255, 254, False, 8)],
 )
-def test_a_flat_spectrum_with_faint_directions_keeps_its_bounds(cpp, count, d, strong, is_tapered, decades):
+def test_flat_spectra_with_faint_directions_keep_their_bounds(shipped, count, d, strong, is_tapered, decades):
     """No order of the variables grades such a matrix, and many strong directions add to its rounding."""
     axes = torch.linalg.qr(gaussian(0, count, d, d)).Q
     depths = (torch.arange(d, dtype=F64) - strong + 1).clamp(0, d - strong if is_tapered else 1)
     spans = decades - torch.linspace(0.03, 1.3, count, dtype=F64)
     variances = 10 ** (-depths / depths[-1] * spans[:, None])
     others = variances * (1 + 0.01 * gaussian(1, count, d).sigmoid())
-    found = cpp.covariance_distance(*(axes * v[:, None] @ axes.mT for v in (variances, others)))
+    found = shipped.covariance_distance(*(axes * v[:, None] @ axes.mT for v in (variances, others)))
     expected, traces = (variances.sqrt() - others.sqrt()).square().sum(-1), (variances + others).sum(-1)
     assert ((found - expected).abs() <= 1e-10 * traces).all()
     assert decades > 6 or ((found.sqrt() - expected.sqrt()).abs() <= 1e-11 * traces.sqrt()).all()
+
+
+@pytest.mark.parametrize(("rank", "d", "faint"), [(16, 17, 3), (7, 12, 4), (12, 30, 3)])
+def test_angles_between_ranges_do_not_cost_the_root_its_bound(shipped, rank, d, faint):
+    """Neither side's condition is above 1e6, but that of their product is far above 1e12."""
+    decades = torch.linspace(5.5, 5.95, 3000, dtype=F64)[:, None] * (torch.arange(rank) < faint)
+    axes = (torch.linalg.qr(gaussian(seed, 3000, d, rank)).Q.mT for seed in (0, 1))
+    # On this grid the covariances are exact.
+    x, y = ((10 ** (-decades / 2)[..., None] * each * 2**26).round() / 2**26 for each in axes)
+    traces = x.square().sum((1, 2)) + y.square().sum((1, 2))
+    expected = (traces - 2 * torch.linalg.svdvals(x @ y.mT).sum(-1)).sqrt()
+    for found in (
+        shipped.covariance_distance(x.mT @ x, y.mT @ y),
+        shipped.distance(x, y, center=False, normalize=False),
+    ):
+        assert ((found.sqrt() - expected).abs() <= 1e-11 * traces.sqrt()).all()
