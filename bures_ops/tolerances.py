@@ -125,6 +125,9 @@ PRODUCT_NOISE = 1e-14
 ROOT_BOUND_SPAN = 1e-13
 # An eigenvalue's error may be this many times what the determinant and the inverse's norm both show.
 WITNESS_MARGIN = 64
+# Below this ratio a side's condition is past 1e8, where the bound is so far above the aim that it is
+# margin enough.
+VALUE_BOUND_SPAN = 1e-17
 
 
 def near_share(dtype: torch.dtype, longest_sum: int) -> float:

@@ -19,7 +19,7 @@ from ..tolerances import CORRECTION, F64, FAINT_SHARE, LEFT_OUT, NEAR, PLAIN_NOR
 from . import lapack
 from .lapack import half_gram, times, times_triangle
 from .plans import Problem
-from .singular_values import Singular, decomposed
+from .singular_values import Singular, Witnesses, decomposed
 from .subsets import FEW_ENTRIES, Either, Seen, every, hosted, seen, sent, some, summed, without_refused
 
 # What a plan keeps of a problem begins this far into its state, which aligns it.
@@ -179,10 +179,10 @@ def met(
     def pivots() -> Seen:
         return seen(ra.diagonal(0, -2, -1)) * seen(rb.diagonal(0, -2, -1))
 
-    def witnesses() -> tuple[Seen, Tensor]:
+    def inverse() -> Tensor:
         identity = torch.eye(m.shape[-1], dtype=m.dtype, device=m.device)
         inverse_a, inverse_b = (lapack.back_substituted(r, identity) for r in (ra, rb))
-        return pivots(), times_triangle(inverse_b.mT, inverse_a)
+        return times_triangle(inverse_b.mT, inverse_a)
 
     def is_wide() -> bool:
         """The pivots have the geometric mean of the singular values."""
@@ -204,6 +204,7 @@ def met(
     ra, rb = factors
     m, traces = lapack.triangles_times(ra, rb), a.trace + b.trace
     traces = traces if every(is_sound) else np.where(is_sound, traces, PLAIN_NORM)
+    witnesses = Witnesses(pivots, inverse)
     singular = decomposed(m, m.shape[-1], aim, keeps, traces if for_value else None, witnesses, is_wide)
     if keeps and not isinstance(m, Tensor):
         ra, rb, m = map(torch.from_numpy, (ra, rb, m))

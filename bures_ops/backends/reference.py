@@ -199,17 +199,20 @@ class Backend:
     def meet(self, a: Factor, b: Factor, aim: Aim, keeps: bool) -> Polar:
         """`turn` of Ra Rb^T."""
 
-        def witnesses() -> tuple[Seen, Tensor]:
+        def pivots() -> Seen:
+            return seen(_pivot_values(a) * _pivot_values(b))
+
+        def inverse() -> Tensor:
             identity = torch.eye(d, dtype=F64, device=m.device).expand_as(m).contiguous()
-            inverse = self.matmul(self.solve(b, identity).mT, self.solve(a, identity), F64)
-            return seen(_pivot_values(a) * _pivot_values(b)), inverse
+            return self.matmul(self.solve(b, identity).mT, self.solve(a, identity), F64)
 
         d, ranks = a.r.shape[-1], (a.rank, b.rank)
         if not self._takes_library(a.r):
             return self._turn(self.matmul(a.r, b.r.mT, F64), torch.minimum(*ranks), aim, keeps)
         height, width = (max(int(rank.max()), 1) for rank in ranks)
         m = self.matmul(a.r[..., :height, :].contiguous(), b.r[..., :width, :].contiguous().mT, F64)
-        found = self._turn(m, torch.minimum(*ranks), aim, keeps, witnesses if height == width == d else None)
+        witnesses = singular_values.Witnesses(pivots, inverse) if height == width == d else None
+        found = self._turn(m, torch.minimum(*ranks), aim, keeps, witnesses)
         if not found.p.numel() or height == width == d:
             return found
         return found._replace(p=torch.nn.functional.pad(found.p, (0, d - width, 0, d - height)))
@@ -218,7 +221,12 @@ class Backend:
         return min(m.shape[-2:]) > self.most_iterated and self.can_look(m)
 
     def _turn(
-        self, m: Tensor, rank: Tensor, aim: Aim, keeps: bool, witnesses: singular_values.Witnesses = None
+        self,
+        m: Tensor,
+        rank: Tensor,
+        aim: Aim,
+        keeps: bool,
+        witnesses: singular_values.Witnesses | None = None,
     ) -> Polar:
         def iterated(m: Tensor, rank: Tensor) -> list[Tensor]:
             p = self.resolved_polar(m, rank, aim.floor)

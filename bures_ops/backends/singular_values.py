@@ -18,14 +18,19 @@ from ..tolerances import (
     NEAR,
     REDUCTION_NOISE,
     ROOT_BOUND_SPAN,
+    VALUE_BOUND_SPAN,
     WITNESS_MARGIN,
     Aim,
 )
 from .lapack import eigenpairs, half_gram, svd, times
-from .subsets import FEW_ENTRIES, Either, Seen, every, seen, sent, summed, without_refused
+from .subsets import FEW_ENTRIES, Either, Seen, every, seen, sent, some, summed, without_refused
 
-# From a square M's factors: numbers whose product is its determinant, and its inverse or that transposed.
-Witnesses = Callable[[], tuple[Seen, Tensor]] | None
+
+class Witnesses(NamedTuple):
+    """What a square M's factors tell of it."""
+
+    pivots: Callable[[], Seen]  # their product is its determinant
+    inverse: Callable[[], Tensor]
 
 
 class Singular(NamedTuple):
@@ -97,7 +102,7 @@ def decomposed(
     aim: Aim,
     keeps: bool,
     traces: Seen,
-    witnesses: Witnesses = None,
+    witnesses: Witnesses | None = None,
     is_wide: Callable[[], bool] = bool,
 ) -> Singular:
     """Of a finite M that is not tall, and has at most this rank. U is made if it `keeps`.
@@ -146,7 +151,7 @@ def _seek_again(m: Tensor, faint: Tensor, strong: Tensor, squares: Tensor) -> Se
     return values
 
 
-def _keeps_the_distance(found: Singular, aim: Aim, traces: Seen, witnesses: Witnesses) -> Seen:
+def _keeps_the_distance(found: Singular, aim: Aim, traces: Seen, witnesses: Witnesses | None) -> Seen:
     def doubt(noise: Seen) -> Seen:
         # Errors take either sign and mostly cancel, but not where an eigenvalue was clamped to zero.
         doubts = (np.sqrt(squares + noise) - values) * found.is_live
@@ -169,17 +174,19 @@ def _keeps_the_distance(found: Singular, aim: Aim, traces: Seen, witnesses: Witn
         return suffices
     # Cholesky factors grade M, which often keeps even its least eigenvalues to many digits. The determinant
     # and the inverse's norm show how many. Errors may cancel in either, but seldom in both.
-    pivots, inverse = witnesses()
-    in_product = np.log(values / pivots).sum(-1)
-    in_inverse = np.log(summed(1 / squares) ** 0.5 / seen(torch.linalg.matrix_norm(inverse)))
-    least_error = np.expm1(2 * np.maximum(abs(in_product), abs(in_inverse)))[..., None]
-    noise = np.minimum(noise, 2 * WITNESS_MARGIN * least_error * values[..., :1] * values)
-    has_root_bound = squares[..., 0] >= ROOT_BOUND_SPAN * squares[..., -1]
-    return suffices | (doubt(noise) <= np.where(has_root_bound, tight, allowed))
+    span, misfit = (least / top) ** 2, abs(np.log(values / witnesses.pivots()).sum(-1))
+    if some(needs_margin := span >= VALUE_BOUND_SPAN):
+        inverse_norm = seen(torch.linalg.matrix_norm(witnesses.inverse()))
+        misfit = np.maximum(misfit, abs(np.log(summed(1 / squares) ** 0.5 / inverse_norm)))
+    least_error = np.where(needs_margin, WITNESS_MARGIN, 2) * np.expm1(2 * misfit)
+    noise = np.minimum(noise, (2 * least_error * least)[..., None] * values)
+    return suffices | (doubt(noise) <= np.where(span >= ROOT_BOUND_SPAN, tight, allowed))
 
 
 @np.errstate(all="ignore")
-def polar(m: Tensor, rank: Tensor, aim: Aim, keeps: bool, witnesses: Witnesses = None) -> Sequence[Tensor]:
+def polar(
+    m: Tensor, rank: Tensor, aim: Aim, keeps: bool, witnesses: Witnesses | None = None
+) -> Sequence[Tensor]:
     """P if it `keeps`, <P, M> and where they fall short of the aim, for M made of factors with norms of 1."""
     is_tall, is_sound = m.shape[-2] > m.shape[-1], np.isfinite(seen(m.sum((-2, -1))))
     wide = without_refused(m.mT if is_tall else m, is_sound)
