@@ -206,13 +206,13 @@ class Backend:
             identity = torch.eye(d, dtype=F64, device=m.device).expand_as(m).contiguous()
             return self.matmul(self.solve(b, identity).mT, self.solve(a, identity), F64)
 
-        d, ranks = a.r.shape[-1], (a.rank, b.rank)
+        d, rank = a.r.shape[-1], torch.minimum(a.rank, b.rank)
         if not self._takes_library(a.r):
-            return self._turn(self.matmul(a.r, b.r.mT, F64), torch.minimum(*ranks), aim, keeps)
-        height, width = (max(int(rank.max()), 1) for rank in ranks)
+            return self._turn(self.matmul(a.r, b.r.mT, F64), rank, aim, keeps)
+        height, width, most = torch.stack([a.rank.max(), b.rank.max(), rank.max()]).clamp(min=1).tolist()
         m = self.matmul(a.r[..., :height, :].contiguous(), b.r[..., :width, :].contiguous().mT, F64)
-        witnesses = singular_values.Witnesses(pivots, inverse) if height == width == d else None
-        found = self._turn(m, torch.minimum(*ranks), aim, keeps, witnesses)
+        witnesses = singular_values.Witnesses(pivots, inverse) if most == d else None
+        found = self._turn(m, rank, aim, keeps, witnesses)
         if not found.p.numel() or height == width == d:
             return found
         return found._replace(p=torch.nn.functional.pad(found.p, (0, d - width, 0, d - height)))

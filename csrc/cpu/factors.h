@@ -115,7 +115,8 @@ inline double meet(const Team& team, Factor a, Factor b, double weight, const Ai
   }
   Scratch scratch(team);
   Cross cross{{}, p, k, k, weight};
-  cross.may_be_oblique = p < a.d && !(is_nested(a, a) && is_nested(b, b));  // dead variables make no angles
+  // Dead variables make no angles while those of one side are dead in the other too.
+  cross.may_be_oblique = p < a.d && !(is_nested(a, a) && is_nested(a, b));
   if (nested && p == k) cross.log_determinant = log_determinant(a, b);
   if (b.rank() == a.d) cross.spectrum = spectrum;
   auto form = [&](const Team& workers, Scratch& room) { return multiply_factors(workers, room, a, b, p, k); };

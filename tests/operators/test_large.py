@@ -338,11 +338,18 @@ def test_flat_spectra_with_faint_directions_keep_their_bounds(shipped, count, d,
     assert decades > 6 or ((found.sqrt() - expected.sqrt()).abs() <= 1e-11 * traces.sqrt()).all()
 
 
-@pytest.mark.parametrize(("rank", "d", "faint"), [(16, 17, 3), (7, 12, 4), (12, 30, 3)])
-def test_angles_between_ranges_do_not_cost_the_root_its_bound(shipped, rank, d, faint):
+@pytest.mark.parametrize(
+    ("rank", "d", "faint", "dead"),
+    [(16, 17, 3, 0), (7, 12, 4, 0), (12, 30, 3, 0), (8, 9, 7, 1), (9, 11, 8, 2)],
+)
+def test_angles_between_ranges_do_not_cost_the_root_its_bound(shipped, rank, d, faint, dead):
     """Neither side's condition is above 1e6, but that of their product is far above 1e12."""
-    decades = torch.linspace(5.5, 5.95, 3000, dtype=F64)[:, None] * (torch.arange(rank) < faint)
-    axes = (torch.linalg.qr(gaussian(seed, 3000, d, rank)).Q.mT for seed in (0, 1))
+    count, fewest = (20_000, 4.5) if dead else (3000, 5.5)
+    decades = torch.linspace(fewest, 5.95, count, dtype=F64)[:, None] * (torch.arange(rank) < faint)
+    axes = (
+        torch.nn.functional.pad(torch.linalg.qr(gaussian(seed, count, d - dead, rank)).Q.mT, margins)
+        for seed, margins in enumerate([(0, dead), (dead, 0)])
+    )
     # On this grid the covariances are exact.
     x, y = ((10 ** (-decades / 2)[..., None] * each * 2**26).round() / 2**26 for each in axes)
     traces = x.square().sum((1, 2)) + y.square().sum((1, 2))
@@ -352,3 +359,16 @@ def test_angles_between_ranges_do_not_cost_the_root_its_bound(shipped, rank, d, 
         shipped.distance(x, y, center=False, normalize=False),
     ):
         assert ((found.sqrt() - expected).abs() <= 1e-11 * traces.sqrt()).all()
+
+
+@pytest.mark.parametrize("definite_pairs", [0, 1])
+@pytest.mark.parametrize("d", [20, 70])
+def test_the_singular_side_may_differ_between_the_pairs_of_a_stack(shipped, d, definite_pairs):
+    count = 2 + definite_pairs
+    axes = torch.linalg.qr(gaussian(0, count, d, d)).Q
+    variances = torch.logspace(0, -6, d, dtype=F64).repeat(count, 1)
+    others = 1.2 * variances
+    variances[0, -1] = others[1, -1] = 0
+    found = shipped.covariance_distance(*(axes * v[:, None] @ axes.mT for v in (variances, others)))
+    expected, traces = (variances.sqrt() - others.sqrt()).square().sum(-1), (variances + others).sum(-1)
+    assert ((found - expected).abs() <= 1e-10 * traces).all()
