@@ -33,6 +33,18 @@ inline bool is_nested(Factor a, Factor b) {
   return true;
 }
 
+// How many variables are dead in neither factor, which bounds the rank of M.
+inline Index shared_variables(Factor a, Factor b) {
+  auto is_live = [](Factor factor, Index rank, Index j) {
+    for (Index i = 0; i < rank; i++)
+      if (factor.r[i * factor.d + j] != 0) return true;
+    return false;
+  };
+  Index count = 0;
+  for (Index j = 0, p = a.rank(), k = b.rank(); j < a.d; j++) count += is_live(a, p, j) && is_live(b, k, j);
+  return count;
+}
+
 // M^T M as Rb A Rb^T, for nested factors. That takes half the operations, but more passes over memory.
 // A is rebuilt from its factor unless it is the symmetric part of `whole`.
 constexpr Index kSandwichedFrom = 256;
@@ -117,6 +129,7 @@ inline double meet(const Team& team, Factor a, Factor b, double weight, const Ai
   Cross cross{{}, p, k, k, weight};
   // Dead variables make no angles while those of one side are dead in the other too.
   cross.may_be_oblique = p < a.d && !(is_nested(a, a) && is_nested(a, b));
+  if (cross.may_be_oblique && !out.data) cross.rank = std::clamp<Index>(shared_variables(a, b), 1, k);
   if (nested && p == k) cross.log_determinant = log_determinant(a, b);
   if (b.rank() == a.d) cross.spectrum = spectrum;
   auto form = [&](const Team& workers, Scratch& room) { return multiply_factors(workers, room, a, b, p, k); };

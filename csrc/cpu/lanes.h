@@ -152,7 +152,7 @@ BURES_INLINE Mask symmetrize(Square<Size>& a, double limit) {
       a[i][j] = a[j][i] += gap;
       skew += 2 * gap * gap, squares += 2 * a[i][j] * a[i][j];
     }
-  return (skew <= limit * limit * squares) & (squares > 1e-120) & (squares < 1e120);
+  return (skew <= limit * limit * squares) & (squares > 1e-100) & (squares < 1e120);
 }
 
 // A triangular R with R^T R = A less `margin` of its diagonal. True where there is one.
@@ -220,6 +220,10 @@ BURES_INLINE Mask singular_factor(Square<Size>& a, const RankRule& rule, Square<
   return is_plain & (found.left_out <= rule.skew * whole);
 }
 
+// A dependent row shrinks with every sweep. Below this squared length it counts as zero, since a rotation made from
+// subnormal products is not orthogonal.
+constexpr double kNegligible = 1e-138;
+
 // Rotates the rows of X until they are orthogonal (one-sided Jacobi), and those of any `twins` with them.
 // `squares` gets their squared lengths. True where the rotations came to an end.
 template <class Size, class... Twins>
@@ -233,7 +237,8 @@ BURES_INLINE Mask orthogonalize(Square<Size>& x, bool is_exact, Wide* squares, T
     for (int sum = 1; sum < 2 * x.d - 2; sum++)
       for (int i = std::max(0, sum - x.d + 1), j = sum - i; i < j; i++, j--) {
         const Wide inner = x.dot_rows(i, j), gap = (squares[j] - squares[i]) * 0.5;
-        const Mask turns = inner * inner > tolerance * tolerance * squares[i] * squares[j];
+        const Mask turns = (inner * inner > tolerance * tolerance * squares[i] * squares[j]) &
+                           (smaller(squares[i], squares[j]) > kNegligible);
         if (!any(turns)) continue;
         moved |= turns;
         const Wide side = larger(gap, -gap) + root_of(gap * gap + inner * inner),
@@ -250,6 +255,7 @@ BURES_INLINE Mask orthogonalize(Square<Size>& x, bool is_exact, Wide* squares, T
         squares[i] = x.dot_rows(i, i), squares[j] = x.dot_rows(j, j);
       }
   }
+  for (int i = 0; i < x.d; i++) squares[i] = squares[i] <= kNegligible ? Wide{} : squares[i];
   return ~moved;
 }
 

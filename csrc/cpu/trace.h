@@ -40,7 +40,8 @@ inline Trace trusted_trace(const Team& team, const Reduced& t, Census& census, c
   auto passes = [&](Trace trace, int depth, double most) {
     double squares = 0;
     for (int j = 1; j <= depth; j++) {
-      const Index count = census.below(j - 1) - census.below(j) + (j == depth ? 64 * null : 0);
+      // A rule's slope at zero is 24 times the root's at its rung.
+      const Index count = census.below(j - 1) - census.below(j) + (j == depth ? 24 * 24 * null : 0);
       squares += count * std::min(noise * noise / 4 / rung(j), most * most);
     }
     const Index unresolved = std::max<Index>(census.below(depth) - null, 0);

@@ -340,7 +340,7 @@ def test_flat_spectra_with_faint_directions_keep_their_bounds(shipped, count, d,
 
 @pytest.mark.parametrize(
     ("rank", "d", "faint", "dead"),
-    [(16, 17, 3, 0), (7, 12, 4, 0), (12, 30, 3, 0), (8, 9, 7, 1), (9, 11, 8, 2)],
+    [(16, 17, 3, 0), (7, 12, 4, 0), (12, 30, 3, 0), (8, 9, 7, 1), (10, 11, 2, 1)],
 )
 def test_angles_between_ranges_do_not_cost_the_root_its_bound(shipped, rank, d, faint, dead):
     """Neither side's condition is above 1e6, but that of their product is far above 1e12."""
@@ -372,3 +372,19 @@ def test_the_singular_side_may_differ_between_the_pairs_of_a_stack(shipped, d, d
     found = shipped.covariance_distance(*(axes * v[:, None] @ axes.mT for v in (variances, others)))
     expected, traces = (variances.sqrt() - others.sqrt()).square().sum(-1), (variances + others).sum(-1)
     assert ((found - expected).abs() <= 1e-10 * traces).all()
+
+
+def test_rotations_stay_orthogonal_while_dependent_rows_vanish(shipped):
+    """Two of this pair's rows reach 1e-80 together, where the products for their rotation are subnormal."""
+    couplings = [
+        [-2.9431781e-09, 2.5996693e-08, -1.5227192e-08, 3.0460043e-09, -1.6349556e-08, -3.1470746e-09,
+         -1.819712e-08, 3.1896175e-10, -8.332045e-09, 8.705468e-09],
+        [1.5829784e-08, 8.787193e-10, -1.6722542e-08, -3.5411114e-09, -5.9868928e-09, 1.4349633e-08,
+         5.615518e-09, -7.946536e-09, -7.22535e-09, -2.0321911e-08],
+    ]  # fmt: skip
+    pair = torch.zeros(2, 8, 8)
+    for side, live, entries in zip(pair, ([1, 2, 3, 5, 6], [0, 1, 2, 4, 7]), couplings, strict=True):
+        i, j = torch.tensor(live)[torch.triu_indices(5, 5, 1)]
+        side[i, j] = side[j, i] = torch.tensor(entries)
+        side[live, live] = 1
+    assert abs(shipped.covariance_distance(*pair.double()) - 6) <= 1e-9
